@@ -1,0 +1,33 @@
+"""The errors that a user can cause, and helpers that word them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class LoraKitError(Exception):
+    """Base class of every error that a user can cause. Its message names the cause and the next step."""
+
+
+def name_some(names: Iterable[object], limit: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    listed = [str(name) for name in names]
+    rest = f" and {len(listed) - limit:,} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + rest
+
+
+def suggest(wrong: str, choices: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest choice. Empty if none is near."""
+    near = difflib.get_close_matches(wrong, list(choices), n=1)
+    return f" Did you mean '{near[0]}'?" if near else ""
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise LoraKitError(
+            f"{purpose} needs the {module} package, which could not be imported ({error}). Run: pip install {module}"
+        ) from error

@@ -1,0 +1,143 @@
+"""Reading small files with clear errors, and writing files so that a crash leaves the old or the new."""
+
+import contextlib
+import ctypes
+import json
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from lora_kit.errors import LoraKitError
+
+_PARTIAL = ".partial-"
+
+
+def cache_folder(kind: str) -> Path:
+    """A folder for things that can be computed again. LORA_KIT_CACHE moves it."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    folder = Path(os.environ.get("LORA_KIT_CACHE") or home / "lora-kit") / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise LoraKitError(f"Cannot make the cache {folder}: {error}. Set LORA_KIT_CACHE to a writable folder.") from error
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise LoraKitError(f"Cannot read {path}: {error}. Restore the file or download it again.") from error
+    if not isinstance(value, dict):
+        raise LoraKitError(f"{path} should hold a JSON object. Restore the file or download it again.")
+    return value
+
+
+def write_json(path: Path, value: object) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with staged_file(path) as staging:
+        staging.write_text(text, encoding="utf-8")
+
+
+def digest(value: object) -> str:
+    """A short hash of anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def file_digest(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    return hasher.hexdigest()
+
+
+@contextlib.contextmanager
+def staged_file(path: Path) -> Iterator[Path]:
+    """Yield a path to write. It replaces `path` only if the block succeeds."""
+    with _staging(path) as staging:
+        yield staging
+        _sync(staging)
+        staging.replace(path)
+
+
+@contextlib.contextmanager
+def staged_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder to fill. It replaces the folder `path` only if the block succeeds."""
+    path = path.resolve()
+    with _staging(path) as staging:
+        staging.mkdir()
+        yield staging
+        for written in (*staging.rglob("*"), staging):
+            _sync(written)
+        if path.exists():
+            _exchange(staging, path)
+        else:
+            staging.rename(path)
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder, if there is one. A crash never leaves half a folder under its own name."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(_partial_name(path)))
+    else:
+        path.unlink(missing_ok=True)
+
+
+def remove_partial_writes(folder: Path) -> None:
+    """Delete what killed writers left in a folder that no other process is writing to."""
+    for path in list(folder.glob(f"{_PARTIAL}*")):
+        remove(path)
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+
+
+@contextlib.contextmanager
+def _staging(path: Path) -> Iterator[Path]:
+    from safetensors import SafetensorError
+
+    staging = _partial_name(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield staging
+        _sync(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise LoraKitError(
+            f"Cannot write {path}: {error}. What was saved before is intact. Free some space or choose another place."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            remove(staging)
+
+
+def _sync(path: Path) -> None:
+    if sys.platform == "win32":  # which cannot open a folder, nor flush a file opened for reading
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _exchange(first: Path, second: Path) -> None:
+    """Swap two folders: in one step where the system can, else by renames that never delete either."""
+    current_folder, rename_exchange = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+    renameat2 = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    if renameat2 and renameat2(current_folder, bytes(first), current_folder, bytes(second), rename_exchange) == 0:
+        return
+    aside = second.rename(second.with_name(f"{second.name}.previous-{uuid.uuid4().hex[:6]}"))
+    first.rename(second)
+    aside.rename(first)

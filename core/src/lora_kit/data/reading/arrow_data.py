@@ -1,0 +1,105 @@
+"""Streams rows from Arrow data: Parquet files and Hub data sets."""
+
+import contextlib
+import functools
+import gzip
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from lora_kit.data.reading.rows import Record, brief
+from lora_kit.errors import LoraKitError, import_extra
+
+_BATCH_BYTES = 4 << 20
+_BATCH_ROWS = 512
+
+
+@dataclass
+class HubData:
+    """One split of a Hub data set. It is downloaded on first use."""
+
+    repository: str
+    config: str | None
+    split: str
+
+    @property
+    def name(self) -> str:
+        return ":".join(filter(None, (self.repository, self.config, self.split)))
+
+    def fingerprint(self) -> str:
+        return str(self._dataset._fingerprint)
+
+    def records(self) -> Iterator[Record]:
+        with self._explaining_failure():
+            for number, row in enumerate(self._dataset, 1):
+                yield _record(self.name, number, row)
+
+    @functools.cached_property
+    def _dataset(self) -> Any:
+        datasets = import_extra("datasets", f"The Hub data set {self.name} (there is no such file)")
+        with self._explaining_failure():
+            return datasets.load_dataset(self.repository, self.config, split=self.split)
+
+    @contextlib.contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except LoraKitError:
+            raise
+        except Exception as error:  # datasets, the Hub client and Arrow share no base class
+            raise LoraKitError(
+                f"Cannot load the Hub data set {self.name}, and there is no such file: {str(error).rstrip('.')}. "
+                "Check the name (owner/name:split or owner/name:config:split), your connection and your Hub login."
+            ) from error
+
+
+def read_parquet(file: IO[bytes], name: str) -> Iterator[Record]:
+    import pyarrow
+
+    with contextlib.ExitStack() as stack:
+        if isinstance(file, gzip.GzipFile):  # Parquet is read out of order, and gzip starts afresh at each step back
+            unpacked = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(file, unpacked)
+            file = unpacked
+        try:
+            for number, row in enumerate(_parquet_rows(file, name), 1):
+                yield _record(name, number, row)
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+            reason = str(error).strip().rstrip(".")
+            raise LoraKitError(f"{name} cannot be read as Parquet: {reason}. Copy or export it again.") from error
+
+
+def _parquet_rows(file: IO[bytes], name: str) -> Iterator[dict[str, Any]]:
+    import pyarrow.parquet
+
+    parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    columns = parquet.schema_arrow.names
+    if repeated := [column for column in columns if columns.count(column) > 1]:
+        raise LoraKitError(f"{name}: the column {brief(repeated[0])} is named twice. Rename one.")
+    for index in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(index)
+        batch_size = max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+        for batch in parquet.iter_batches(batch_size, row_groups=[index], use_threads=False):
+            for values in zip(*map(_python_values, batch.columns), strict=True):
+                yield dict(zip(columns, values, strict=True))
+
+
+def _python_values(column: Any) -> list[Any]:
+    if column.type == "float32":  # widened directly, 0.1 would become 0.10000000149011612
+        column = column.cast("string").cast("float64")
+    return column.to_pylist()
+
+
+def _record(name: str, number: int, row: dict[str, Any]) -> Record:
+    return f"{name}, row {number}", {column: _without_padding(value) for column, value in row.items()}
+
+
+def _without_padding(value: Any) -> Any:
+    """Arrow gives each object the keys of all the others in its column, as nulls. They were never in the data."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_padding(item) for item in value]
+    return value

@@ -1,0 +1,257 @@
+"""Recognises how a row lays out its prompt and answer, and makes a conversation of it."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lora_kit.data.reading.chats import Message, has_content, is_encoded_chat, parse_messages
+from lora_kit.data.reading.json_values import unpack
+from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank
+from lora_kit.data.reading.tool_use import parse_tools
+from lora_kit.errors import name_some
+
+T = TypeVar("T")
+
+_CHATS = ("messages", "conversations", "conversation")
+_OPENINGS = (*_CHATS, "instruction", "prompt", "question", "input")
+_ANSWERS = ("output", "completion", "response", "answer")
+_INPUTS = ("input", "context")
+_SYSTEMS = ("system", "system_prompt")
+_TOOLS = ("tools", "functions")
+_SIDES = ("chosen", "rejected")
+LAYOUT_COLUMNS = frozenset((*_OPENINGS, *_ANSWERS, *_INPUTS, *_SYSTEMS, *_TOOLS, *_SIDES, "history", "text"))
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages and tools in the form that chat templates take, or plain `text` and no messages."""
+
+    where: str
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+    text: str | None = None
+
+
+def to_conversation(row: Row) -> Conversation:
+    """A training example. It ends with its last answer, since later turns teach nothing."""
+    if _is_plain_text(row):
+        return Conversation(row.where, [], text=_filled_text(row, "text"))
+    label, messages = _dialogue(row)
+    while messages and not (messages[-1]["role"] == "assistant" and has_content(messages[-1])):
+        messages.pop()
+    if not messages:
+        raise _no_answer(row, label)
+    return _conversation(row, label, messages)
+
+
+def to_prompt(row: Row) -> Conversation:
+    """An example to generate from. It ends with an assistant turn only if the row has that answer."""
+    if _is_plain_text(row):
+        label, messages = "text", [{"role": "user", "content": _filled_text(row, "text")}]
+    else:
+        label, messages = _dialogue(row)
+    if _is_answered(messages) and not has_content(messages[-1]):
+        messages.pop()
+    return _conversation(row, label, messages)
+
+
+def to_preference(row: Row) -> tuple[Conversation, Conversation]:
+    """The chosen and the rejected conversation: one prompt, then one assistant turn each."""
+    chosen, rejected = (_side(row, name) for name in _SIDES)
+    if chosen[:-1] != rejected[:-1]:
+        raise RowError(f"{row.where}: 'chosen' and 'rejected' differ before their last turn. Give them one prompt.")
+    if chosen[-1] == rejected[-1]:
+        raise RowError(f"{row.where}: 'chosen' and 'rejected' are the same answer. Change one, or remove the row.")
+    label, prompt = _preference_prompt(row, chosen[:-1])
+    return _conversation(row, label, [*prompt, chosen[-1]]), _conversation(row, label, [*prompt, rejected[-1]])
+
+
+def _filled(row: Row, names: tuple[str, ...]) -> list[str]:
+    """Which of these fields have a value. If --columns chose among them, only those count."""
+    if row.mapped and not row.mapped.isdisjoint(names):
+        names = tuple(name for name in names if name in row.mapped)
+    return [name for name in names if name in row.fields and not is_blank(row.fields[name])]
+
+
+def _filled_text(row: Row, name: str) -> str:
+    if is_blank(row.fields[name]):
+        raise field_error(row.where, name, "is empty. Fill it in, or remove the row.")
+    return row.text(name)
+
+
+def _agreed(row: Row, readings: dict[str, T]) -> tuple[str, T]:
+    """The first of several ways to read a row, provided that they all give the same."""
+    first, *others = readings
+    for other in others:
+        if readings[other] != readings[first]:
+            choice = ",".join(f"{name}={name}" for name in first.split("/"))
+            raise RowError(
+                f"{row.where}: the row is ambiguous: it can be read from '{first}' or from '{other}', and they differ. "
+                f"Remove one, or choose with --columns, such as --columns {choice}."
+            )
+    return first, readings[first]
+
+
+def _is_answered(messages: list[Message]) -> bool:
+    return bool(messages) and messages[-1]["role"] == "assistant"
+
+
+def _is_plain_text(row: Row) -> bool:
+    """Beside a prompt or an answer, `text` is an extra column: a broken row must not pass as plain text."""
+    if "text" not in row.fields:
+        return False
+    if "text" in row.mapped and row.mapped.isdisjoint(_OPENINGS + _ANSWERS):
+        return True
+    return not _filled(row, _OPENINGS) and not _filled(row, _ANSWERS) and not _filled(row, _SIDES)
+
+
+def _openings(row: Row) -> dict[str, list[Message]]:
+    """The turns in each field that can open a conversation."""
+    names = _OPENINGS[:-1] if _takes_input(row) else _OPENINGS
+    return {name: _opening(row, name) for name in _filled(row, names)}
+
+
+def _takes_input(row: Row) -> bool:
+    """Whether `input` or `context` is the second half of the prompt: beside an instruction, or if --columns asks."""
+    if "instruction" in row.fields:
+        return row.mapped.isdisjoint(("prompt", "question")) or not row.mapped.isdisjoint(_INPUTS)
+    return not row.mapped.isdisjoint(_INPUTS) and ("prompt" in row.fields or "question" in row.fields)
+
+
+def _opening(row: Row, name: str) -> list[Message]:
+    if name in _CHATS:
+        return parse_messages(row.fields[name], row.where, name)
+    if _takes_input(row) and (inputs := _filled(row, _INPUTS)):
+        _, given = _agreed(row, {field: row.text(field) for field in inputs})
+        turns = [{"role": "user", "content": f"{row.text(name)}\n\n{given}"}]
+    else:
+        turns = _turns(row, name, "user")
+    return _history(row) + turns
+
+
+def _turns(row: Row, name: str, role: str) -> list[Message]:
+    """The messages in a field that holds either a chat or the text of one turn."""
+    value = row.fields[name]
+    is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
+    if is_nested or (row.is_flat and isinstance(value, str) and is_encoded_chat(value)):
+        return parse_messages(value, row.where, name)
+    return [{"role": role, "content": row.text(name)}]
+
+
+def _history(row: Row) -> list[Message]:
+    if is_blank(row.fields.get("history")):
+        return []
+    history = unpack(row.fields["history"], row.where, "history")
+    if not isinstance(history, list) or any(isinstance(item, dict) for item in history):
+        return parse_messages(history, row.where, "history")
+    messages = []
+    for index, pair in enumerate(history):
+        field = f"history[{index}]"
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or any(map(is_blank, pair)):
+            raise field_error(row.where, field, f"is {brief(pair)}. Write a pair of texts: [prompt, answer].")
+        for role, content in zip(("user", "assistant"), pair, strict=True):
+            messages.append({"role": role, "content": as_text(content, row.where, field)})
+    return messages
+
+
+def _dialogue(row: Row) -> tuple[str, list[Message]]:
+    """The row's messages, and the fields that they came from. A layout with an answer comes before one without."""
+    openings = _openings(row)
+    if not openings:
+        raise _no_prompt(row)
+    answers = _filled(row, _ANSWERS)
+    readings = {}
+    for name, turns in openings.items():
+        if _is_answered(turns) and name in _CHATS and row.mapped.isdisjoint(answers):
+            readings[name] = turns
+            continue
+        for answer in answers:
+            readings[f"{name}/{answer}"] = _joined(turns, _turns(row, answer, "assistant"))
+    chats = {name: turns for name, turns in openings.items() if name in _CHATS}
+    return _agreed(row, readings or chats or openings)
+
+
+def _joined(prompt: list[Message], rest: list[Message]) -> list[Message]:
+    """A prompt and what follows it, which in some data sets repeats the prompt."""
+    is_repeated = len(rest) > 1 and rest[0]["role"] != "assistant" and _holds(rest, prompt)
+    return rest if is_repeated else prompt + rest
+
+
+def _holds(chat: list[Message], turns: list[Message]) -> bool:
+    """Whether the turns all occur in the chat, in order."""
+    remaining = iter(chat)
+    return all(turn in remaining for turn in turns)
+
+
+def _side(row: Row, name: str) -> list[Message]:
+    if name not in row.fields:
+        raise field_error(row.where, name, f"is missing. {_found(row)} Add it, or give --columns {name}=YOUR_COLUMN.")
+    turns = _turns(row, name, "assistant") if not is_blank(row.fields[name]) else []
+    if not _is_answered(turns) or not has_content(turns[-1]):
+        raise field_error(row.where, name, "is empty or does not end with an assistant turn. Add the answer.")
+    return turns
+
+
+def _preference_prompt(row: Row, shared: list[Message]) -> tuple[str, list[Message]]:
+    """The prompt, from its own field, from the turns that both sides share, or from both."""
+    openings = _openings(row)
+    if not any(message["role"] == "user" for message in shared):
+        if not openings:
+            raise _no_prompt(row)
+        label, prompt = _agreed(row, openings)
+        if _is_answered(prompt + shared):
+            raise field_error(row.where, label, "ends with an assistant turn. Leave that to 'chosen' and 'rejected'.")
+        return label, prompt + shared
+    for name, turns in openings.items():
+        is_copy_of_a_side = _is_answered(turns) and turns[:-1] == shared
+        if is_copy_of_a_side or _holds(shared, turns):
+            continue
+        if turns[-1]["role"] != "user" or shared[0]["role"] == "assistant":
+            return name, _joined(turns, shared)
+        raise field_error(row.where, name, "differs from the prompt inside 'chosen' and 'rejected'. Keep one.")
+    return "chosen", shared
+
+
+def _conversation(row: Row, label: str, messages: list[Message]) -> Conversation:
+    """Check that there is a prompt, and add the row's system message and tools."""
+    if systems := _filled(row, _SYSTEMS):
+        name, system = _agreed(row, {name: row.text(name) for name in systems})
+        if not messages or messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+        elif messages[0]["content"] != system:
+            raise field_error(row.where, name, f"differs from the system message in '{label}'. Keep one.")
+    prompts = [message for message in messages if message["role"] == "user"]
+    if not any(map(has_content, prompts or [message for message in messages if message["role"] == "system"])):
+        raise field_error(row.where, label, "has no prompt. Put a user turn with some text before the answer.")
+    tools = {name: parse_tools(row.fields[name], row.where, name) for name in _filled(row, _TOOLS)}
+    return Conversation(row.where, messages, _agreed(row, tools)[1] if tools else None)
+
+
+def _found(row: Row) -> str:
+    return f"The row has: {name_some(map(brief, row.fields), 12) or 'no fields'}."
+
+
+def _no_prompt(row: Row) -> RowError:
+    if empty := [name for name in _OPENINGS if name in row.fields and (name in row.mapped or not row.mapped)]:
+        return field_error(row.where, empty[0], "is empty. Fill it in, or remove the row.")
+    values = list(row.fields.values())
+    if len(values) == 1 and isinstance(values[0], list):
+        return RowError(
+            f"{row.where}: no layout fits. {_found(row)} If that list holds the rows, save it alone as the file; "
+            "if it is a chat, give --columns messages=YOUR_COLUMN."
+        )
+    return RowError(
+        f"{row.where}: no field holds a prompt. {_found(row)} Use messages, conversations, instruction, prompt, "
+        "question or text alone, or name your columns, such as --columns prompt=YOUR_COLUMN,completion=YOUR_COLUMN."
+    )
+
+
+def _no_answer(row: Row, label: str) -> RowError:
+    if empty := [name for name in _ANSWERS if name in row.fields and is_blank(row.fields[name])]:
+        return field_error(row.where, empty[0], "is empty. Fill it in, or remove the row.")
+    if "chosen" in row.fields:
+        return RowError(f"{row.where}: this is a preference pair. Use dpo, or give --columns completion=chosen.")
+    if label in _CHATS or "/" in label:
+        return field_error(row.where, label, "has no assistant turn with any content. Add the answer.")
+    expected = {"prompt": "completion", "question": "answer"}.get(label, "output")
+    problem = f"is missing. {_found(row)} Add the answer, or give --columns {expected}=YOUR_COLUMN."
+    return field_error(row.where, expected, problem)

@@ -1,0 +1,125 @@
+"""Streams the rows of files and Hub data sets through a conversion, stopping at bad rows or counting them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from lora_kit.data.reading.arrow_data import HubData, read_parquet
+from lora_kit.data.reading.columns import RowMaker, parse_mapping
+from lora_kit.data.reading.csv_files import read_csv
+from lora_kit.data.reading.encodings import check_encoding
+from lora_kit.data.reading.headers import parse_delimiter
+from lora_kit.data.reading.json_files import read_json
+from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
+from lora_kit.data.reading.rows import Record, Row, RowError, normal_name
+from lora_kit.data.reading.sources import FORMATS, format_of, resolve
+from lora_kit.data.reading.streams import first_lines, open_bytes, open_text, unreadable
+from lora_kit.data.reading.text_files import read_text
+from lora_kit.errors import LoraKitError
+from lora_kit.files import digest, file_digest
+from lora_kit.settings import ReadSettings
+
+T = TypeVar("T")
+_SKIPPED_EXAMPLES = 5
+_USUAL_DELIMITERS = {"csv": ",", "tsv": "\t"}
+
+
+class Reader:
+    """The rows of some files, folders, patterns and Hub data sets, in order.
+
+    `known_columns` are the names that the caller's conversion reads. They mark a table's header, and are the names
+    that --columns may set.
+    """
+
+    def __init__(
+        self,
+        sources: Sequence[str | os.PathLike[str]],
+        settings: ReadSettings,
+        known_columns: Iterable[str] = LAYOUT_COLUMNS,
+    ) -> None:
+        if isinstance(sources, str | os.PathLike):
+            sources = [sources]
+        if not sources:
+            raise LoraKitError("No data was given. Name a file, a folder or a Hub data set.")
+        if settings.encoding:
+            check_encoding(settings.encoding)
+        known = {normal_name(name) for name in known_columns}
+        self.settings = settings
+        self.skipped = 0
+        self.skipped_examples: list[str] = []
+        self._delimiter = None if settings.delimiter is None else parse_delimiter(settings.delimiter)
+        self._mapping = parse_mapping(settings.columns, known)
+        self._header_names = known | set(self._mapping.values())
+        self._parts: list[Path | HubData] = [part for source in sources for part in resolve(source)]
+        self._name_counts = Counter(part.name for part in self._parts)
+
+    def fingerprint(self) -> str:
+        """A hash of the contents, wherever they lie. It leaves out the settings."""
+        return digest([_fingerprint(part) for part in self._parts])
+
+    def read(self, convert: Callable[[Row], T]) -> Iterator[T]:
+        """`convert` of each row. A RowError stops the read, or with `skip_bad_rows` is counted in `skipped`."""
+        self.skipped, self.skipped_examples = 0, []
+        maker = RowMaker(self._mapping)
+        total = 0
+        for part in self._parts:
+            name = self._name(part)
+            is_flat = isinstance(part, Path) and format_of(part) in _USUAL_DELIMITERS
+            total_before = total
+            for record in part.records() if isinstance(part, HubData) else self._file_records(part, name):
+                total += 1
+                try:
+                    if isinstance(record, RowError):
+                        raise record
+                    converted = convert(maker.make(*record, is_flat))
+                except RowError as error:
+                    self._skip_or_stop(error, maker)
+                else:
+                    yield converted
+            if total == total_before:
+                raise LoraKitError(f"{name} has no rows. Export it again, or leave it out.")
+        if unmet := maker.describe_unmet():
+            raise LoraKitError(unmet.lstrip())
+        if self.skipped == total:
+            raise LoraKitError(f"Every row was skipped ({total:,}). The first: {self.skipped_examples[0]}")
+
+    def _skip_or_stop(self, error: RowError, maker: RowMaker) -> None:
+        if not self.settings.skip_bad_rows:
+            raise RowError(f"{error}{maker.describe_unmet()} --skip-bad-rows skips such rows.") from None
+        self.skipped += 1
+        if len(self.skipped_examples) < _SKIPPED_EXAMPLES:
+            self.skipped_examples.append(str(error))
+
+    def _name(self, part: Path | HubData) -> str:
+        return str(part) if isinstance(part, Path) and self._name_counts[part.name] > 1 else part.name
+
+    def _file_records(self, path: Path, name: str) -> Iterator[Record]:
+        form = format_of(path)
+        with open_bytes(path, name) as file:
+            is_parquet = form == "parquet" or file.read(5) == b"PAR1\x15"
+            file.seek(0)
+            if is_parquet:
+                yield from read_parquet(file, name)
+                return
+            with open_text(file, name, self.settings.encoding) as text:
+                if form in _USUAL_DELIMITERS:
+                    yield from read_csv(text, name, self._header_names, self._delimiter, _USUAL_DELIMITERS[form])
+                elif form == "text":
+                    yield from read_text(text, name, self._header_names)
+                elif form == "json" or "".join(first_lines(text, 5)).lstrip().startswith(("{", "[")):
+                    yield from read_json(text, name)
+                else:
+                    raise LoraKitError(
+                        f"Cannot tell the format of {name}. End its name in one of: {', '.join(FORMATS)}."
+                    )
+
+
+def _fingerprint(part: Path | HubData) -> object:
+    if isinstance(part, HubData):
+        return part.fingerprint()
+    try:
+        return format_of(part), file_digest(part)  # the same bytes give other rows under another ending
+    except OSError as error:
+        raise unreadable(part, error) from error

@@ -1,0 +1,61 @@
+"""Tool definitions and tool calls, in the form that chat templates take."""
+
+import math
+from typing import Any
+
+from lora_kit.data.reading.json_values import unpack
+from lora_kit.data.reading.rows import as_text, brief, field_error, is_blank
+
+
+def parse_tools(value: object, where: str, field: str) -> list[dict[str, Any]] | None:
+    tools = []
+    for _, function in _functions(value, where, field):
+        if isinstance(function.get("parameters"), str):
+            function["parameters"] = unpack(function["parameters"].strip() or "{}", where, f"{field}.parameters")
+        tools.append({"type": "function", "function": _plain(function, where, field)})
+    return tools or None
+
+
+def parse_tool_calls(value: object, where: str, field: str) -> list[dict[str, Any]]:
+    calls = []
+    for entry, function in _functions(value, where, field):
+        given = function.get("arguments", function.get("parameters"))
+        arguments = {} if is_blank(given) else unpack(given, where, f"{field}.arguments")
+        if not isinstance(arguments, dict):
+            raise field_error(where, f"{field}.arguments", f"is {brief(arguments)}. Write an object of named values.")
+        function = {"name": function["name"], "arguments": _plain(arguments, where, field)}
+        call = {"type": "function", "function": function}
+        if not is_blank(entry.get("id")):  # some templates match results to calls by it
+            call["id"] = as_text(entry["id"], where, f"{field}.id")
+        calls.append(call)
+    return calls
+
+
+def _functions(value: object, where: str, field: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each entry and a copy of its function, whether that is wrapped in {"function": ...} or bare."""
+    listed = None if is_blank(value) else unpack(value, where, field)
+    if listed is None:
+        return []
+    found = []
+    for item in listed if isinstance(listed, list | tuple) else [listed]:
+        entry = function = unpack(item, where, field)
+        if isinstance(entry, dict):
+            bare = {key: part for key, part in entry.items() if key != "type"}
+            function = unpack(entry.get("function", bare), where, field)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str) or is_blank(function["name"]):
+            raise field_error(where, field, f"has {brief(entry)}, which names no function. Give it a 'name'.")
+        found.append((entry, dict(function)))
+    return found
+
+
+def _plain(value: Any, where: str, field: str) -> Any:
+    """Plain JSON values, since templates write these out with json.dumps."""
+    if isinstance(value, dict):
+        return {key: _plain(item, where, field) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, where, field) for item in value]
+    if isinstance(value, float):
+        if not math.isfinite(value):
+            raise field_error(where, field, f"holds {value}, which JSON cannot express. Use a finite number or null.")
+        return float(value)
+    return value if value is None or isinstance(value, int) else as_text(value, where, field)

@@ -1,0 +1,30 @@
+"""LoRA fine-tuning for diffusion language models. Importing this is cheap: torch loads on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lora_kit.errors import LoraKitError
+
+if TYPE_CHECKING:
+    from lora_kit.evaluation import evaluate
+    from lora_kit.inspection import inspect
+    from lora_kit.loading import load
+    from lora_kit.merging import merge
+    from lora_kit.model import Model
+    from lora_kit.training.job import train
+
+_HOMES = {
+    "Model": "model",
+    "evaluate": "evaluation",
+    "inspect": "inspection",
+    "load": "loading",
+    "merge": "merging",
+    "train": "training.job",
+}
+__all__ = ["LoraKitError", "Model", "evaluate", "inspect", "load", "merge", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lora_kit' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"lora_kit.{_HOMES[name]}"), name)

@@ -9,6 +9,8 @@ from types import ModuleType
 class LoraKitError(Exception):
     """Base class of every error that a user can cause. Its message names the cause and the next step."""
 
+    exit_code = 1
+
 
 def name_some(names: Iterable[object], limit: int = 5) -> str:
     """The first few names, and how many more there are."""

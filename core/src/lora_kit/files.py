@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,9 @@ def cache_folder(kind: str) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise LoraKitError(f"Cannot make the cache {folder}: {error}. Set LORA_KIT_CACHE to a writable folder.") from error
+        raise LoraKitError(
+            f"Cannot make the cache {folder}: {error}. Set LORA_KIT_CACHE to a writable folder."
+        ) from error
     return folder
 
 
@@ -52,6 +54,20 @@ def write_text(path: Path, text: str) -> None:
 def digest(value: object) -> str:
     """A short hash of anything that JSON can hold."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def content_digest(value: Any) -> str:
+    """A hash of arrays, tensors, dataclasses and plain values, nested in any way."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu().double().numpy()
+    if hasattr(value, "tobytes"):
+        return xxhash.xxh3_128_hexdigest(value.tobytes())
+    if isinstance(value, Mapping) or (hasattr(value, "__dict__") and not isinstance(value, Sequence)):
+        fields = value if isinstance(value, Mapping) else vars(value)
+        return digest({str(key): content_digest(item) for key, item in fields.items()})
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return digest([content_digest(item) for item in value])
+    return digest(value)
 
 
 def file_digest(path: Path) -> str:

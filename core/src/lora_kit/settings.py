@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -75,7 +75,6 @@ class Settings(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False, validate_by_name=True
     )
-    title: ClassVar[str] = "Options"
 
     def __init__(self, **values: Any) -> None:
         try:
@@ -90,7 +89,9 @@ class Settings(pydantic.BaseModel):
             return f"{reason}."
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            return f"Unknown option '{name}'.{suggest(name, cls.model_fields)} Choose from: {', '.join(cls.model_fields)}."
+            return (
+                f"Unknown option '{name}'.{suggest(name, cls.model_fields)} Choose from: {', '.join(cls.model_fields)}."
+            )
         if problem["type"] == "missing":
             return f"{flag(name)} is required. Give it as a flag or in --config."
         return f"{flag(name)} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
@@ -104,15 +105,35 @@ class Settings(pydantic.BaseModel):
         own = {name: value for name, value in defaults.items() if name in type(self).model_fields}
         return type(self)(**{**own, **self.given()})
 
+    def plain(self) -> dict[str, Any]:
+        """Every option that has a value, as a config file would hold it."""
+        values = self.model_dump(mode="json", exclude_none=True)
+        as_given = self.model_dump(mode="json", exclude_none=True, exclude_unset=True)  # for nested selections
+        return values | as_given
+
+    def refuse(self, reason: str) -> None:
+        """Raise if any of these options was set, since it would have no effect."""
+        if given := sorted(self.given()):
+            raise LoraKitError(f"{flag(given[0])} does not apply: {reason}.")
+
     def replace(self, **changes: Any) -> Self:
         """A copy with some options changed."""
         return type(self)(**{**self.given(), **changes})
 
 
+def split_options(options: Mapping[str, Any], *groups: type[Settings]) -> list[Any]:
+    """One settings object for each group, from keyword options. None stands for an option left out."""
+    known = [name for group in groups for name in group.model_fields]
+    if unknown := [name for name in options if name not in known]:
+        raise LoraKitError(
+            f"Unknown option '{unknown[0]}'.{suggest(unknown[0], known)} Choose from: {', '.join(known)}."
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    return [group(**{name: given[name] for name in group.model_fields if name in given}) for group in groups]
+
+
 class ModelSettings(Settings):
     """Which model to load, and how."""
-
-    title = "Model"
 
     backbone: str | None = Field(None, description="Backbone to use in place of the detected one.")
     adapter: Location | None = Field(None, description="Adapter folder or Hub id to load on the model.")
@@ -147,7 +168,9 @@ class Selection(Settings):
     layers: Layers | None = Field(None, description="Zero-based layers, such as 0-3,7. Default: every layer.")
     stack: Literal["encoder", "decoder"] | None = Field(None, description="One half of an encoder-decoder.")
     rank: int = Field(16, ge=0, description="LoRA rank. 0 leaves the selection dense.")
-    alpha: float | None = Field(None, gt=0, description="The update is scaled by alpha / rank. Default: twice the rank.")
+    alpha: float | None = Field(
+        None, gt=0, description="The update is scaled by alpha / rank. Default: twice the rank."
+    )
     dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapter's input.")
     adapter_dtype: Dtype = Field("float32", description="Precision of the adapter's weights while training.")
     tie: Literal["A", "B", "both"] | None = Field(None, description="Share these factors across the selected layers.")
@@ -155,8 +178,6 @@ class Selection(Settings):
 
 class Plan(Selection):
     """What an adapter adapts: one selection, or with `select` several that take their defaults from it."""
-
-    title = "Adapter plan"
 
     select: tuple[Selection, ...] = Field((), description="Per-layer selections (config file and Python only).")
     rslora: bool = Field(False, description="Scale by alpha / sqrt(rank).")
@@ -166,8 +187,6 @@ class Plan(Selection):
 
 class ReadSettings(Settings):
     """How to read data files."""
-
-    title = "Data"
 
     columns: Words = Field((), description="Your column names, such as prompt=title,completion=summary.")
     encoding: str | None = Field(None, description="Text encoding of the files. Default: detected.")
@@ -186,8 +205,6 @@ class DataSettings(ReadSettings):
 class NoiseSettings(Settings):
     """The masked-diffusion loss."""
 
-    title = "Diffusion loss"
-
     weighting: Literal["inverse", "none", "context"] = Field(
         "inverse", description="Weight of a masked token: 1/t, 1, or by its unmasked neighbours."
     )
@@ -197,8 +214,6 @@ class NoiseSettings(Settings):
 
 class TrainSettings(Settings):
     """The optimiser, the schedule and the run's folder."""
-
-    title = "Training"
 
     steps: int | None = Field(None, ge=1, description="Optimiser steps.")
     epochs: float | None = Field(None, gt=0, description="Passes over the data. Default: 1.")
@@ -211,10 +226,13 @@ class TrainSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63, description="Seed of the adapter, the order of the data and the noise.")
     token_budget: int = Field(2048, ge=1, description="Most tokens in one pass. Lower it to save memory.")
     checkpointing: bool = Field(False, description="Recompute activations in the backward pass, to save memory.")
-    eval_every: int | None = Field(None, ge=1, description="Steps between held-out losses. Default: a fifth of the run.")
+    eval_every: int | None = Field(
+        None, ge=1, description="Steps between held-out losses. Default: a fifth of the run."
+    )
     save_every: int = Field(100, ge=1, description="Steps between checkpoints.")
     keep_checkpoints: int = Field(3, ge=1, description="How many checkpoints to keep.")
     save_dtype: Dtype | None = Field(None, description="Precision of the saved adapter. Default: as trained.")
+    dry_run: bool = Field(False, description="Check the data and the plan, print what the run would take, and stop.")
     resume: bool = Field(False, description="Continue or extend the run in the output folder.")
     overwrite: bool = Field(False, description="Replace the run in the output folder.")
     skip_memory_check: bool = Field(False, description="Start even if the run seems not to fit.")
@@ -235,8 +253,6 @@ class TrainSettings(Settings):
 class DecodeSettings(Settings):
     """How answers are generated. An adapter's record, then the backbone, supply what is left out."""
 
-    title = "Decoding"
-
     max_new_tokens: int = Field(256, ge=1, description="Longest answer: the length of the canvas.")
     steps: int | None = Field(None, ge=1, description="Diffusion: passes over the canvas. Default: one a token.")
     block_length: int | None = Field(None, ge=1, description="Diffusion: fill the canvas in blocks of this length.")
@@ -254,10 +270,17 @@ class DecodeSettings(Settings):
     batch_size: int = Field(16, ge=1, description="Prompts decoded together.")
 
 
+class MergeSettings(Settings):
+    """How a merged checkpoint is written."""
+
+    verify: bool = Field(
+        False, description="Also load both models in float32, one at a time, and compare their logits."
+    )
+    overwrite: bool = Field(False, description="Replace the model in the output folder.")
+
+
 class EvalSettings(Settings):
     """What an evaluation measures."""
-
-    title = "Evaluation"
 
     extract: str | None = Field(
         None, description="Compare only what this regular expression last matches; 'number' for the final number."

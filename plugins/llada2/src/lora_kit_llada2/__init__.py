@@ -1,0 +1,91 @@
+"""LLaDA2: a mixture of experts with block-causal attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, hookimpl
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from lora_kit.layers import PackedModel
+
+LLADA2 = Backbone(
+    name="llada2",
+    hub_id="inclusionAI/LLaDA2.0-mini",
+    model_types=("llada2_moe",),
+    pattern="block-causal",
+    block_size=32,
+    mask_token="<|mask|>",
+    end_tokens=("<|role_end|>",),
+    toy_config={
+        "model_type": "llada2_moe",
+        "vocab_size": 320,
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "partial_rotary_factor": 0.5,
+        "rope_theta": 6e5,
+        "rms_norm_eps": 1e-6,
+        "first_k_dense_replace": 1,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+        "n_group": 2,
+        "topk_group": 1,
+        "num_shared_experts": 1,
+        "moe_intermediate_size": 32,
+        "routed_scaling_factor": 2.5,
+    },
+    defaults={"threshold": 0.95},
+)
+ROLES: dict[str, str | tuple[str, ...]] = {
+    r"experts\.\d+\.\w+": "experts",
+    "query_key_value": ("query", "key", "value"),
+    "dense": "output",
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+}
+
+
+@hookimpl
+def backbones() -> list[Backbone]:
+    return [LLADA2]
+
+
+@hookimpl
+def load(request: LoadRequest) -> Loaded:
+    from lora_kit.layers import ConfigReader, load_packed
+    from lora_kit_llada2.model import LLaDA2
+    from lora_kit_llada2.shape import read_shape
+
+    shape = read_shape(ConfigReader(request.source, LLADA2.name))
+    return load_packed(lambda: LLaDA2(shape), request)
+
+
+@hookimpl
+def lora_config() -> LoraTargets:
+    from peft import LoraConfig
+
+    unrouted = r".*\.(query_key_value|dense|(mlp|shared_experts)\.(gate|up|down)_proj)"
+    return LoraTargets(config=LoraConfig(r=16, lora_alpha=32, target_modules=unrouted), roles=ROLES)
+
+
+@hookimpl
+def mask_format() -> MaskFormat:
+    return "packed"
+
+
+@hookimpl
+def hidden_hook(module: PackedModel) -> Callable[..., Tensor]:
+    return module.hidden_states
+
+
+@hookimpl
+def checkpointing(module: PackedModel, options: Mapping[str, Any]) -> bool:
+    return module.checkpoint_blocks(options)

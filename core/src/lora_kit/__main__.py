@@ -1,0 +1,3 @@
+from lora_kit.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Plans, live adapters, their files and merging."""

@@ -1,0 +1,200 @@
+"""The adapters on a live model."""
+
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lora_kit.adapters.layers import LoraExperts, WholeCopies, with_lora
+from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.adapters.sites import SiteMap
+from lora_kit.errors import LoraKitError
+
+
+class Adapters:
+    """Holds any number of adapters, of which at most one is active. Switching never changes what is frozen."""
+
+    def __init__(self, module: nn.Module, sites: SiteMap) -> None:
+        self.module, self.sites = module, sites
+        self.layouts: dict[str, Layout] = {}
+        self.active: str | None = None
+        self._carriers: dict[str, Any] = {}  # by the path of the module, or the name of the parameter, that they wrap
+        self._dropping = False
+
+    def attach(self, name: str, layout: Layout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
+        """Add an adapter with copies of these values. If that fails, the model is as it was."""
+        self.check_new_name(name)
+        was_trainable = [(parameter, parameter.requires_grad) for parameter in self.module.parameters()]
+        self.layouts[name] = layout
+        try:
+            with torch.no_grad(), torch.random.fork_rng(devices=[]):  # PEFT draws values that are then replaced
+                self._build(name, layout, tensors)
+            self.set_trainable(name, trainable)
+        except BaseException:
+            self.remove(name)
+            raise
+        finally:
+            for parameter, requires_grad in was_trainable:
+                parameter.requires_grad_(requires_grad)
+            self._apply_state()
+
+    def check_new_name(self, name: str) -> None:
+        if name in self.layouts:
+            raise LoraKitError(f"The model already has an adapter named '{name}'. Choose another name, or remove it.")
+        if not name or "." in name or hasattr(nn.ParameterDict(), name):
+            raise LoraKitError(
+                f"'{name}' cannot name an adapter: it has a dot, or PyTorch reserves it. Choose another."
+            )
+
+    def remove(self, name: str) -> None:
+        del self.layouts[self.named(name)]
+        for path, carrier in list(self._carriers.items()):
+            if name in carrier.holds():
+                carrier.drop(name)
+            if not carrier.holds():
+                del self._carriers[path]
+                if isinstance(carrier, WholeCopies):
+                    parametrize.remove_parametrizations(*self.owner(path), leave_parametrized=False)
+                else:
+                    self.module.set_submodule(path, carrier.base_layer)
+        self.active = None if self.active == name else self.active
+        self._apply_state()
+
+    def named(self, name: str | None) -> str:
+        """The name, or for None the active adapter's, if there is such an adapter."""
+        name = self.active if name is None else name
+        if name is None:
+            raise LoraKitError("The model has no active adapter. Add, load or select one first.")
+        if name not in self.layouts:
+            raise LoraKitError(f"There is no adapter '{name}'. The model has: {', '.join(self.layouts) or 'none'}.")
+        return name
+
+    def select(self, name: str | None) -> None:
+        if name != self.active:
+            self.active = None if name is None else self.named(name)
+            self._apply_state()
+
+    def set_dropout(self, enabled: bool) -> None:
+        """Turn the adapters' own dropout on or off. The base's is always off."""
+        if enabled != self._dropping:
+            self._dropping = enabled
+            self._apply_state()
+
+    @contextlib.contextmanager
+    def using(self, name: str | None, dropout: bool | None = None) -> Iterator[None]:
+        before = self.active, self._dropping
+        self.select(name)
+        self.set_dropout(self._dropping if dropout is None else dropout)
+        try:
+            yield
+        finally:
+            self.select(before[0])
+            self.set_dropout(before[1])
+
+    def recompute_contexts(self) -> tuple[Any, Any]:
+        """The `context_fn` of activation checkpointing: recompute with the adapter that is active now."""
+        return contextlib.nullcontext(), self.using(self.active, self._dropping)
+
+    def set_trainable(self, name: str, trainable: bool) -> None:
+        for parameter in self.parameters(name).values():
+            parameter.requires_grad_(trainable)
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """The live values, by key. A shared parameter is under each of its keys."""
+        layout = self.layouts[name]
+        found = {key: self._carriers[key].copies[name] for key in layout.whole_parameters(self.sites)}
+        for module in layout.modules:
+            site = self.sites.sites[module]
+            carrier = self._carriers[site.path]
+            values = carrier.get(name) if site.expert is None else carrier.get(name, site.expert)
+            found.update(zip(layout.keys_of(module, self.sites), values, strict=True))
+        return found
+
+    def parameters(self, name: str) -> dict[str, nn.Parameter]:
+        """What an optimiser should hold: each parameter once, with the experts' factors in their stacks."""
+        found = {key: tensor for key, tensor in self.tensors(name).items() if isinstance(tensor, nn.Parameter)}
+        for path, carrier in self._carriers.items():
+            if isinstance(carrier, LoraExperts) and name in carrier.holds():
+                found.update(carrier.lora[name].named_parameters(prefix=path))
+        first_keys = {id(parameter): key for key, parameter in reversed(found.items())}
+        return {key: parameter for key, parameter in found.items() if first_keys[id(parameter)] == key}
+
+    def base_layer(self, path: str) -> Any:
+        return self._carriers[path].base_layer if path in self._carriers else self.module.get_submodule(path)
+
+    def owner(self, parameter: str) -> tuple[Any, str]:
+        """The base module that holds a parameter, and its name there."""
+        path, _, leaf = parameter.rpartition(".")
+        return self.base_layer(path), leaf
+
+    def base_tensor(self, parameter: str) -> Tensor:
+        module, leaf = self.owner(parameter)
+        return module.parametrizations[leaf].original if parameter in self._carriers else getattr(module, leaf)
+
+    def fresh_tensors(self, layout: Layout, seed: int) -> dict[str, Tensor]:
+        """Values that leave the model's outputs as they are. Each module's depend only on the seed and its name."""
+        if self.base_tensor(f"{self.sites.embedding}.weight").is_meta:
+            return {key: torch.empty(shape, device="meta") for key, (shape, _) in layout.tensors(self.sites).items()}
+        values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.sites)}
+        for name, module in layout.modules.items():
+            site, keys = self.sites.sites[name], layout.keys_of(name, self.sites)
+            generator = torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(f"{seed} {name}".encode()))
+            a, b = torch.zeros(module.rank, site.shape[1]), torch.zeros(site.shape[0], module.rank)
+            if site.kind == "embedding":  # as in PEFT, here it is A that starts at zero
+                b.normal_(generator=generator)
+            else:
+                a.uniform_(-1, 1, generator=generator).div_(math.sqrt(site.shape[1]))
+            values[keys[0]], values[keys[1]] = a, b
+            if layout.dora:
+                values[keys[2]] = self.base_tensor(f"{name}.weight").float().norm(dim=0 if site.transposed else 1)
+        return values
+
+    def _build(self, name: str, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
+        dtypes = {key: getattr(torch, dtype) for key, (_, dtype) in layout.tensors(self.sites).items()}
+        leaders = {key: group[0] for group in layout.shared for key in group}
+        made: dict[str, nn.Parameter] = {}
+
+        def parameter(key: str, device: torch.device) -> nn.Parameter:
+            leader = leaders.get(key, key)
+            if leader not in made:
+                made[leader] = nn.Parameter(tensors[key].to(device, dtypes[key], copy=True).contiguous())
+            if made[leader].device != device:
+                raise LoraKitError(f"{key} and {leader} are one parameter, on two devices. Put their layers on one.")
+            return made[leader]
+
+        stacks: dict[str, dict[int, AdaptedModule]] = {}
+        for module, adapted in layout.modules.items():
+            site = self.sites.sites[module]
+            if site.expert is not None:
+                stacks.setdefault(site.path, {})[site.expert] = adapted
+                continue
+            base = self.base_layer(module)
+            device = next(iter((*base.parameters(), *base.buffers()))).device
+            carrier = self._wrap(module, with_lora(self.module.get_submodule(module), name, adapted, layout))
+            carrier.put(name, [parameter(key, device) for key in layout.keys_of(module, self.sites)])
+        for path, experts in stacks.items():
+            self._wrap(path, self._carriers.get(path) or LoraExperts(self.base_layer(path))).add(name, experts)
+        for key in layout.whole_parameters(self.sites):
+            copy = parameter(key, self.base_tensor(key).device)
+            if key not in self._carriers:
+                parametrize.register_parametrization(*self.owner(key), (copies := WholeCopies()), unsafe=True)
+                self._carriers[key] = copies
+            self._carriers[key].copies[name] = copy
+        for key, view in self.tensors(name).items():
+            if not isinstance(view, nn.Parameter):
+                view.copy_(tensors[key])
+
+    def _wrap(self, path: str, carrier: Any) -> Any:
+        self.module.set_submodule(path, carrier)
+        self._carriers[path] = carrier
+        return carrier
+
+    def _apply_state(self) -> None:
+        for carrier in self._carriers.values():
+            carrier.select(self.active)
+            carrier.train(self._dropping)

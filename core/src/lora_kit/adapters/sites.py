@@ -1,0 +1,114 @@
+"""A map of a bare model: the places that can take an adapter, under the checkpoint's names."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from peft import LoraConfig
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from lora_kit.backbone import ROLES, LoraTargets
+from lora_kit.errors import LoraKitError
+from lora_kit.layers.experts import GroupedLinear, expert_name
+
+
+@dataclass(frozen=True)
+class Site:
+    """One weight matrix."""
+
+    name: str
+    kind: Literal["linear", "embedding", "expert"]
+    shape: tuple[int, int]  # outputs, inputs
+    transposed: bool  # stored as [inputs, outputs]
+    path: str  # of the live module, which for an expert holds the whole stack
+    expert: int | None
+    roles: tuple[str, ...]
+    layer: int | None
+    stack: str | None  # encoder or decoder
+
+
+class SiteMap:
+    def __init__(self, module: nn.Module, targets: LoraTargets | None) -> None:
+        names = {child: name for name, child in module.named_modules()}
+        head, embedding = (getattr(module, f"get_{end}_embeddings", lambda: None)() for end in ("output", "input"))
+        if head not in names or embedding not in names:
+            raise LoraKitError(
+                f"{type(module).__name__} does not say which modules are its embedding and its head. "
+                "Its plugin must give it get_input_embeddings and get_output_embeddings."
+            )
+        self.head, self.embedding = names[head], names[embedding]
+        self.module_names = list(names.values())
+        self.parameter_shapes = {name: tuple(p.shape) for name, p in module.named_parameters(remove_duplicate=False)}
+        self.ties = _tied_parameters(module)
+        self.stateful = {name.rpartition(".")[0] for name in module.state_dict().keys() & dict(module.named_buffers())}
+        self.blocks = _blocks(module)
+        self._roles = [
+            (re.compile(rf"(.*\.)?({end})"), roles) for end, roles in (targets.roles if targets else {}).items()
+        ]
+        self.sites = {site.name: site for site in self._find(module)}
+        linear = [name for name, site in self.sites.items() if site.kind == "linear" and name != self.head]
+        self.config: LoraConfig = targets.config if targets else LoraConfig(r=16, lora_alpha=32)
+        everything = self.config.target_modules in (None, "all-linear")
+        self.default = linear if everything else [n for n in self.sites if check_target_module_exists(self.config, n)]
+
+    @property
+    def layer_count(self) -> int:
+        return len(self.blocks)
+
+    def tied_to(self, parameter: str) -> tuple[str, ...]:
+        """Every name of a parameter."""
+        return next((names for names in self.ties if parameter in names), (parameter,))
+
+    def parameters_in(self, module_name: str) -> list[str]:
+        return [name for name in self.parameter_shapes if name.startswith(f"{module_name}.")]
+
+    def _find(self, module: nn.Module) -> Iterator[Site]:
+        for path, child in module.named_modules():
+            layer, stack = next((at for block, at in self.blocks.items() if path.startswith(f"{block}.")), (None, None))
+            if isinstance(child, GroupedLinear):
+                count, outputs, inputs = child.weight.shape
+                roles = self._roles_of(expert_name(path, 0))
+                for expert in range(count):
+                    name = expert_name(path, expert)
+                    yield Site(name, "expert", (outputs, inputs), False, path, expert, roles, layer, stack)
+            elif isinstance(child, nn.Linear):
+                shape = child.out_features, child.in_features
+                yield Site(path, "linear", shape, False, path, None, self._roles_of(path), layer, stack)
+            elif isinstance(child, Conv1D | nn.Embedding):
+                kind: Literal["linear", "embedding"] = "embedding" if isinstance(child, nn.Embedding) else "linear"
+                yield Site(
+                    path, kind, tuple(child.weight.shape[::-1]), True, path, None, self._roles_of(path), layer, stack
+                )
+
+    def _roles_of(self, name: str) -> tuple[str, ...]:
+        if name == self.head:
+            return ("head",)
+        if f"{name}.weight" in self.tied_to(f"{self.embedding}.weight"):
+            return ("embedding",)
+        found = next((roles for pattern, roles in self._roles if pattern.fullmatch(name)), ())
+        roles = (found,) if isinstance(found, str) else tuple(found)
+        if unknown := set(roles) - set(ROLES):
+            raise LoraKitError(f"The plugin gives {name} the role {unknown.pop()}. It must use: {', '.join(ROLES)}.")
+        return roles
+
+
+def _tied_parameters(module: nn.Module) -> list[tuple[str, ...]]:
+    names: dict[int, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names.setdefault(id(parameter), []).append(name)
+    return [tuple(group) for group in names.values() if len(group) > 1]
+
+
+def _blocks(module: nn.Module, prefix: str = "") -> dict[str, tuple[int, str | None]]:
+    """The layer number and the stack of each member of the outermost module lists, by name."""
+    found: dict[str, tuple[int, str | None]] = {}
+    for name, child in module.named_children():
+        if isinstance(child, nn.ModuleList):
+            stack = next((part for part in prefix.split(".") if part in ("encoder", "decoder")), None)
+            found |= {f"{prefix}{name}.{layer}": (layer, stack) for layer in range(len(child))}
+        else:
+            found |= _blocks(child, f"{prefix}{name}.")
+    return found

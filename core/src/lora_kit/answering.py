@@ -1,0 +1,88 @@
+"""Generates an answer for each prompt in data files."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lora_kit.data.chat import message_text
+from lora_kit.data.prepare import skipped_notices
+from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt
+from lora_kit.errors import LoraKitError
+from lora_kit.files import staged_file
+from lora_kit.model import Model
+from lora_kit.progress import log, progress
+from lora_kit.sampling import generate_ids
+from lora_kit.settings import DecodeSettings, ReadSettings
+
+
+@dataclass(frozen=True)
+class Question:
+    conversation: Conversation  # without its last answer
+    ids: list[int]
+    reference: str | None
+
+    def line(self, prediction: str) -> dict[str, Any]:
+        messages = self.conversation.messages
+        line = {"prompt": messages[0]["content"] if len(messages) == 1 else messages, "prediction": prediction}
+        return line if self.reference is None else line | {"reference": self.reference}
+
+
+class Questions:
+    """The prompts in data files. All are read and checked at once, and none is kept."""
+
+    def __init__(self, model: Model, sources: Sequence[str], settings: ReadSettings, limit: int | None = None) -> None:
+        self._chat, self._max_length, self._limit = model.chat, model.max_length, limit
+        self._reader = Reader(sources, settings)
+        self._count = sum(1 for _ in self)
+        for notice in skipped_notices(self._reader):
+            log.warning(notice)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Question]:
+        return itertools.islice(self._reader.read(self._question), self._limit)
+
+    def _question(self, row: Row) -> Question:
+        whole = to_prompt(row)
+        answered = whole.messages[-1]["role"] == "assistant"
+        asked = Conversation(whole.where, whole.messages[:-1], whole.tools) if answered else whole
+        ids = self._chat.prompt_ids(asked)
+        if self._max_length and len(ids) >= self._max_length:
+            raise RowError(
+                f"{row.where}: the prompt has {len(ids):,} tokens, and the model takes {self._max_length:,}. Shorten it."
+            )
+        return Question(asked, ids, message_text(whole.messages[-1]) if answered else None)
+
+
+def answer(
+    model: Model, questions: Iterable[Question], count: int, settings: DecodeSettings
+) -> Iterator[tuple[Question, str]]:
+    """In the order of the questions."""
+    numbered = enumerate(questions)
+    with progress("Generating", count) as advance:
+        while batch := dict(itertools.islice(numbered, settings.batch_size)):
+            prompts = [model.checked_ids(question.ids) for question in batch.values()]
+            for question, ids in zip(batch.values(), generate_ids(model, prompts, settings, list(batch)), strict=True):
+                yield question, model.chat.answer_text(ids)
+            advance(len(batch))
+
+
+@contextlib.contextmanager
+def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
+    """Yield a function that writes a line. The file appears when all are written. With no path, lines are dropped."""
+    if path is None:
+        yield lambda _: None
+        return
+    with staged_file(Path(path)) as staging, staging.open("w", encoding="utf-8") as file:
+        yield lambda line: file.write(json.dumps(line, ensure_ascii=False) + "\n")
+
+
+def check_destination(path: str | None, sources: Sequence[str]) -> None:
+    if path and (Path(path).is_dir() or any(Path(path).resolve() == Path(source).resolve() for source in sources)):
+        raise LoraKitError(f"{path} is a folder, or the data itself. Name a new file to write.")

@@ -1,0 +1,95 @@
+"""What a plugin tells core, and what core hands a plugin. Importing this loads neither torch nor transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import torch
+    from peft import LoraConfig
+    from transformers import PreTrainedTokenizerBase
+
+    from lora_kit.sources import Source
+
+MaskFormat = Literal["packed", "2d", "4d"]
+Pattern = Literal["full", "causal", "block-causal", "encoder-decoder"]
+
+ATTENTION_ROLES = ("query", "key", "value", "output", "cross_query", "cross_key", "cross_value", "cross_output")
+ROLES = (*ATTENTION_ROLES, "gate", "up", "down", "experts", "head", "embedding")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backbone:
+    """Plain facts about a family of models."""
+
+    name: str
+    hub_id: str | None = None
+    """The checkpoint that the name alone stands for."""
+    model_types: tuple[str, ...] = ()
+    """The `model_type`s in config.json that it claims."""
+    fallback_for: Callable[[Mapping[str, Any]], bool] | None = None
+    """Given a config that no backbone claims by type, whether this one takes it."""
+    pattern: Pattern = "full"
+    """Which tokens a token sees. Full and block-causal backbones are diffusion models."""
+    block_size: int = 32
+    """Of the block-causal pattern."""
+    shift: int = 0
+    """Token i is predicted at position i - shift, or 0 if that is less."""
+    mask_token: str | None = None
+    """Used unless the user or config.json names another. If absent too, the tokenizer's."""
+    end_tokens: tuple[str, ...] = ()
+    """Tokens that end an answer, besides the tokenizer's end token and the chat template's."""
+    toy_config: Mapping[str, Any] | None = None
+    """A config.json small enough to train on a CPU in seconds."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Training and decoding options, by their config-file names, for users who leave them out."""
+
+    @property
+    def is_diffusion(self) -> bool:
+        return self.pattern in ("full", "block-causal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadRequest:
+    """What to load, and how."""
+
+    source: Source
+    dtype: torch.dtype
+    device: torch.device
+    """On the meta device, core wants only the model's structure: read no weights."""
+    device_map: tuple[torch.device, ...] | Mapping[str, torch.device] | None = None
+    """Devices to spread the layers over in order, or a device for each module-name prefix."""
+    quantize: Literal["nf4"] | None = None
+    attention: str = "auto"
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """A loaded model. The module has `get_input_embeddings` and `get_output_embeddings`, as in transformers."""
+
+    module: torch.nn.Module
+    tokenizer: PreTrainedTokenizerBase
+    attention: str = "the model's own"
+    """The attention implementation that was taken."""
+    config_values: Mapping[str, Any] | None = None
+    """The config values that change the maths, for the base's identity. Default: all but bookkeeping."""
+    max_length: int | None = None
+    """The longest sequence that the model takes. Default: the config's `max_position_embeddings`."""
+    adjust_logits: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """Whatever the model does to its head's output, such as capping."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraTargets:
+    """Where adapters go."""
+
+    config: LoraConfig
+    """Its `target_modules` are the preset `all`. Its rank, alpha, dropout and task type are the defaults."""
+    roles: Mapping[str, str | tuple[str, ...]] = field(default_factory=dict)
+    """A role, or several for a fused matrix, for each module-name ending (a regular expression). The first match wins.
+
+    A module's layer is its place in the list of blocks that holds it. Core finds the head and the embedding itself.
+    """

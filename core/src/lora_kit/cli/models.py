@@ -1,0 +1,77 @@
+"""Commands about backbones, checkpoints and adapters."""
+
+from typing import Annotated, Any
+
+import typer
+
+import lora_kit
+from lora_kit.cli.options import Json, ModelArgument, command
+from lora_kit.cli.printing import print_facts, print_json, print_table, ranges
+from lora_kit.progress import log, size_text
+from lora_kit.registry import registry
+from lora_kit.settings import MergeSettings, ModelSettings
+
+_NOTABLE_DRIFT = 0.1
+
+
+def list_backbones(json: Json = False) -> None:
+    """List the installed backbones."""
+    rows = [
+        {
+            "name": entry.backbone.name,
+            "package": entry.package,
+            "version": entry.version,
+            "hub_id": entry.backbone.hub_id,
+            "mask_token": entry.backbone.mask_token,
+        }
+        for entry in registry().installed
+    ]
+    if json:
+        print_json(rows)
+    else:
+        print_table([("BACKBONE", "PACKAGE", "VERSION", "HUB ID", "MASK TOKEN"), *(list(row.values()) for row in rows)])
+
+
+@command(ModelSettings, MergeSettings)
+def merge(
+    model: ModelArgument, output: Annotated[str, typer.Option(help="Folder for the merged model.")], **options: Any
+) -> None:
+    """Add an adapter into its base's weights, and write the result as a model. --dtype auto keeps the base's."""
+    result = lora_kit.merge(model, output, **options)
+    print(f"Wrote {result.output}" + (", with the head untied." if result.untied else "."))
+    print(f"Drift on a probe input: rounding is {result.drift:.3%} of the adapter's effect.")
+    if result.logit_drift is not None:
+        print(f"Largest change in a logit: {result.logit_drift:.3g}")
+    if result.drift > _NOTABLE_DRIFT:
+        log.warning("Rounding took a notable part of the adapter's effect. Merge with --dtype fp32 to keep it all.")
+
+
+@command(ModelSettings)
+def inspect(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A model or an adapter.")],
+    json: Json = False,
+    **options: Any,
+) -> None:
+    """Show a model's or an adapter's layers, roles, ranks, sizes and identity, without loading it."""
+    found = lora_kit.inspect(path, **options)
+    if json:
+        return print_json(found)
+    if "base_problem" in found:
+        log.warning(found["base_problem"])
+    for kind in (kind for kind in ("model", "adapter") if kind in found):
+        facts = {name: value for name, value in found[kind].items() if value and not isinstance(value, list | dict)}
+        if size := facts.pop("bytes", None):
+            facts["size"] = size_text(size)
+        lists = {name: len(found[kind].get(name, ())) for name in ("whole_modules", "shared")}
+        print_facts({kind: facts.pop("source"), **facts, **{name: count for name, count in lists.items() if count}})
+        columns = ("roles", "shape", *(("rank", "alpha", "dropout", "dtype") if kind == "adapter" else ()))
+        rows = [(m["name"], ranges(m["layers"]), *(_cell(m.get(c)) for c in columns)) for m in found[kind]["modules"]]
+        print()
+        print_table([[column.upper() for column in ("module", "layers", *columns)], *rows])
+        print()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, list):
+        return (" x " if value and isinstance(value[0], int) else ",").join(map(str, value))
+    return value

@@ -1,0 +1,114 @@
+"""Builds a command's flags from groups of settings, and fills them in from a config file."""
+
+import inspect
+import tomllib
+import types
+import typing
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from pydantic.fields import FieldInfo
+
+from lora_kit.errors import LoraKitError, suggest
+from lora_kit.settings import Settings, flag
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="Hub id, model folder, backbone name, or adapter folder.", show_default=False),
+]
+DataOption = Annotated[
+    list[str], typer.Option(help="File, folder or Hub data set (owner/name:split). Can be repeated.")
+]
+HeldOutOption = Annotated[list[str] | None, typer.Option(help="Held-out data, given as --data is.")]
+RunOption = Annotated[str, typer.Option(help="The run's folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_CONFIG = Annotated[Path | None, typer.Option(help="TOML or YAML file with any of these options. Flags win.")]
+_ONE_OR_THE_OTHER = ({"steps", "epochs"}, {"resume", "overwrite"}, {"adapter", "no_adapter"})
+
+
+def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give a function a flag for each field of these groups, and --config.
+
+    The function's own parameters are annotated as for Typer. The groups' options that were set reach it in `**options`.
+    A config file can supply both kinds.
+    """
+
+    def decorate(function: Callable[..., None]) -> Callable[..., None]:
+        own = {p.name: p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD}
+        fields = {name: field for group in groups for name, field in group.model_fields.items()}
+
+        def run(config: Path | None, **flags: Any) -> None:
+            given = {name: value for name, value in flags.items() if value is not None and value != []}
+            values = _read_config(config, [*own, *fields]) if config else {}
+            for pair in _ONE_OR_THE_OTHER:
+                values = {name: value for name, value in values.items() if name not in pair or not pair & given.keys()}
+            values |= given
+            for name, parameter in own.items():
+                if name not in values and parameter.default is parameter.empty:
+                    marker = parameter.annotation.__metadata__[0]
+                    spelt = marker.metavar if isinstance(marker, typer.models.ArgumentInfo) else flag(name)
+                    raise LoraKitError(f"{spelt} is required. Give it on the command line or in --config; see --help.")
+                if name in values and name not in given:
+                    values[name] = _own_value(name, values[name], parameter.annotation.__origin__)
+            function(**values)
+
+        annotations = {name: p.annotation for name, p in own.items()} | {"config": _CONFIG}
+        annotations |= {name: option for name, field in fields.items() if (option := _option(name, field))}
+        parameters = [
+            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a)
+            for n, a in annotations.items()
+        ]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__name__, run.__doc__, run.__annotations__ = function.__name__, function.__doc__, annotations
+        return run
+
+    return decorate
+
+
+def _option(name: str, field: FieldInfo) -> Any:
+    """Typer's annotation for a field, or None if only a config file can hold it."""
+    kind: Any = field.annotation
+    while typing.get_origin(kind) in (typing.Union, types.UnionType, Annotated):
+        kind = typing.get_args(kind)[0]
+    if typing.get_origin(kind) is tuple and getattr(typing.get_args(kind)[0], "model_fields", None):
+        return None
+    metavar = "|".join(typing.get_args(kind)) if typing.get_origin(kind) is Literal else None
+    default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
+    text = " ".join(filter(None, [field.description, metavar and f"One of: {metavar.replace('|', ', ')}."]))
+    text += f" Default: {default}." if default not in (None, "") and default is not False else ""
+    spelt = flag(field.alias or name)
+    option = typer.Option(spelt, help=text, show_default=False)
+    return Annotated[(kind if kind in (bool, int, float) else str) | None, option]
+
+
+def _own_value(name: str, value: Any, kind: Any) -> Any:
+    import pydantic
+
+    takes_list = list[str] in (kind, *typing.get_args(kind))
+    try:
+        return pydantic.TypeAdapter(kind).validate_python([value] if takes_list and isinstance(value, str) else value)
+    except pydantic.ValidationError as error:
+        raise LoraKitError(f"In the config file, {name} cannot be {value!r}: {error.errors()[0]['msg']}.") from None
+
+
+def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
+    import yaml
+
+    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
+        raise LoraKitError(f"The config file {path} must be TOML or YAML. Give it the ending .toml or .yaml.")
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text) or {}
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise LoraKitError(f"Cannot read the config file {path}: {error}") from error
+    if not isinstance(values, Mapping):
+        raise LoraKitError(f"{path} should map option names to values, such as `lr: 0.001`.")
+    found = {str(key).replace("-", "_"): value for key, value in values.items() if value is not None}
+    if unknown := [key for key in found if key not in known]:
+        raise LoraKitError(
+            f"{path} has the unknown key '{unknown[0]}'.{suggest(unknown[0], known)} The keys are the flags of --help."
+        )
+    return found

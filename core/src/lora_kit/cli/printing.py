@@ -1,0 +1,57 @@
+"""Prints results as they are: nothing in them is taken for markup."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from lora_kit.progress import size_text
+
+if TYPE_CHECKING:
+    from lora_kit.training.job import TrainResult
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=str))
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    cells = [["-" if cell in (None, "") else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    def shown(value: object) -> object:
+        return f"{value:.4f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value
+
+    print_table([(name.replace("_", " "), shown(value)) for name, value in facts.items()])
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """[0, 1, 2, 7] -> 0-2,7"""
+    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def print_run(run: "TrainResult") -> None:
+    facts: dict[str, object] = {
+        "examples": run.examples,
+        "steps": run.steps,
+        "trainable parameters": run.trainable_parameters,
+    }
+    if run.model is None:
+        parts = {f"  {name}": size_text(size) for name, size in run.estimated_memory.items()}
+        return print_facts(facts | {"estimated memory": size_text(sum(run.estimated_memory.values()))} | parts)
+    lines = run.metrics or [{}]
+    seconds = sum(line["seconds"] for line in run.metrics)
+    facts |= {name: value for name, value in (lines[0] | lines[-1]).items() if name.endswith(("loss", "accuracy"))}
+    if skipped := sum("skipped" in line for line in lines):
+        facts["skipped steps"] = skipped
+    if seconds:
+        facts["tokens a second"] = round(sum(line["tokens"] for line in lines) / seconds)
+    for name in (name for name in lines[-1] if name.endswith("_seconds")):
+        spent = sum(line.get(name, 0) for line in lines)
+        facts[f"time in {name.removesuffix('_seconds')}"] = f"{spent:.2f} s ({spent / seconds:.0%})"
+    print_facts(facts | {"adapter": run.output})

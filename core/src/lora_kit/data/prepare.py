@@ -1,0 +1,110 @@
+"""Reads, tokenises and measures a data set once, and caches the result."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock
+
+from lora_kit.data.examples import Encoder, Example
+from lora_kit.data.reading import Reader, Row, to_conversation
+from lora_kit.data.store import SUMMARY, ExampleStore, content_files, file_sizes, write_examples
+from lora_kit.errors import LoraKitError
+from lora_kit.files import cache_folder, digest, file_digest, staged_folder, write_json
+from lora_kit.progress import log, progress
+from lora_kit.settings import DataSettings
+
+Convert = Callable[[Row], list[tuple[Example, ...]]]
+"""A row's examples, in groups that are kept or dropped together."""
+
+
+@dataclass
+class LengthFilter:
+    """Applies --overlong, and counts what it did."""
+
+    max_length: int
+    overlong: str
+    dropped: int = 0
+    truncated: int = 0
+    first_dropped: list[str] = field(default_factory=list)
+
+    def __call__(self, group: tuple[Example, ...], where: str) -> tuple[Example, ...]:
+        longest = max(map(len, group))
+        if longest <= self.max_length:
+            return group
+        if self.overlong == "error":
+            raise LoraKitError(
+                f"{where} has {longest:,} tokens, over the limit of {self.max_length:,}. "
+                "Raise --max-length, or use --overlong drop or truncate."
+            )
+        cut = tuple(example.cut(self.max_length) for example in group)
+        if self.overlong == "truncate" and all(example.answer.any() for example in cut):
+            self.truncated += 1
+            return cut
+        self.dropped += 1
+        self.first_dropped = [*self.first_dropped, f"{where} ({longest:,} tokens)"][:3]
+        return ()
+
+    def notices(self) -> list[str]:
+        limit = f"over {self.max_length:,} tokens"
+        why = f"{limit}, with no answer left after truncating" if self.overlong == "truncate" else limit
+        dropped = f"Dropped {self.dropped:,} examples {why}, first {'; '.join(self.first_dropped)}. See --max-length."
+        return [dropped] * bool(self.dropped) + [f"Truncated {self.truncated:,} examples {limit}."] * bool(
+            self.truncated
+        )
+
+
+def skipped_notices(reader: Reader) -> list[str]:
+    if not reader.skipped:
+        return []
+    return ["\n  ".join([f"Skipped {reader.skipped:,} bad rows, first:", *reader.skipped_examples])]
+
+
+def prepare_examples(sources: Sequence[str], encoder: Encoder, settings: DataSettings) -> ExampleStore:
+    """Instruction data."""
+    return prepare(
+        sources, encoder, settings, "answers", lambda row: [(e,) for e in encoder.encode(to_conversation(row))]
+    )
+
+
+def prepare(
+    sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str, convert: Convert
+) -> ExampleStore:
+    reader = Reader(sources, settings)
+    code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    model = encoder.chat.fingerprint, encoder.pattern, encoder.block_size, encoder.mask_id, encoder.max_length
+    names = [Path(source).name for source in sources]  # the cached notices hold them
+    folder = cache_folder("examples") / digest([kind, reader.fingerprint(), names, settings.plain(), model, code])
+    with FileLock(folder.with_suffix(".lock")):  # one process tokenises, and the others wait for it
+        store = None
+        with contextlib.suppress(LoraKitError):  # absent or damaged: make it again
+            store = ExampleStore(folder)
+        if store is None:
+            _tokenise(reader, convert, LengthFilter(encoder.max_length, settings.overlong), folder)
+            store = ExampleStore(folder)
+    for notice in store.summary["notices"]:
+        log.warning(notice)
+    if not len(store):
+        raise LoraKitError(
+            f"No example of {', '.join(sources)} fits in {encoder.max_length:,} tokens. Raise --max-length."
+        )
+    return store
+
+
+def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: Path) -> None:
+    def examples() -> Iterator[Example]:
+        with progress("Tokenising rows") as advance:
+            for where, groups in reader.read(lambda row: (row.where, convert(row))):
+                for group in groups:
+                    yield from lengths(group, where)
+                advance()
+
+    with staged_folder(folder) as staging:
+        write_examples(staging, examples())
+        summary = {
+            "fingerprint": digest([file_digest(path) for path in content_files(staging)]),
+            "sizes": file_sizes(staging),
+            "notices": skipped_notices(reader) + lengths.notices(),
+        }
+        write_json(staging / SUMMARY, summary)

@@ -1,0 +1,15 @@
+"""What the library's functions take as data."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+Data = str | os.PathLike[str] | Sequence[Any]
+"""Files, folders or Hub data sets: one, or a list. For training, also a sequence of ready examples."""
+
+
+def as_sources(data: Data | None) -> list[str]:
+    """The names in `data`. Empty if it holds ready examples."""
+    if isinstance(data, str | os.PathLike):
+        return [os.fspath(data)]
+    return [os.fspath(source) for source in data] if data and isinstance(data[0], str | os.PathLike) else []

@@ -1,0 +1,79 @@
+"""Tokenised examples on disk, read one at a time so that memory does not grow with the data."""
+
+import struct
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_kit.data.examples import Example
+from lora_kit.errors import LoraKitError
+from lora_kit.files import read_json
+
+SUMMARY = "summary.json"
+_TOKENS, _INDEX = "tokens.bin", "index.bin"
+_ENTRY = struct.Struct("<qii")  # first token, length, answer length
+_ENTRIES = np.dtype([("start", "<i8"), ("length", "<i4"), ("answer", "<i4")])
+
+
+def write_examples(folder: Path, examples: Iterable[Example]) -> None:
+    start = 0
+    with (folder / _TOKENS).open("wb") as tokens, (folder / _INDEX).open("wb") as index:
+        for example in examples:
+            tokens.write((example.ids * 2 + example.answer).astype("<i4").tobytes())  # the low bit is the answer flag
+            index.write(_ENTRY.pack(start, len(example), int(example.answer.sum())))
+            start += len(example)
+
+
+class ExampleStore(Sequence[Example]):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.summary: dict[str, Any] = read_json(folder / SUMMARY)
+        self.fingerprint: str = self.summary["fingerprint"]
+        if self.summary["sizes"] != file_sizes(folder):
+            raise LoraKitError(f"The cached examples in {folder} are damaged. Delete that folder.")
+
+    def __len__(self) -> int:
+        return self.summary["sizes"][_INDEX] // _ENTRY.size
+
+    @overload
+    def __getitem__(self, index: int) -> Example: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Example]: ...
+    def __getitem__(self, index: int | slice) -> Example | list[Example]:
+        wanted = range(len(self))[index]
+        if isinstance(wanted, range):
+            return [self[each] for each in wanted]
+        start, length, _ = _ENTRY.unpack(self._read(_INDEX, wanted * _ENTRY.size, _ENTRY.size))
+        packed = np.frombuffer(self._read(_TOKENS, start * 4, length * 4), dtype="<i4").astype(np.int64)
+        return Example(packed >> 1, (packed & 1).astype(np.bool_))
+
+    def lengths(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+        """Every example's length, and its answer's."""
+        entries = np.fromfile(self._folder / _INDEX, dtype=_ENTRIES)
+        return entries["length"], entries["answer"]
+
+    def describe(self) -> str:
+        lines = [f"{len(self):,} examples"]
+        for name, counts in zip(("Tokens", "Supervised"), self.lengths(), strict=True):
+            low, median, high, most = np.percentile(counts, [0, 50, 95, 100]).round().astype(int)
+            total = counts.sum(dtype=np.int64)
+            lines.append(
+                f"{name}: {total:,} in all; min {low:,}, median {median:,}, 95th percentile {high:,}, max {most:,}"
+            )
+        return "\n".join(lines)
+
+    def _read(self, name: str, start: int, size: int) -> bytes:
+        with (self._folder / name).open("rb", buffering=0) as file:
+            file.seek(start)
+            return file.read(size)
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    return {name: (folder / name).stat().st_size if (folder / name).exists() else -1 for name in (_TOKENS, _INDEX)}
+
+
+def content_files(folder: Path) -> list[Path]:
+    return [folder / _TOKENS, folder / _INDEX]

@@ -1,0 +1,127 @@
+"""One description of a batch, from which every attention kernel and mask format is derived."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class Span(NamedTuple):
+    """Consecutive queries, and the keys that all of them see.
+
+    If `causal`, the last query sees all those keys, the one before it all but the last, and so on.
+    """
+
+    queries: range
+    keys: tuple[range, ...]
+    causal: bool = False
+
+    @property
+    def key_count(self) -> int:
+        return sum(map(len, self.keys))
+
+    def moved(self, queries_by: int, keys_by: int) -> Span:
+        keys = tuple(range(part.start + keys_by, part.stop + keys_by) for part in self.keys)
+        return Span(range(self.queries.start + queries_by, self.queries.stop + queries_by), keys, self.causal)
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One example's share of a pass. Its indices count from its own first token."""
+
+    ids: NDArray[np.int64]  # [length]
+    positions: NDArray[np.int64]  # [length]
+    rows: NDArray[np.int64]  # [scored]: the tokens whose final state is wanted
+    spans: tuple[Span, ...]  # their queries cover the tokens in order
+    source: NDArray[np.int64] | None = None  # an encoder's input
+    cache_start: int = 0  # with a cache, keys are positions, and position p lives in slot cache_start + p
+
+    def __len__(self) -> int:
+        return len(self.ids) + (0 if self.source is None else len(self.source))
+
+
+def block_spans(start: int, stop: int, block_size: int) -> tuple[Span, ...]:
+    """Block-causal attention for the tokens at positions `start` (a block's first) to `stop`, with keys by position."""
+    ends = [(first, min(first + block_size, stop)) for first in range(start, stop, block_size)]
+    return tuple(Span(range(first - start, end - start), (range(end),)) for first, end in ends)
+
+
+class KeyValueCache:
+    """Every layer's keys and values, in slots. For decoding: no gradient flows through it."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._layers: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def update(self, layer: object, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store key and value [tokens, heads, size]; return all of the layer's, [slots, heads, size]."""
+        if layer not in self._layers:
+            self._layers[layer] = (
+                key.new_zeros(self._slots, *key.shape[1:]),
+                value.new_zeros(self._slots, *value.shape[1:]),
+            )
+        keys, values = self._layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Segments packed end to end, with no padding."""
+
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [scored]
+    spans: tuple[Span, ...]
+    slots: Tensor  # [tokens]: where the cache, if any, keeps each token
+    cache: KeyValueCache | None = None
+    memo: dict[object, Any] = field(default_factory=dict, repr=False)  # what the layers derive once a pass
+
+    def to(self, device: torch.device) -> Batch:
+        if self.ids.device == device:
+            return self
+        if device not in self.memo:
+            moved: dict[str, Any] = {
+                name: getattr(self, name).to(device) for name in ("ids", "positions", "rows", "slots")
+            }
+            self.memo[device] = dataclasses.replace(self, memo={}, **moved)
+        return self.memo[device]
+
+
+def pack(segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Batch:
+    starts = np.cumsum([0, *(len(segment.ids) for segment in segments[:-1])]).tolist()
+    placed = list(zip(segments, starts, strict=True))
+    return Batch(
+        ids=_join([segment.ids for segment in segments]),
+        positions=_join([segment.positions for segment in segments]),
+        rows=_join([segment.rows + start for segment, start in placed]),
+        spans=tuple(
+            span.moved(start, segment.cache_start if cache else start)
+            for segment, start in placed
+            for span in segment.spans
+        ),
+        slots=_join([segment.positions + segment.cache_start for segment in segments]),
+        cache=cache,
+    )
+
+
+def _join(parts: list[NDArray[np.int64]]) -> Tensor:
+    return torch.from_numpy(np.concatenate(parts).astype(np.int64))
+
+
+def dense_mask(spans: Sequence[Span], queries: int, keys: int) -> Tensor:
+    """[queries, keys], true where a query sees a key."""
+    mask = torch.zeros(queries, keys, dtype=torch.bool)
+    for span in spans:
+        seen = torch.ones(len(span.queries), span.key_count, dtype=torch.bool)
+        columns = [key for part in span.keys for key in part]
+        mask[span.queries.start : span.queries.stop, columns] = (
+            seen.tril(span.key_count - len(span.queries)) if span.causal else seen
+        )
+    return mask

@@ -1,0 +1,60 @@
+"""Reads a checkpoint's config.json, refusing by name what a model has not built."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from lora_kit.errors import LoraKitError
+from lora_kit.sources import Source
+
+Value = TypeVar("Value", int, float, bool)
+
+
+class ConfigReader:
+    def __init__(self, source: Source, backbone: str) -> None:
+        self.values: Mapping[str, Any] = source.config
+        self._where, self._backbone = f"The config of {source.name}", backbone
+
+    def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
+        """A value that is not negative. It is required unless there is a default, which also stands for null."""
+        value = self.values.get(key)
+        if value is None and default is not None:
+            return default
+        if not isinstance(value, int | float) or value < 0 or kind(value) != value:
+            found = "lacks it" if value is None else f"has {value!r}"
+            raise LoraKitError(
+                f"The {self._backbone} backbone needs {key} ({kind.__name__}). {self._where} {found}. "
+                "Mend config.json, or choose another --backbone."
+            )
+        return kind(value)
+
+    def require(self, **allowed: tuple[Any, ...]) -> None:
+        """Refuse each key unless it is absent, null or one of the given values."""
+        for key, values in allowed.items():
+            if self.values.get(key) not in (None, *values):
+                raise self.refusal(key)
+
+    def refusal(self, key: str) -> LoraKitError:
+        return LoraKitError(
+            f"{self._where} has {key}={self.values.get(key)!r}, which the {self._backbone} backbone does not "
+            "implement. Use a checkpoint without it, or another --backbone."
+        )
+
+    def heads(self, heads_key: str, key_heads_key: str) -> tuple[int, int]:
+        """The numbers of query heads and of key heads."""
+        heads = self.get(heads_key, int)
+        key_heads = self.get(key_heads_key, int, heads)
+        if not heads or not key_heads or heads % key_heads:
+            raise self.refusal(key_heads_key if heads else heads_key)
+        return heads, key_heads
+
+    def rope(self, *scalings: str) -> dict[str, Any]:
+        """Rotary settings in any transformers version's spelling: `rope_theta`, `rope_type` and what that type needs."""
+        found = {"rope_theta": 10_000.0, "partial_rotary_factor": 1.0, "rope_type": "default"}
+        found |= {key: self.values[key] for key in found if self.values.get(key) is not None}
+        for key in ("rope_parameters", "rope_scaling"):
+            if given := self.values.get(key):
+                kind = given.get("rope_type", given.get("type")) if isinstance(given, dict) else None
+                if kind not in ("default", *scalings) and (kind or not isinstance(given, dict) or "factor" in given):
+                    raise self.refusal(key)
+                found |= {**given, "rope_type": kind or "default"}
+        return found

@@ -1,0 +1,140 @@
+"""Routed experts as grouped matrix products over stacked weights."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_kit.devices import product_dtype
+from lora_kit.layers.elementwise import swiglu, swiglu_gradient
+from lora_kit.layers.products import Weight, tiles
+
+
+def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """Each group's rows of x [rows, inputs] times its matrix in [groups, inputs, outputs]. `ends` [groups] is int32."""
+    inputs, outputs = matrices.shape[1:]
+    if inputs % 8 == 0 and outputs % 8 == 0:
+        return F.grouped_mm(x, matrices, offs=ends)
+    # The kernels need rows of a multiple of 16 bytes.
+    matrices = F.pad(matrices, (0, -outputs % 8, 0, -inputs % 8)).contiguous()
+    return F.grouped_mm(F.pad(x, (0, -inputs % 8)), matrices, offs=ends)[:, :outputs].clone()
+
+
+def _multiply_frozen(x: Tensor, weight: Weight, ends: Tensor, transpose: bool) -> Tensor:
+    dtype = product_dtype(x)
+    parts = []
+    for experts, tile in tiles(weight, dtype):
+        matrices = tile.mT if transpose else tile
+        if len(tile) == len(ends):
+            return grouped_product(x.to(dtype).contiguous(), matrices, ends).to(x.dtype)
+        start = int(ends[experts.start - 1]) if experts.start else 0  # only a CPU gets here: no device to wait for
+        rows = x[start : int(ends[experts.stop - 1])].to(dtype).contiguous()
+        parts.append(grouped_product(rows, matrices, ends[experts] - start).to(x.dtype))
+    return torch.cat(parts)
+
+
+class _FrozenGroupedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ends: Tensor, layer: "GroupedLinear") -> Tensor:
+        ctx.save_for_backward(ends)
+        ctx.layer = layer
+        return _multiply_frozen(x, layer.weight, ends, transpose=True)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _multiply_frozen(grad, ctx.layer.weight, ctx.saved_tensors[0], transpose=False), None, None
+
+
+class _WeightedGate(torch.autograd.Function):
+    """silu(gate) * up * weight, keeping only its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return swiglu(gate, up).mul_(weight)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        gate, up, weight = ctx.saved_tensors
+        grad_weight = swiglu(gate, up).mul_(grad).sum(-1, keepdim=True, dtype=weight.dtype)
+        return *swiglu_gradient((grad * weight).to(grad.dtype), gate, up), grad_weight
+
+
+class GroupedLinear(nn.Module):
+    """One frozen matrix for each expert."""
+
+    weight: Weight  # [experts, outputs, inputs]
+
+    def __init__(self, experts: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs), requires_grad=False)
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        """x [rows, inputs], sorted by expert, and where each expert's rows end -> [rows, outputs]"""
+        return _FrozenGroupedProduct.apply(x, ends, self)
+
+
+def expert_name(stacked: str, expert: int) -> str:
+    """The checkpoint's name for one expert of a `GroupedLinear`: experts.up_proj -> experts.7.up_proj"""
+    parent, _, leaf = stacked.rpartition(".")
+    return f"{parent}.{expert}.{leaf}".lstrip(".")
+
+
+class Experts(nn.Module):
+    """Gated MLPs, stacked. Its state dict has a matrix per expert, as checkpoints do."""
+
+    def __init__(self, count: int, per_token: int, width: int, inner: int) -> None:
+        super().__init__()
+        self.count, self.per_token = count, per_token
+        self.gate_proj = GroupedLinear(count, width, inner)
+        self.up_proj = GroupedLinear(count, width, inner)
+        self.down_proj = GroupedLinear(count, inner, width)
+        self.register_state_dict_post_hook(_unstack)
+        self.register_load_state_dict_pre_hook(_stack)
+
+    def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """x [tokens, width]; each token's experts and their weights [tokens, k] -> their weighted sum [tokens, width]"""
+        experts, order = chosen.flatten().sort(stable=True)  # [tokens * k]
+        # Not bincount, which would wait for the device to learn its output's size.
+        ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        routes = order // self.per_token, inverse.view(-1, self.per_token)
+        rows = _Route.apply(x, *routes, False)  # [tokens * k, width]
+        # Weighting before the down projection is the same sum, and leaves nothing as wide as the model to store.
+        inner = _WeightedGate.apply(
+            self.gate_proj(rows, ends), self.up_proj(rows, ends), weights.flatten()[order, None]
+        )
+        return _Route.apply(self.down_proj(inner, ends), *routes, True)
+
+
+class _Route(torch.autograd.Function):
+    """Copies tokens to their experts' rows or, `back`, sums those rows for each token. Each is the other's gradient.
+
+    Both are gathers: a scattered sum would be slower, and on a GPU not repeatable.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, token_of_row: Tensor, rows_of_token: Tensor, back: bool) -> Tensor:
+        ctx.save_for_backward(token_of_row, rows_of_token)
+        ctx.back = back
+        return F.embedding_bag(rows_of_token, x, mode="sum") if back else x.index_select(0, token_of_row)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Route.apply(grad.contiguous(), *ctx.saved_tensors, not ctx.back), None, None, None
+
+
+def _unstack(module: Experts, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    for name, _child in module.named_children():
+        for expert, matrix in enumerate(state.pop(f"{prefix}{name}.weight", ())):
+            state[f"{expert_name(prefix + name, expert)}.weight"] = matrix
+
+
+def _stack(module: Experts, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for name, _child in module.named_children():
+        keys = [f"{expert_name(prefix + name, expert)}.weight" for expert in range(module.count)]
+        if all(key in state for key in keys):
+            state[f"{prefix}{name}.weight"] = torch.stack([state.pop(key) for key in keys])

@@ -1,0 +1,73 @@
+"""Frozen weights in bitsandbytes' 4-bit NormalFloat (Dettmers et al., arXiv 2305.14314).
+
+Only its quantise and dequantise functions are used. Its layers repack their weights after an evaluation pass on some
+CPUs, after which their gradients are wrong.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_kit.errors import LoraKitError, import_extra
+
+BLOCK = 64  # values that share a scale
+BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
+
+
+class NF4Weight(nn.Module):
+    """Stands in for a weight of shape [..., outputs, inputs]."""
+
+    requires_grad = False
+    packed: Tensor  # [values / 2], uint8
+    scales: Tensor  # [values / BLOCK], float32
+
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        if math.prod(shape[-2:]) % BLOCK:
+            raise LoraKitError(
+                f"A {list(shape[-2:])} matrix is no whole number of {BLOCK}-value blocks. Drop --quantize."
+            )
+        self.shape, self.dtype = torch.Size(shape), dtype
+        self.register_buffer("packed", torch.empty(self.numel() // 2, dtype=torch.uint8, device=device))
+        self.register_buffer("scales", torch.empty(self.numel() // BLOCK, dtype=torch.float32, device=device))
+        self._code = self.require().get_4bit_type("nf4", device="cpu")
+
+    @staticmethod
+    def require() -> Any:
+        """bitsandbytes' functions, or an error that says how to install it."""
+        return import_extra("bitsandbytes", "--quantize nf4").functional
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def store(self, matrix: Tensor, index: int = 0) -> None:
+        """Quantise matrix number `index` of the stack, a piece at a time."""
+        start = index * matrix.numel()
+        for piece in matrix.flatten().split(BLOCK << 14):
+            packed, state = self.require().quantize_4bit(piece.to(self.device), blocksize=BLOCK, quant_type="nf4")
+            stop = start + len(piece)
+            self.packed[start // 2 : stop // 2] = packed.flatten()
+            self.scales[start // BLOCK : stop // BLOCK] = state.absmax
+            start = stop
+
+    def dequantize(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
+        """Rows of the first dimension, starting at a whole block."""
+        first, last, _ = rows.indices(self.shape[0])
+        start, stop = first * self.shape[1:].numel(), last * self.shape[1:].numel()
+        functions = self.require()
+        state = functions.QuantState(
+            absmax=self.scales[start // BLOCK : stop // BLOCK],
+            shape=torch.Size([(stop - start) // BLOCK, BLOCK]),
+            code=self._code,
+            blocksize=BLOCK,
+            quant_type="nf4",
+            dtype=dtype,
+        )
+        values = functions.dequantize_4bit(self.packed[start // 2 : stop // 2, None], state)
+        return values.view(last - first, *self.shape[1:])

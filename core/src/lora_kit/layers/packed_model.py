@@ -1,0 +1,87 @@
+"""The base class of models on the fast path."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from lora_kit.layers.batch import Batch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    """The numbers that define a pre-norm transformer. A family adds its own in a subclass.
+
+    They are part of a base's identity, so they hold everything in the config that changes the maths.
+    """
+
+    vocabulary: int
+    width: int
+    inner: int
+    layers: int
+    heads: int
+    key_heads: int
+    head_size: int
+    norm_eps: float
+    rope_theta: float
+    tied_head: bool
+
+
+class Parts(NamedTuple):
+    """A model's pieces in the order that they run, whatever the checkpoint calls them."""
+
+    embedding: nn.Module
+    blocks: nn.Module  # a list of them
+    norm: nn.Module
+    head: nn.Module
+
+
+class PackedModel(PreTrainedModel):
+    """Subclasses build their modules under the checkpoint's names, and say in `parts` which is which.
+
+    A block is called as `block(x, batch, rows)` on x [tokens, width]. In the last block `rows` is a tensor, and the
+    block returns those rows only: it may drop the others as soon as attention is done. Elsewhere it is None.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(PreTrainedConfig(tie_word_embeddings=shape.tied_head))
+        self.shape = shape
+        self._checkpoint_options: Mapping[str, Any] | None = None
+
+    def parts(self) -> Parts:
+        raise NotImplementedError
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.parts().embedding
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.parts().head
+
+    def checkpoint_blocks(self, options: Mapping[str, Any]) -> bool:
+        """Recompute each block in the backward pass. The answer to the `checkpointing` hook."""
+        self._checkpoint_options = options
+        return True
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """The state after the final norm at the batch's rows, [rows, width]. The answer to `hidden_hook`."""
+        embedding, stack, norm, _ = self.parts()
+        blocks = list(stack.children())
+        x = embedding(batch.ids.to(_device(embedding)))  # [tokens, width]
+        for block in blocks:
+            here = batch.to(_device(block))
+            arguments = x.to(here.ids.device), here, here.rows if block is blocks[-1] else None
+            recompute = self._checkpoint_options
+            x = block(*arguments) if recompute is None else checkpoint(block, *arguments, **recompute)
+        return norm(x.to(_device(norm)))
+
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits at the batch's rows, [rows, vocabulary]."""
+        head = self.parts().head
+        return head(self.hidden_states(batch).to(_device(head)))
+
+
+def _device(module: nn.Module) -> Any:
+    return next(module.parameters()).device

@@ -1,0 +1,140 @@
+"""Frozen projections, their LoRA updates and the step before them, as one autograd function.
+
+Against separate layers it keeps no float32 copies, shares work among projections of one input, and recomputes the
+cheap step before them (a norm or a gated activation) in place of storing its result.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_kit.devices import product_dtype
+from lora_kit.layers import elementwise
+from lora_kit.layers.norm import RMSNorm
+from lora_kit.layers.products import Weight, multiply, multiply_back
+
+
+class Projection(NamedTuple):
+    """y = x W' + bias + scale (x A') B', where only A and B may need gradients."""
+
+    weight: Weight  # [outputs, inputs]
+    bias: Tensor | None
+    factors: tuple[Tensor, ...] = ()  # A [rank, inputs] and B [outputs, rank], or none
+    scale: float = 1.0
+
+
+class _Prologue(NamedTuple):
+    value: Callable[..., Tensor]
+    gradient: Callable[..., Sequence[Tensor]]
+
+
+_NOTHING = _Prologue(lambda x: x, lambda grad, x: [grad])
+_GATE = _Prologue(elementwise.swiglu, elementwise.swiglu_gradient)
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, prologue: _Prologue, projections: list[Projection], *tensors: Tensor) -> tuple[Tensor, ...]:
+        """`tensors` are the prologue's inputs [tokens, ...], then every projection's factors for autograd to see."""
+        inputs = tensors[: len(tensors) - sum(len(p.factors) for p in projections)]
+        x = prologue.value(*inputs).to(product_dtype(inputs[0]))
+        adapted = [p for p in projections if p.factors]
+        ranks = [len(p.factors[0]) for p in adapted]
+        low = x @ _stack_a(adapted, x.dtype).T if adapted else None  # [tokens, all ranks]
+        lows = iter(low.split(ranks, dim=1) if low is not None else ())
+        outputs = []
+        for p in projections:
+            y = multiply(x, p.weight)
+            if p.bias is not None:
+                y += p.bias
+            if p.factors:
+                y.addmm_(next(lows), p.factors[1].to(x.dtype).T, alpha=p.scale)
+            outputs.append(y.to(inputs[0].dtype))
+        needs_inputs = adapted or prologue is not _NOTHING
+        ctx.save_for_backward(low, *(inputs if needs_inputs else [None]))
+        ctx.prologue, ctx.projections, ctx.ranks = prologue, projections, ranks
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        low, *inputs = ctx.saved_tensors
+        dtype = product_dtype(grads[0])
+        wants_inputs = any(ctx.needs_input_grad[2 : 2 + len(inputs)])
+        lows = iter(low.split(ctx.ranks, dim=1) if low is not None else ())
+        grad_x, grad_lows, grad_bs = None, [], []
+        for p, stored_grad in zip(ctx.projections, grads, strict=True):
+            grad = stored_grad.to(dtype)
+            if wants_inputs:
+                grad_x = multiply_back(grad, p.weight, grad_x)
+            if p.factors:
+                grad_lows.append((grad @ p.factors[1].to(dtype)).mul_(p.scale))
+                grad_bs.append((next(lows).T @ grad).T.mul_(p.scale))
+        grad_factors: list[Tensor] = []
+        if grad_lows:
+            grad_low = torch.cat(grad_lows, dim=1)  # [tokens, all ranks]
+            grad_as = (grad_low.T @ ctx.prologue.value(*inputs).to(dtype)).split(ctx.ranks)
+            grad_factors = [grad for pair in zip(grad_as, grad_bs, strict=True) for grad in pair]
+            if grad_x is not None:
+                grad_x.addmm_(grad_low, _stack_a([p for p in ctx.projections if p.factors], dtype))
+        if grad_x is None:
+            return None, None, *[None] * len(inputs), *grad_factors
+        return None, None, *ctx.prologue.gradient(grad_x.to(grads[0].dtype), *inputs), *grad_factors
+
+
+def _stack_a(adapted: list[Projection], dtype: torch.dtype) -> Tensor:
+    return torch.cat([p.factors[0] for p in adapted]).to(dtype)  # [all ranks, inputs]
+
+
+def _run(prologue: _Prologue, projections: list[Projection], *inputs: Tensor) -> tuple[Tensor, ...]:
+    flat = [x.reshape(-1, x.shape[-1]) for x in inputs]
+    with torch.autocast(inputs[0].device.type if inputs[0].is_cuda else "cpu", enabled=False):
+        outputs = _Project.apply(prologue, projections, *flat, *(f for p in projections for f in p.factors))
+    return outputs if inputs[0].dim() == 2 else tuple(y.view(*inputs[0].shape[:-1], y.shape[-1]) for y in outputs)
+
+
+def apply_projection(projection: Projection, x: Tensor) -> Tensor:
+    return _run(_NOTHING, [projection], x)[0]
+
+
+def is_observed(module: nn.Module) -> bool:
+    """Whether hooks are waiting for the module to be called."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:
+    """None if any of the modules does more than a `Projection` can say, and so must be called."""
+    found = []
+    for module in modules:
+        describe = getattr(module, "projection", None)
+        if is_observed(module) or describe is None or (projection := describe()) is None:
+            return None
+        found.append(projection)
+    return found
+
+
+def project(x: Tensor, *modules: nn.Module, norm: RMSNorm | None = None) -> tuple[Tensor, ...]:
+    """`module(norm(x))` for each module: x [tokens, inputs] -> one [tokens, outputs] each."""
+    projections = _as_projections(modules)
+    if norm is not None and (projections is None or is_observed(norm) or norm.weight.requires_grad):
+        x, norm = norm(x), None
+    if projections is None:
+        return tuple(module(x) for module in modules)
+    if norm is None:
+        return _run(_NOTHING, projections, x)
+    weight, eps = norm.weight, norm.eps
+    normalise = _Prologue(
+        lambda x: elementwise.rms_norm(x, weight, eps),
+        lambda grad, x: [elementwise.rms_norm_gradient(grad, x, weight, eps)],
+    )
+    return _run(normalise, projections, x)
+
+
+def gated_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, norm: RMSNorm | None = None) -> Tensor:
+    """down(silu(gate(h)) * up(h)) with h = norm(x): [tokens, width] -> [tokens, width]."""
+    gates, ups = project(x, gate, up, norm=norm)
+    projections = _as_projections([down])
+    return down(F.silu(gates) * ups) if projections is None else _run(_GATE, projections, gates, ups)[0]

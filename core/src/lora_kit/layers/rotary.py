@@ -1,0 +1,42 @@
+"""Split-half rotary positions (Su et al., arXiv 2104.09864)."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_kit.layers.batch import Batch
+from lora_kit.layers.elementwise import rotate
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return rotate(x, cos, sin)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.angles
+        return rotate(grad, cos, -sin), None, None
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotates the first `size` values of each head. Override `frequencies` to scale them."""
+
+    size: int
+    theta: float
+
+    def frequencies(self) -> Tensor:
+        """[size / 2], in radians a position."""
+        return 1.0 / self.theta ** (torch.arange(0, self.size, 2, dtype=torch.float32) / self.size)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """[tokens, heads, head size] -> the same"""
+        if self not in batch.memo:
+            angles = batch.positions[:, None, None].float() * self.frequencies().to(x.device)  # [tokens, 1, size / 2]
+            batch.memo[self] = angles.cos(), angles.sin()
+        return _Rotate.apply(x, *batch.memo[self])

@@ -1,0 +1,185 @@
+"""From what a user names to a loaded model."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lora_kit.adapters.record import Record, read_record
+from lora_kit.adapters.stored import StoredAdapter, holds_adapter
+from lora_kit.backbone import Loaded, LoadRequest
+from lora_kit.devices import choose_device, choose_device_map, choose_dtype, dtype_name
+from lora_kit.errors import LoraKitError
+from lora_kit.layers.elementwise import use_compiler
+from lora_kit.layers.linear import NF4Linear
+from lora_kit.layers.nf4 import NF4Weight
+from lora_kit.model import Model
+from lora_kit.progress import log
+from lora_kit.registry import Installed, registry
+from lora_kit.settings import ModelSettings, split_options
+from lora_kit.sources import Source
+from lora_kit.sources.folder import CONFIG, FolderSource
+from lora_kit.sources.hub import locate
+
+_USAGE = ("mask_token", "template", "block_size", "full_attention")
+
+
+def load(
+    source: str | os.PathLike[str],
+    backbone: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    merge: bool = False,
+    dtype: Any = "auto",
+    device: Any = "auto",
+    device_map: Any = None,
+    quantize: str | None = None,
+    **options: Any,
+) -> Model:
+    """Load a Hub id, a model folder, a backbone's default checkpoint, or an adapter folder with the base that it names.
+
+    `options` are the other model options of the command line, such as `revision` and `mask_token`.
+    """
+    named = {"backbone": backbone, "adapter": adapter, "dtype": dtype, "device": device, "device_map": device_map}
+    (settings,) = split_options({**named, "quantize": quantize, **options}, ModelSettings)
+    blueprint = resolve(source, settings)
+    if merge and blueprint.adapter is None:
+        raise LoraKitError(f"There is no adapter to merge into {source}. Give one as `adapter`.")
+    model = blueprint.load()
+    if merge:
+        model.merge_adapter()
+    return model
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """Everything about a model that is settled before its weights are read."""
+
+    source: Source
+    installed: Installed
+    settings: ModelSettings
+    record: Record | None  # of a merged model
+    adapter: StoredAdapter | None
+
+    @functools.cached_property
+    def device_map(self) -> Any:
+        return choose_device_map(self.settings.device_map)
+
+    @functools.cached_property
+    def devices(self) -> list[torch.device]:
+        spread = self.device_map.values() if isinstance(self.device_map, dict) else self.device_map
+        return list(dict.fromkeys(spread or [choose_device(self.settings.device)]))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return choose_dtype(self.settings.dtype, self.devices[0], quantized=bool(self.settings.quantize))
+
+    def skeleton(self, adapter_name: str = "default") -> Model:
+        """The model and its adapter on the meta device: enough to check data, plans and memory."""
+        return self._build(torch.device("meta"), None, adapter_name)
+
+    def load(self, adapter_name: str = "default") -> Model:
+        model = self._build(self.devices[0], self.device_map, adapter_name)
+        precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
+        log.info(
+            f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {', '.join(map(str, self.devices))}, "
+            f"with {model.attention} attention" + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
+        )
+        use_compiler(self.settings.compile)
+        if self.settings.compile and model.mask_format != "packed":
+            for block in model.sites.blocks:
+                model.module.get_submodule(block).compile(dynamic=True)
+        return model
+
+    def _build(self, device: torch.device, device_map: Any, adapter_name: str) -> Model:
+        settings, name = self.settings, self.installed.backbone.name
+        request = LoadRequest(
+            source=self.source,
+            dtype=self.dtype,
+            device=device,
+            device_map=device_map,
+            quantize=settings.quantize,
+            attention=settings.attention,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        loaded = self.installed.ask("load", request=request)
+        if not isinstance(loaded, Loaded):
+            raise LoraKitError(
+                f"The `load` hook of {self.installed.package} returned no Loaded for {name}. Upgrade it."
+            )
+        if device.type != "meta":
+            _check_request_was_honoured(request, loaded, name)
+        model = Model(self.installed, self.source, loaded, settings, self.record)
+        if self.adapter:
+            model.load_adapter(self.adapter, adapter_name, allow_different_base=settings.allow_different_base)
+        return model
+
+
+def _check_request_was_honoured(request: LoadRequest, loaded: Loaded, backbone: str) -> None:
+    kinds = {type(module) for module in loaded.module.modules()}
+    quantized = kinds & {NF4Linear, NF4Weight} or any("4bit" in kind.__name__ for kind in kinds)
+    if request.quantize and not quantized:
+        raise LoraKitError(f"The {backbone} backbone did not quantise the model. Leave out --quantize.")
+    if request.attention not in ("auto", loaded.attention):
+        raise LoraKitError(f"The {backbone} backbone does not offer --attention {request.attention}. Leave it out.")
+
+
+def inspect_then_load(
+    model: Model | str | os.PathLike[str], settings: ModelSettings
+) -> tuple[Model, Callable[[], Model]]:
+    """A model to check inputs against at once, and a function that gives it with its weights."""
+    if isinstance(model, Model):
+        settings.refuse("the model is loaded already. Pass it to `load`")
+        return model, lambda: model
+    blueprint = resolve(model, settings)
+    return blueprint.skeleton(), blueprint.load
+
+
+def resolve(model: str | os.PathLike[str], settings: ModelSettings) -> Blueprint:
+    name, backbone = os.fspath(model), settings.backbone
+    if settings.adapter and settings.no_adapter:
+        raise LoraKitError("Give --adapter or --no-adapter, not both.")
+    if backbone:
+        registry().get(backbone)
+    if name in registry() and not Path(name).exists():
+        backbone, name = backbone or name, _hub_default(name)
+    repository = locate(name, settings.revision)
+    inside = None
+    if holds_adapter(repository):
+        is_only_adapter = not (repository.folder / CONFIG).exists()
+        if is_only_adapter or not (settings.adapter or settings.no_adapter):
+            inside = StoredAdapter(repository)
+        if inside and is_only_adapter:
+            repository = _locate_base(inside)
+        elif inside:
+            log.warning(f"{name} also holds an adapter, which is loaded. --no-adapter leaves it off.")
+    source = FolderSource(repository)
+    own = read_record(source.folder)
+    own = own if own and own.adapter is None else None
+    adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
+    record = (adapter.record if adapter else None) or own
+    backbone = backbone or (record.backbone if record else None)
+    installed = registry().get(backbone) if backbone else registry().detect(source.config, source.name)
+    if record and installed.backbone.is_diffusion == bool(record.usage.get("mask_token")):
+        settings = settings.with_defaults({key: record.usage[key] for key in _USAGE if key in record.usage})
+    return Blueprint(source, installed, settings, own, None if settings.no_adapter else adapter)
+
+
+def _hub_default(backbone: str) -> str:
+    if hub_id := registry().get(backbone).backbone.hub_id:
+        return hub_id
+    raise LoraKitError(f"The {backbone} backbone has no default checkpoint. Name a model, with --backbone {backbone}.")
+
+
+def _locate_base(adapter: StoredAdapter) -> Any:
+    base, revision = adapter.base
+    advice = f"Give the base as MODEL, with --adapter {adapter.name}."
+    if not base:
+        raise LoraKitError(f"{adapter.name} is an adapter that names no base. {advice}")
+    try:
+        return locate(base, revision)
+    except LoraKitError as error:
+        raise LoraKitError(f"The base that {adapter.name} names cannot be found. {error} {advice}") from error

@@ -1,0 +1,163 @@
+"""Writes a base with an adapter added into it, as a checkpoint of its own."""
+
+import dataclasses
+import math
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_kit.adapters import saving
+from lora_kit.adapters.merging import Merger
+from lora_kit.devices import dtype_name
+from lora_kit.errors import LoraKitError, name_some
+from lora_kit.files import staged_folder, write_json
+from lora_kit.loading import Blueprint, resolve
+from lora_kit.model import Model
+from lora_kit.progress import progress
+from lora_kit.settings import MergeSettings, ModelSettings, split_options
+from lora_kit.sources.folder import CONFIG, WEIGHTS, FolderSource
+from lora_kit.sources.hub import locate
+from lora_kit.sources.identity import config_changes
+from lora_kit.sources.writing import write_checkpoint
+
+_NOT_COPIED = (
+    "*.safetensors",
+    "*.index.json",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.h5",
+    "*.msgpack",
+    "*.onnx",
+    "*.gguf",
+    ".*",
+    "adapter_*",
+)
+_TIE_KEYS = ("tie_word_embeddings", "tied_head")
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    output: Path
+    untied: bool
+    drift: float
+    """On a random probe input to each merged matrix: the error from rounding, as a share of the adapter's effect."""
+    logit_drift: float | None
+    """With `verify`: the largest difference between the logits of the merged model and of the base with the adapter."""
+
+
+def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> MergeResult:
+    """Merge an adapter into its base, one tensor at a time. `options` are those of `lora-kit merge`."""
+    model_settings, settings = split_options(options, ModelSettings, MergeSettings)
+    if model_settings.quantize:
+        raise LoraKitError(
+            "A merge is written in full precision. Leave out --quantize, and use it when loading the result."
+        )
+    blueprint, folder = resolve(model, model_settings), Path(output).expanduser().resolve()
+    if (stored := blueprint.adapter) is None:
+        raise LoraKitError(f"There is no adapter to merge into {model}. Give one with --adapter.")
+    _check_destination(folder, [blueprint.source.folder, stored.folder], settings.overwrite)
+    skeleton = blueprint.skeleton()
+    skeleton.verify_base(stored, model_settings.allow_different_base)
+    names = _stored_names(skeleton)
+    merger = Merger(*stored.fit(skeleton.adapters, lambda name: skeleton.source.read(names[name])), skeleton.sites)
+    dtype = None if model_settings.dtype == "auto" else getattr(torch, model_settings.dtype)
+    with staged_folder(folder) as staging:
+        _write_small_files(staging, skeleton, merger.unties, dtype)
+        merged = Blueprint(FolderSource(locate(str(staging))), blueprint.installed, blueprint.settings, None, None)
+        _check_same_maths(skeleton, merged.skeleton())
+        _write_weights(staging, skeleton, merger, names, dtype)
+        logit_drift = float((_probe(blueprint) - _probe(merged)).abs().max()) if settings.verify else None
+    rounding, update = (sum(drift[part] for drift in merger.drifts.values()) for part in (0, 1))
+    return MergeResult(folder, merger.unties, math.sqrt(rounding / update) if update else 0.0, logit_drift)
+
+
+def _check_destination(folder: Path, inputs: list[Path], overwrite: bool) -> None:
+    if any(path.resolve().is_relative_to(folder) for path in inputs):
+        raise LoraKitError(f"{folder} holds the model or the adapter being merged. Choose another --output.")
+    if folder.is_file() or (any(folder.glob("*")) and not (overwrite and (folder / CONFIG).exists())):
+        raise LoraKitError(
+            f"{folder} is not empty. Choose another --output; --overwrite replaces a model that is there."
+        )
+
+
+def _stored_names(model: Model) -> dict[str, str]:
+    """Each parameter's name in the checkpoint, which may lack the model's prefix, or hold it under a tied name."""
+    stored, prefix = model.source.tensors(), f"{getattr(model.module, 'base_model_prefix', '')}."
+    found = {}
+    for name in (*model.sites.parameter_shapes, *(f"{site}.weight" for site in model.sites.sites)):
+        spellings = (
+            spelt for alias in (name, *model.sites.tied_to(name)) for spelt in (alias, alias.removeprefix(prefix))
+        )
+        if match := next((spelt for spelt in spellings if spelt in stored), None):
+            found[name] = match
+    return found
+
+
+def _write_small_files(folder: Path, model: Model, unties: bool, dtype: torch.dtype | None) -> None:
+    source = model.source
+    is_run = (source.folder / saving.CONFIG).exists()
+    for file in source.folder.iterdir():
+        if file.is_file() and not any(map(file.match, _NOT_COPIED)) and not (is_run and file.name == "README.md"):
+            shutil.copyfile(file, folder / file.name)
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
+    if dtype:
+        changes |= dict.fromkeys({"dtype", "torch_dtype"} & source.config.keys() or ["dtype"], dtype_name(dtype))
+    if changes:
+        write_json(folder / CONFIG, source.config | changes)
+    model.record(model.active_adapter).write(folder)
+
+
+def _check_same_maths(base: Model, merged: Model) -> None:
+    before = {key: value for key, value in base.config_values.items() if key not in _TIE_KEYS}
+    if changes := config_changes(before, merged.config_values):
+        raise LoraKitError(
+            f"This adapter needs the head untied, which would change the model ({name_some(changes)}). "
+            "Keep it as an adapter, or merge in memory with load(..., merge=True)."
+        )
+
+
+def _write_weights(
+    folder: Path, model: Model, merger: Merger, names: dict[str, str], dtype: torch.dtype | None
+) -> None:
+    if lost := sorted(merger.changed - names.keys()):
+        raise LoraKitError(
+            f"The checkpoint stores {name_some(lost, 3)} in another form, so it cannot be merged on disk. "
+            "Use load(..., merge=True), then its module's save_pretrained."
+        )
+    stored = model.source.tensors()
+    origin = {name: name for name in stored}  # what each written tensor is read from
+    parameter_of: dict[str, str] = {}
+    for parameter, name in names.items():
+        if not parameter.endswith(name):  # stored only under a tied name
+            if not merger.unties:
+                continue
+            origin[parameter] = name
+            name = parameter
+        parameter_of[name] = parameter
+    shards: dict[str, list[str]] = {}
+    for name, read_from in origin.items():
+        file = stored[read_from].file
+        shards.setdefault(file.name if file.suffix == ".safetensors" else WEIGHTS, []).append(name)
+    with progress("Merging", len(origin)) as advance:
+
+        def tensor(name: str) -> Tensor:
+            advance()
+            base, parameter = model.source.read(origin[name]), parameter_of.get(name)
+            if parameter in merger.changed:
+                return merger.merged(parameter, base, dtype or base.dtype)
+            return base.to(dtype) if dtype and parameter else base
+
+        write_checkpoint(folder, shards, tensor)
+
+
+@torch.no_grad()
+def _probe(blueprint: Blueprint) -> Tensor:
+    model = dataclasses.replace(blueprint, settings=blueprint.settings.replace(dtype="float32")).load()
+    ids = [model.chat.vocabulary.encode_text("The quick brown fox jumps over the lazy dog, 1,234 times.")]
+    return model.logits(ids, ids if model.pattern == "encoder-decoder" else None)[0].cpu()

@@ -1,0 +1,73 @@
+"""The contract between the training loop and an objective."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from lora_kit.data.prepare import prepare_examples
+from lora_kit.data.store import ExampleStore
+from lora_kit.network import Network
+from lora_kit.settings import DataSettings
+
+
+class Mean(NamedTuple):
+    """A metric as a sum and a count, so that it adds up over passes, batches and processes."""
+
+    total: float | Tensor = 0.0
+    count: float = 0  # type: ignore[assignment]
+
+    def plus(self, total: float | Tensor, count: float) -> "Mean":
+        return Mean(self.total + (total.detach() if isinstance(total, Tensor) else total), self.count + count)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """The examples of one optimiser step, or a batch of held-out ones, for which gradients are off."""
+
+    examples: Sequence[Any]
+    training: bool
+    seed: int
+    first_place: int
+    """How many examples the run saw before these."""
+    passes: Callable[[Sequence[int]], list[list[int]]]
+    """Given the token counts of the step's sequences, the indices that this process runs in each pass."""
+    backward: Callable[[Tensor], None]
+    """Call it on each pass's share of the step's loss. It does nothing for held-out data."""
+
+    def rng(self, index: int) -> np.random.Generator:
+        """Random numbers for one example, that depend only on the seed and the example's place in the run."""
+        return np.random.default_rng([self.seed, 1, self.first_place + index])
+
+
+class Objective(ABC):
+    """Only `run` is required."""
+
+    adapter_name = "default"
+    """What `train` calls an adapter that it adds or loads."""
+
+    @abstractmethod
+    def run(self, model: Network, step: Step) -> Mapping[str, Mean]:
+        """Compute the step's loss, calling `step.backward` on its parts. Return metrics, among them `loss`."""
+
+    def read(self, model: Network, sources: Sequence[str], settings: DataSettings) -> Sequence[Any]:
+        """The examples in data files. Called before the model's weights are loaded. Default: instruction data."""
+        return prepare_examples(sources, model.encoder(settings), settings)
+
+    def lengths(self, example: Any) -> Sequence[int]:
+        """The token count of each sequence in an example."""
+        return [len(example)]
+
+    def options(self) -> dict[str, Any]:
+        """The settings that change the result. They are recorded, and a resumed run must have the same."""
+        return {}
+
+    def prepare(self, model: Any) -> None:  # noqa: B027
+        """Called once the model has the adapter that the run starts from, before any checkpoint is restored."""
+
+    def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
+        """Decoding options that suit a model trained on these examples. Default: room for the longest answer."""
+        return {"max_new_tokens": int(examples.lengths()[1].max())} if isinstance(examples, ExampleStore) else {}

@@ -1,0 +1,90 @@
+"""Which tokens of an example a pass scores, and what it sees while doing so."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lora_kit.data.examples import Example
+from lora_kit.layers.batch import Segment, Span, block_spans
+from lora_kit.network import Network
+
+
+@dataclass(frozen=True)
+class Scored:
+    """A segment, with a target and a weight for each of its rows."""
+
+    segment: Segment
+    targets: NDArray[np.int64]  # [rows]
+    weights: NDArray[np.float64]  # [rows]
+
+    def __len__(self) -> int:
+        return len(self.segment) if len(self.targets) else 0
+
+
+def token_losses(model: Network, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
+    """One pass: every row's cross-entropy and its weight, each [rows] in float32."""
+    targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
+    losses = model.cross_entropy(model.states([item.segment for item in items if len(item)]), targets)
+    weights = np.concatenate([np.empty(0), *(item.weights for item in items)])
+    return losses, torch.from_numpy(weights).float().to(losses.device)
+
+
+def next_tokens(model: Network, example: Example) -> Scored:
+    """Each answer token, given the tokens before it."""
+    wanted = np.flatnonzero(example.answer)
+    if model.pattern == "encoder-decoder":
+        start = model.source.config["decoder_start_token_id"]
+        segment = model.segment([start, *example.ids[wanted[:-1]]], source=example.ids[: wanted[0]])
+    else:
+        segment = model.segment(example.ids[: wanted[-1]], wanted - 1)
+    return Scored(segment, example.ids[wanted], np.ones(len(wanted)))
+
+
+def masked(model: Network, example: Example, mask: NDArray[np.bool_], weights: float | NDArray[np.float64]) -> Scored:
+    """The tokens under `mask` [length], given the rest. `weights` is one number, or one for each masked token."""
+    wanted = np.flatnonzero(mask)
+    noisy = np.where(mask, model.mask_id or 0, example.ids)
+    if model.pattern == "block-causal" and len(wanted):
+        segment = _two_copies(example.ids, noisy, wanted, model.block_size)
+    else:
+        segment = model.segment(noisy, np.maximum(wanted - model.backbone.shift, 0))
+    return Scored(segment, example.ids[wanted], np.ones(len(wanted)) * weights)
+
+
+def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int) -> Segment:
+    """Block diffusion: each noisy block sees itself and the clean blocks before it.
+
+    Noisy blocks with nothing to score are left out, and so are the clean blocks that no noisy block sees.
+    """
+    starts = (np.unique(wanted // size) * size).tolist()
+    clean_length = starts[-1]
+    spans = list(block_spans(0, clean_length, size))
+    noisy_positions = np.concatenate([np.arange(start, min(start + size, len(noisy))) for start in starts])
+    for index, start in enumerate(starts):
+        first = clean_length + index * size
+        own = range(first, first + min(size, len(noisy) - start))
+        spans.append(Span(own, (range(start), own)))
+    return Segment(
+        ids=np.concatenate([clean[:clean_length], noisy[noisy_positions]]),
+        positions=np.concatenate([np.arange(clean_length), noisy_positions]),
+        rows=clean_length + np.searchsorted(noisy_positions, wanted),
+        spans=tuple(spans),
+    )
+
+
+def likelihood_draw(model: Network, example: Example, rng: np.random.Generator) -> Scored:
+    """Its weighted losses sum to the answer's negative log-likelihood or, for diffusion, to a draw of the bound on it.
+
+    Of L answer tokens, a draw masks exactly k, with k uniform in 1 to L, and weighs each by L / k (arXiv 2505.19223).
+    """
+    if not model.backbone.is_diffusion:
+        return next_tokens(model, example)
+    answer = np.flatnonzero(example.answer)
+    count = int(rng.integers(1, len(answer) + 1))
+    mask = np.zeros(len(example), dtype=np.bool_)
+    mask[rng.choice(answer, count, replace=False)] = True
+    return masked(model, example, mask, len(answer) / count)

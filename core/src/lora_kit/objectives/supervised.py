@@ -1,0 +1,81 @@
+"""Instruction tuning: masked diffusion, or next-token prediction for backbones that are not diffusion models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_kit.data.examples import Example
+from lora_kit.errors import LoraKitError
+from lora_kit.network import Network
+from lora_kit.objectives.base import Mean, Objective, Step
+from lora_kit.objectives.scoring import Scored, likelihood_draw, masked, next_tokens, token_losses
+from lora_kit.settings import NoiseSettings
+
+_CONTEXT_DECAY = 0.3
+_CONTEXT_REACH = 128  # a token further away would add less than 1e-20
+
+
+def context_weights(mask: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """For each masked token, the sum over unmasked tokens at each distance d of 0.5 p (1 - p)^(d - 1)."""
+    side = 0.5 * _CONTEXT_DECAY * (1 - _CONTEXT_DECAY) ** np.arange(_CONTEXT_REACH)
+    return np.convolve(~mask, np.concatenate([side[::-1], [0], side]))[_CONTEXT_REACH:-_CONTEXT_REACH][mask]
+
+
+class Supervised(Objective):
+    """Loss = the sum of weighted cross-entropies / the answer tokens in the whole step (unweighted: the masked ones).
+
+    Held-out loss is the negative log-likelihood per answer token or, for diffusion, the bound on it from `draws` draws.
+    """
+
+    def __init__(self, noise: NoiseSettings | None = None, draws: int = 1) -> None:
+        self._noise, self._draws = noise or NoiseSettings(), draws
+        self._options = noise.plain() if noise else {}
+        low, high = (0.3, 0.8) if self._noise.weighting == "none" else (0.001, 1.0)
+        self._low, self._high = self._noise.min_noise or low, self._noise.max_noise or high
+        if self._low > self._high:
+            raise LoraKitError(
+                f"The lowest noise, {self._low}, is above the highest, {self._high}. Set both --min-noise and --max-noise."
+            )
+
+    def options(self) -> dict[str, Any]:
+        return self._options
+
+    def run(self, model: Network, step: Step) -> Mapping[str, Mean]:
+        items, counts = self._score(model, step)
+        loss, plain = Mean(), Mean()
+        for group in step.passes([len(item) for item in items]):
+            losses, weights = token_losses(model, [items[index] for index in group])
+            total = losses @ weights
+            step.backward(total / max(1, sum(counts)))
+            loss = loss.plus(total, sum(counts[index] for index in group))
+            plain = plain.plus(losses.sum(), len(losses))
+        return {"loss": loss, "cross_entropy": plain}
+
+    def _score(self, model: Network, step: Step) -> tuple[list[Scored], list[int]]:
+        """What to score, and what each item adds to the loss's divisor."""
+        examples: Sequence[Example] = step.examples
+        answers = [int(example.answer.sum()) for example in examples]
+        if not model.backbone.is_diffusion:
+            return [next_tokens(model, example) for example in examples], answers
+        if not step.training:
+            rngs = [step.rng(index) for index in range(len(examples))]
+            draws = [
+                likelihood_draw(model, *pair) for _ in range(self._draws) for pair in zip(examples, rngs, strict=True)
+            ]
+            return draws, answers * self._draws
+        items = [self.noised(model, example, *self._draw(step, index)) for index, example in enumerate(examples)]
+        return items, [len(item.targets) for item in items] if self._noise.weighting == "none" else answers
+
+    def _draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], float]:
+        """An example's mask and noise level. The step's levels are evenly spaced, from one random offset."""
+        offset = np.random.default_rng([step.seed, 2, step.first_place]).random()
+        level = self._high - (self._high - self._low) * ((offset + index / len(step.examples)) % 1)
+        answer = step.examples[index].answer
+        return answer & (step.rng(index).random(len(answer)) < level), level
+
+    def noised(self, model: Network, example: Example, mask: NDArray[np.bool_], level: float) -> Scored:
+        if self._noise.weighting == "context":
+            return masked(model, example, mask, context_weights(mask))
+        return masked(model, example, mask, 1 / level if self._noise.weighting == "inverse" else 1.0)

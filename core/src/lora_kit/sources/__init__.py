@@ -1,0 +1,6 @@
+"""Where a model comes from: its config, its tokenizer and its tensors."""
+
+from lora_kit.sources.source import Source, TensorInfo
+from lora_kit.sources.tokenizer import load_tokenizer
+
+__all__ = ["Source", "TensorInfo", "load_tokenizer"]

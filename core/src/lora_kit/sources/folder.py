@@ -1,0 +1,78 @@
+"""A checkpoint in the Hub's layout: config.json and single or sharded safetensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from safetensors import SafetensorError, safe_open
+
+from lora_kit.errors import LoraKitError, name_some
+from lora_kit.files import read_json
+from lora_kit.sources.hub import Repository
+from lora_kit.sources.source import Source, TensorInfo
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        # Read rather than mapped: mapped pages would stay resident, and follow later changes to the file.
+        return safe_open(path, framework="pt", backend="pread")
+    except (OSError, SafetensorError) as error:
+        raise LoraKitError(f"Cannot read {path}: {error}. Restore the file or download it again.") from error
+
+
+class FolderSource(Source):
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        self.name, self.folder, self.revision = repository.name, repository.folder, repository.revision
+        if not (self.folder / CONFIG).exists():
+            raise LoraKitError(f"{self.name} has no {CONFIG}, so it is not a model. Give a model or an adapter folder.")
+        self.config = read_json(self.folder / CONFIG)
+        self._open = functools.cache(open_safetensors)
+
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str) -> Tensor:
+        return self._open(self._tensors[name].file).get_tensor(name)
+
+    @property
+    def is_downloaded(self) -> bool:
+        return self.revision is None or any(self.folder.glob("*.safetensors"))
+
+    def weights_folder(self) -> Path:
+        self.tensors()
+        return self.folder
+
+    @functools.cached_property
+    def _tensors(self) -> dict[str, TensorInfo]:
+        sharded = (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists()
+        listed = read_json(self.folder / INDEX).get("weight_map", {}) if sharded else {}
+        files = sorted(set(listed.values())) or [WEIGHTS]
+        self._repository.fetch(files)
+        if absent := [file for file in files if Path(file).name != file or not (self.folder / file).exists()]:
+            raise LoraKitError(
+                f"{self.name} lacks {name_some(absent)}. Download the model again, or convert it to safetensors."
+            )
+        found: dict[str, TensorInfo] = {}
+        for path in (self.folder / file for file in files):
+            shard = self._open(path)
+            for name in shard.offset_keys():
+                if name in found:
+                    raise LoraKitError(f"{name} is in both {found[name].file} and {path}. Download the model again.")
+                found[name] = TensorInfo(tuple(shard.get_slice(name).get_shape()), path)
+        if lost := sorted(listed.keys() - found.keys()):
+            raise LoraKitError(
+                f"The shards of {self.name} are missing tensors that its index lists: {name_some(lost)}. "
+                "Download the model again."
+            )
+        return found

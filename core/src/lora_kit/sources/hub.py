@@ -1,0 +1,50 @@
+"""Turns a folder or a Hub id into a folder."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lora_kit.errors import LoraKitError
+
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A local folder, or a commit of a Hub repository whose large files are downloaded on demand."""
+
+    name: str
+    folder: Path
+    revision: str | None = None
+
+    def fetch(self, patterns: Sequence[str]) -> None:
+        if self.revision:
+            _download(self.name, self.revision, patterns)
+
+
+def locate(name: str, revision: str | None = None) -> Repository:
+    path = Path(name).expanduser()
+    if path.exists():
+        if not path.is_dir():
+            raise LoraKitError(f"{name} is a file that no installed plugin reads. Give the folder that holds it.")
+        if revision:
+            raise LoraKitError(f"--revision is for Hub ids, and {name} is a local folder. Leave it out.")
+        return Repository(str(path.resolve()), path.resolve())
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.parent.is_dir():
+        raise LoraKitError(f"There is no folder {name}. Give a folder, a Hub id (owner/name) or a backbone's name.")
+    folder = _download(name, revision, _SMALL_FILES)
+    return Repository(name, folder, revision=folder.name)
+
+
+def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]))
+    except Exception as error:  # the client's errors share no base class
+        reason = " ".join(str(error).split())[:300]
+        raise LoraKitError(
+            f"{name} is not a local folder, and the Hub did not supply it ({reason}). "
+            "Check the name and revision, the connection and, for a gated model, `hf auth login`."
+        ) from error

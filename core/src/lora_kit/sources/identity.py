@@ -1,0 +1,66 @@
+"""A fingerprint of a base model that does not depend on where it lies, how it is sharded or how it is loaded."""
+
+import contextlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import xxhash
+
+from lora_kit.errors import LoraKitError
+from lora_kit.files import cache_folder, digest, read_json, write_json
+from lora_kit.sources.source import Source
+
+_BOOKKEEPING = {
+    *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version", "transformers.js_config"),
+    *("use_cache", "return_dict", "id2label", "label2id", "problem_type", "task_specific_params"),
+    *("quantization_config", "gradient_checkpointing", "chunk_size_feed_forward", "name_or_path"),
+    *("bos_token_id", "eos_token_id", "pad_token_id", "mask_token_id"),
+}
+
+
+def config_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that change the maths, as JSON would hold them."""
+    kept = {
+        key: value
+        for key, value in config.items()
+        if key not in _BOOKKEEPING
+        and not key.startswith(("_", "output_a", "output_h", "init"))
+        and not key.endswith(("dropout", "pdrop", "layerdrop", "dropout_prob", "dropout_rate"))
+    }
+    return json.loads(json.dumps(kept, default=str))
+
+
+def config_changes(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    # A key on one side only comes from another version of the code that reads configs, not from another model.
+    return [f"{key} is {now[key]!r}, was {value!r}" for key, value in before.items() if now.get(key, value) != value]
+
+
+def weights_digest(source: Source) -> str:
+    """A hash of every tensor's name, shape and values. Cached until a weights file changes."""
+    stats = [(path.resolve(), path.stat()) for path in sorted({info.file for info in source.tensors().values()})]
+    key = digest([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats])
+    cached = cache_folder("identities") / f"{key}.json"
+    with contextlib.suppress(LoraKitError, KeyError):  # absent or damaged: hash again
+        return read_json(cached)["weights"]
+    tensors = {name: (info.shape, _tensor_digest(source, name)) for name, info in source.tensors().items()}
+    weights = f"xxh3-128:{digest(tensors)}"
+    write_json(cached, {"weights": weights})
+    return weights
+
+
+def _tensor_digest(source: Source, name: str) -> str:
+    import torch
+
+    values = source.read(name).flatten()
+    # A copy saved in a wider dtype is the same model, so hash the narrowest dtype that loses nothing.
+    parts = values.split(1 << 22)
+    dtype = values.dtype
+    for narrow in (torch.bfloat16, torch.float16) if values.is_floating_point() else ():
+        if narrow == values.dtype or all(torch.equal(part.to(narrow).to(part.dtype), part) for part in parts):
+            dtype = narrow
+            break
+    hasher = xxhash.xxh3_128(str(dtype).encode())
+    for part in parts:
+        hasher.update(part.to(dtype).view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

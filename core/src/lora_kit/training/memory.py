@@ -1,0 +1,120 @@
+"""Estimates a run's peak memory from a model's structure, and stops a run that clearly cannot fit."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from lora_kit.devices import free_memory
+from lora_kit.errors import LoraKitError
+from lora_kit.layers.experts import Experts
+from lora_kit.layers.loss import chunk_rows
+from lora_kit.layers.nf4 import BYTES_PER_WEIGHT
+from lora_kit.model import Model
+from lora_kit.progress import size_text
+
+_CUDA_CONTEXT = 600 << 20
+_ESTIMATE_ERROR = 0.1  # a run is stopped only if it would not fit even so
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What decides a run's memory."""
+
+    skeleton: Model
+    device: torch.device
+    dtype: torch.dtype
+    quantized: bool
+    checkpointing: bool
+    token_budget: int
+    longest: int  # tokens in one sequence
+    step_tokens: int  # in a large step
+
+    @property
+    def pass_tokens(self) -> int:
+        return max(self.longest, min(self.token_budget, self.step_tokens))
+
+    def parts(self) -> dict[str, float]:
+        """Bytes, by what they hold."""
+        adapter = sum(p.numel() for p in self.skeleton.adapter_parameters().values())
+        return {
+            "program": psutil.Process().memory_info().rss if self.device.type == "cpu" else _CUDA_CONTEXT,
+            "weights": self._weights(),
+            "adapter and optimiser": 4 * adapter * 4,  # weights, gradients and two moments
+            "activations": self._activations(),
+        }
+
+    def _weights(self) -> float:
+        sites = self.skeleton.sites
+        repeats = {name for names in sites.ties for name in names[1:]}
+        matrices = {f"{site.path}.weight" for site in sites.sites.values()}
+        total = sum(
+            torch.Size(s).numel() for name, s in sites.parameter_shapes.items() if name not in matrices | repeats
+        )
+        size: float = total * self.dtype.itemsize
+        for site in sites.sites.values():
+            if f"{site.name}.weight" not in repeats:
+                shrinks = self.quantized and site.layer is not None
+                size += site.shape[0] * site.shape[1] * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
+        return size
+
+    def _activations(self) -> float:
+        model = self.skeleton
+        blocks = [self._kept_per_token(block) for block in model.sites.blocks] or [0.0]
+        # The backward pass through one block needs about twice again what that block kept.
+        kept = (len(blocks) * model.width + max(blocks) if self.checkpointing else sum(blocks)) + 2 * max(blocks)
+        logits = min(chunk_rows(model.vocabulary_size, self.device), self.pass_tokens) * model.vocabulary_size
+        return kept * self.pass_tokens * self.dtype.itemsize + 3 * 4 * logits
+
+    def _kept_per_token(self, block: str) -> float:
+        """Values that a block stores for the backward pass."""
+        model = self.skeleton
+        sites = [site for site in model.sites.sites.values() if site.path.startswith(f"{block}.") and not site.expert]
+        if model.mask_format != "packed":  # every projection's input and output, and the steps between them
+            return 1.2 * sum(sum(site.shape) for site in sites)
+        per_token = max(
+            (m.per_token for m in model.module.get_submodule(block).modules() if isinstance(m, Experts)), default=0
+        )
+        kept = 2.0 * model.width
+        for site in sites:
+            outputs, inputs = site.shape
+            if site.kind == "expert":
+                kept += per_token * (
+                    min(site.shape) * 2 / 3
+                    + inputs * (site.name in model.adapters.layouts[model.adapters.named(None)].modules)
+                )
+            elif "down" not in site.roles:
+                kept += inputs if "output" in site.roles else outputs
+        return kept
+
+
+def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
+    free = sum(free_memory(device) for device in devices)
+
+    def needs(candidate: Workload) -> float:
+        parts = candidate.parts()
+        return sum(parts.values()) - parts["program"]  # which is there already
+
+    if needs(workload) * (1 - _ESTIMATE_ERROR) <= free:
+        return
+    cures: dict[str, dict] = {
+        "--checkpointing": {"checkpointing": True},
+        f"--token-budget {workload.longest}": {"token_budget": workload.longest},
+        "--dtype bf16": {"dtype": torch.bfloat16},
+        "--quantize nf4": {"quantized": True},
+        "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
+    }
+    advice = "No option makes it fit: use a smaller model, more devices or a larger one."
+    taken, cured = [], workload
+    for name, change in cures.items():
+        if needs(candidate := dataclasses.replace(cured, **change)) < needs(cured):
+            taken, cured = [*taken, name], candidate
+        if needs(cured) <= free:
+            advice = f"With {' '.join(taken)} it would need about {size_text(needs(cured))}."
+            break
+    raise LoraKitError(
+        f"This run needs about {size_text(needs(workload))} of memory, and {size_text(free)} is free on "
+        f"{', '.join(map(str, devices))}. {advice} --skip-memory-check starts it anyway."
+    )

@@ -1,0 +1,98 @@
+"""What a run leaves for people to read: a loss curve, a model card, and logs for other tools."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lora_kit.errors import LoraKitError, import_extra
+from lora_kit.files import digest, staged_file, write_text
+from lora_kit.model import Model
+from lora_kit.training.loop import Callback
+from lora_kit.training.run_folder import CARD, CONFIG, CURVE, RunFolder
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        import_extra(name, f"--report-to {name}")
+
+
+@contextlib.contextmanager
+def trackers(names: Sequence[str], folder: Path, config: Mapping[str, Any], step: int) -> Iterator[list[Callback]]:
+    with contextlib.ExitStack() as stack:
+        callbacks: list[Callback] = []
+        if "tensorboard" in names:
+            from torch.utils.tensorboard import SummaryWriter
+
+            writer = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1))
+
+            def to_tensorboard(_: Model, line: dict[str, Any]) -> None:
+                for name, value in line.items():
+                    if isinstance(value, int | float):
+                        writer.add_scalar(name, value, line["step"])
+
+            callbacks.append(to_tensorboard)
+        if "wandb" in names:
+            wandb = import_extra("wandb", "--report-to wandb")
+            try:
+                run = stack.enter_context(
+                    wandb.init(name=folder.name, group=digest(str(folder))[:8], dir=folder, config=dict(config))
+                )
+            except wandb.Error as error:
+                raise LoraKitError(
+                    f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+                ) from error
+            callbacks.append(lambda _, line: run.log(line, step=line["step"]))
+        yield callbacks
+
+
+def write_reports(folder: RunFolder, model: Model) -> None:
+    lines = list(folder.metrics())
+    _draw_curve(lines, folder.path / CURVE)
+    write_text(folder.path / CARD, _card(lines, model))
+
+
+def _draw_curve(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for name, label, style in (("loss", "training", "-"), ("eval_loss", "held-out", "o-")):
+        points = [(0, line[f"start_{name}"]) for line in lines[:1] if line.get(f"start_{name}") is not None]
+        if points := points + [(line["step"], line[name]) for line in lines if line.get(name) is not None]:
+            axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2)
+            axes.legend()
+    axes.set(xlabel="step", ylabel="loss")
+    axes.grid(alpha=0.3)
+    with staged_file(path) as staging:
+        figure.savefig(staging, dpi=110)
+
+
+def _card(lines: Sequence[Mapping[str, Any]], model: Model) -> str:
+    name = model.adapters.named(None)
+    layout, last = model.adapters.layouts[name], lines[-1] if lines else {}
+    header = {"library_name": "peft", "tags": ["lora", "lora-kit", model.backbone.name]}
+    if model.source.revision:  # the Hub refuses a card whose base is a local path
+        header["base_model"] = model.source.name
+    facts = {
+        "Base": f"`{model.source.name}`" + (f" at `{model.source.revision}`" if model.source.revision else ""),
+        "Backbone": model.backbone.name,
+        "Adapted modules": f"{len(layout.modules):,}",
+        "Ranks": ", ".join(map(str, sorted({module.rank for module in layout.modules.values()}))),
+        "Parameters": f"{layout.parameter_count(model.sites):,}",
+        "Steps": f"{last.get('step', 0):,}",
+        "Tokens": f"{sum(line['tokens'] for line in lines):,}",
+        **{
+            label: f"{last[key]:.4f}"
+            for key, label in (("loss", "Last loss"), ("eval_loss", "Held-out loss"))
+            if last.get(key)
+        },
+    }
+    table = "\n".join(f"| {label} | {value} |" for label, value in facts.items())
+    return (
+        f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter for {Path(model.source.name).name}\n\n"
+        f"Trained with lora-kit. `{CONFIG}` has every setting.\n\n| | |\n|---|---|\n{table}\n\n![Loss]({CURVE})\n\n"
+        '```sh\nlora-kit generate THIS_FOLDER --prompt "..."\n```\n'
+    )

@@ -1,0 +1,138 @@
+"""A run's folder: who may write to it, whether it can be resumed, and the files at its top."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from lora_kit.adapters import saving
+from lora_kit.errors import LoraKitError, name_some
+from lora_kit.files import remove, remove_partial_writes, write_text
+from lora_kit.progress import log
+from lora_kit.settings import TrainSettings, flag
+from lora_kit.sources.identity import config_changes
+from lora_kit.training.checkpoints import Checkpoints, RunState
+from lora_kit.training.schedule import Schedule
+
+METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", "config.toml", "README.md", "loss.png", "best"
+_LOCK, _NEXT = ".lock", ".next-adapter"
+_RUN_FILES = (*saving.FILES, METRICS, CONFIG, CARD, CURVE, BEST, "checkpoints", "tensorboard", "wandb")
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.checkpoints = Checkpoints(self.path)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system drops the lock when its process dies, however it dies."""
+        lock = FileLock(self.path / _LOCK)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise LoraKitError(f"Another run is using {self.path}. Wait for it, or choose another --output.") from None
+        except OSError as error:
+            raise LoraKitError(f"Cannot write to {self.path}: {error}. Choose another --output.") from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check_vacancy(self, settings: TrainSettings) -> None:
+        found = [name for name in _RUN_FILES if (self.path / name).exists()]
+        if (self.path / "config.json").exists():
+            raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
+        if found and not settings.overwrite and not (settings.resume and METRICS in found):
+            resume = "--resume to continue it, " if METRICS in found else ""
+            raise LoraKitError(
+                f"{self.path} already holds {'a run' if resume else name_some(found)}. "
+                f"Use {resume}--overwrite to replace it, or another --output."
+            )
+
+    def starting_state(self, schedule: Schedule, fixed: dict[str, Any]) -> RunState:
+        """Where this run begins. Changes nothing on disk."""
+        self.check_vacancy(schedule.settings)
+        state = self.checkpoints.latest() if schedule.settings.resume else None
+        if state is None:
+            if schedule.settings.resume and (self.path / saving.WEIGHTS).exists():
+                raise LoraKitError(
+                    f"{self.path} has an adapter but no checkpoint to resume from. "
+                    f"Continue from it in another folder, with --adapter {self.path}."
+                )
+            if schedule.settings.resume:
+                log.warning(f"{self.path} has no checkpoint yet. Starting afresh.")
+            return RunState(total_examples=schedule.total_examples, fixed=fixed)
+        self._check_unchanged(state, schedule, fixed)
+        if schedule.total_examples > state.total_examples:
+            log.warning(f"Extending the finished run from step {state.step:,}. It follows a new schedule: {schedule}.")
+        else:
+            log.warning(f"Resuming after step {state.step:,} of {schedule.steps:,}.")
+        return state.model_copy(update={"total_examples": schedule.total_examples})
+
+    def _check_unchanged(self, state: RunState, schedule: Schedule, fixed: Mapping[str, Any]) -> None:
+        hashed = {"model": "the base model", "adapter": "the starting adapter", "plan": "the adapter plan"}
+        hashed |= {
+            "config": "the base model's config",
+            "data": "the data (--data)",
+            "eval_data": "the held-out data (--eval-data)",
+        }
+        # An option that the checkpoint does not know was added by a later version.
+        changed = [
+            f"{hashed[name]} is different" if name in hashed else f"{flag(name)} was {before}, now {fixed.get(name)}"
+            for name, before in state.fixed.items()
+            if fixed.get(name) != before and (name != "config" or config_changes(before, fixed[name]))
+        ]
+        extends = state.place == state.total_examples < schedule.total_examples
+        if schedule.total_examples != state.total_examples and not extends:
+            steps = math.ceil(state.total_examples / state.fixed["batch_size"])
+            changed.append(
+                f"--steps or --epochs made {steps:,} steps, now {schedule.steps:,} (only a finished run extends)"
+            )
+        if changed:
+            raise LoraKitError(
+                f"Cannot resume {self.path}, since the result would change: {'; '.join(changed)}. Resume with "
+                f"--config {self.path / CONFIG}, or continue in another folder with --adapter {self.path}."
+            )
+
+    def begin(self, state: RunState, config: Mapping[str, Any]) -> None:
+        """Drop whatever is not part of the run so far, and write its config."""
+        for folder in (self.path, self.checkpoints.folder):
+            remove_partial_writes(folder)
+        # The checkpoints go first and the metrics stay, so that a kill here leaves a run that starts afresh.
+        for name in () if state.step else (*saving.FILES, "checkpoints", BEST, CARD, CURVE, "tensorboard"):
+            remove(self.path / name)
+        kept = [line for line in self.metrics() if line["step"] <= state.step]
+        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        write_text(self.path / CONFIG, tomli_w.dumps(dict(config)))
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):  # a kill can cut the last line short
+                    yield json.loads(line)
+
+    def log(self, line: Mapping[str, Any]) -> None:
+        valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
+        try:
+            with (self.path / METRICS).open("a") as file:
+                file.write(json.dumps(valid) + "\n")
+        except OSError as error:
+            raise LoraKitError(
+                f"Cannot write {self.path / METRICS}: {error}. Free some space, then --resume."
+            ) from error
+
+    def publish(self, save_adapter: Callable[[Path], None]) -> None:
+        """Put an adapter at the top. Its record goes before its weights, so a kill between them fails the checksum."""
+        remove(self.path / _NEXT)
+        save_adapter(self.path / _NEXT)
+        for name in saving.FILES:
+            (self.path / _NEXT / name).replace(self.path / name)
+        remove(self.path / _NEXT)

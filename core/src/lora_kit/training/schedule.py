@@ -1,0 +1,57 @@
+"""Which examples, and which learning rate, each step gets. Both are functions of the step's number alone."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lora_kit.settings import TrainSettings
+
+
+@dataclass(frozen=True)
+class Schedule:
+    settings: TrainSettings
+    example_count: int
+
+    @property
+    def total_examples(self) -> int:
+        if self.settings.steps:
+            return self.settings.steps * self.settings.batch_size
+        return max(1, round((self.settings.epochs or 1) * self.example_count))
+
+    @property
+    def steps(self) -> int:
+        return math.ceil(self.total_examples / self.settings.batch_size)
+
+    @property
+    def warmup_steps(self) -> int:
+        warmup = self.settings.warmup
+        return min(self.steps, math.ceil(warmup * self.steps if warmup < 1 else warmup))
+
+    def learning_rate(self, step: int) -> float:
+        """Steps count from 1. Neither the first nor the last has a rate of zero."""
+        if step <= self.warmup_steps:
+            return self.settings.lr * step / self.warmup_steps
+        done = (step - 1 - self.warmup_steps) / (self.steps - self.warmup_steps)
+        decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.settings.lr * decay[self.settings.schedule]
+
+    def indices(self, first_place: int) -> list[int]:
+        """The examples of the step that follows `first_place` examples."""
+        places = range(first_place, min(first_place + self.settings.batch_size, self.total_examples))
+        count = self.example_count
+        return [int(_order(self.settings.seed, place // count, count)[place % count]) for place in places]
+
+    def __str__(self) -> str:
+        settings = self.settings
+        return (
+            f"{self.steps:,} steps of {settings.batch_size} ({self.total_examples / self.example_count:.3g} epochs), "
+            f"{self.warmup_steps:,} of warm-up to {settings.lr:g}, then {settings.schedule}"
+        )
+
+
+@functools.lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, count: int) -> NDArray[np.int64]:
+    return np.random.default_rng([seed, 0, epoch]).permutation(count)

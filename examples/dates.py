@@ -1,0 +1,44 @@
+"""Writes a synthetic task: find the date in a sentence and rewrite it as YYYY-MM-DD.
+
+python examples/dates.py FOLDER
+"""
+
+import datetime
+import json
+import random
+import sys
+from pathlib import Path
+
+SIZES = {"train": 4000, "test": 100}
+SENTENCES = ("Due {}.", "We met on {}.", "Signed {}.", "It opens on {}.", "{} was a good day.", "Born {}.")
+
+
+def spell(date: datetime.date, rng: random.Random) -> str:
+    ending = "th" if 11 <= date.day <= 13 else {1: "st", 2: "nd", 3: "rd"}.get(date.day % 10, "th")
+    return rng.choice(
+        [
+            f"{date:%B} {date.day}, {date.year}",
+            f"{date.day} {date:%B} {date.year}",
+            f"{date:%b} {date.day}{ending}, {date.year}",
+            f"the {date.day}{ending} of {date:%B} {date.year}",
+        ]
+    )
+
+
+def write(path: Path, rows: list[dict[str, str]]) -> None:
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def main(folder: Path) -> None:
+    rng = random.Random(0)
+    first, last = datetime.date(1950, 1, 1).toordinal(), datetime.date(2049, 12, 31).toordinal()
+    dates = map(datetime.date.fromordinal, rng.sample(range(first, last + 1), sum(SIZES.values())))  # none twice
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, size in SIZES.items():
+        chosen = [next(dates) for _ in range(size)]
+        rows = [{"prompt": rng.choice(SENTENCES).format(spell(date, rng)), "completion": str(date)} for date in chosen]
+        write(folder / f"{name}.jsonl", rows)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,125 @@
+"""Toy models, data and comparisons that the tests share."""
+
+import contextlib
+import functools
+import io
+import json
+import shutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import lora_kit
+from lora_kit.objectives import Example
+
+REFERENCE = Path(__file__).parent / "reference"
+ROOT = Path(__file__).parents[1]
+FAMILIES = ("dream", "llada", "llada2")
+COMMAND = [sys.executable, "-m", "lora_kit"]
+IDS = [[5, 17, 200, 31, 8, 99, 4], list(range(40, 110))]
+
+
+def shared(path):
+    """Third-party files that lie beside the checkout, if they do."""
+    found = ROOT.parent / "shared" / path
+    if not found.exists():
+        pytest.skip(f"needs ../shared/{path}")
+    return found
+
+
+def base(family):
+    return REFERENCE / family / "model"
+
+
+def load(family="dream", **options):
+    source = base(family) if family in FAMILIES else family
+    return lora_kit.load(source, **{"dtype": "fp32", "device": "cpu", **options})
+
+
+def load_adapted(family, **options):
+    return load(family, adapter=REFERENCE / family / "adapter", **options)
+
+
+@functools.cache
+def expected(family):
+    return load_file(REFERENCE / family / "expected.safetensors")
+
+
+def close(actual, wanted, tolerance=1e-4):
+    torch.testing.assert_close(actual, wanted, atol=tolerance, rtol=0, check_device=False)
+
+
+def logits(model):
+    with torch.no_grad():
+        return torch.cat(model.logits(IDS, IDS if model.pattern == "encoder-decoder" else None))
+
+
+def randomize(model, name=None, seed=0):
+    """Give an adapter an effect, as training would."""
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for tensor in model.adapters.tensors(model.adapters.named(name)).values():
+            tensor.add_((0.03 * torch.randn(tensor.shape, generator=generator)).to(tensor.device))
+    return model
+
+
+def example(prompt, answer, seed=0):
+    ids = np.random.default_rng(seed).integers(5, 300, prompt + answer)
+    return Example(ids, np.arange(prompt + answer) >= prompt)
+
+
+def gradients(model):
+    found = {key: parameter.grad.clone() for key, parameter in model.adapter_parameters().items()}
+    model.module.zero_grad()
+    return found
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def toy_data(path, count=24):
+    return write_rows(
+        path, [{"prompt": f"say {n}" + " now" * (n % 5), "completion": f"it is {n}"} for n in range(count)]
+    )
+
+
+def copy(source, target):
+    return Path(shutil.copytree(source, target))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@contextlib.contextmanager
+def editing(path):
+    """The tensors of a safetensors file, written back afterwards."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield tensors
+    save_file(tensors, path, metadata={"format": "pt"})
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def cli(*arguments, succeeds=True):
+    """Run the command line in this process."""
+    from lora_kit.cli.app import main
+
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as stopped:
+        main([str(argument) for argument in arguments])
+    assert (not stopped.value.code) == succeeds, err.getvalue()
+    return SimpleNamespace(out=out.getvalue(), err=err.getvalue())

@@ -1,8 +1,11 @@
+import functools
 import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
+from support import FAMILIES, base
+from toy_models import write_toy
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -21,3 +24,10 @@ def _private_cache(tmp_path_factory):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    """Folders of small random models by name: the reference ones, and transformers' architectures on demand."""
+    root = tmp_path_factory.mktemp("toys")
+    return functools.cache(lambda name: base(name) if name in FAMILIES else write_toy(name, root / name))

@@ -44,7 +44,7 @@ def test_loss_and_gradients(family, checkpointing, budget):
     examples = [Example(ids[n], np.arange(len(ids[n])) >= int(values[f"sft.answer_start.{n}"])) for n in range(2)]
 
     class FixedNoise(Supervised):
-        def _draw(self, step, index):
+        def draw(self, step, index):
             return values[f"sft.masked.{index}"].numpy(), float(values[f"sft.t.{index}"])
 
     step = Step(

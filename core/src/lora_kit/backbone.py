@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -93,3 +93,12 @@ class LoraTargets:
 
     A module's layer is its place in the list of blocks that holds it. Core finds the head and the embedding itself.
     """
+
+
+class Command(NamedTuple):
+    """A command of `lora-kit`. Its module is imported only when it runs."""
+
+    name: str
+    target: str
+    """`module:name` of a function that Typer can run."""
+    summary: str

@@ -8,7 +8,6 @@ from typing import Any
 
 import pluggy
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from lora_kit import hookspecs
 from lora_kit.backbone import Backbone
@@ -111,7 +110,7 @@ class Registry:
 
 def _check_core_version(requirements: list[str]) -> None:
     for requirement in map(Requirement, requirements):
-        if canonicalize_name(requirement.name) == "lora-kit" and not requirement.marker:
+        if requirement.name.lower().replace("_", "-") == "lora-kit" and not requirement.marker:
             core = metadata.version("lora-kit")
             if not requirement.specifier.contains(core, prereleases=True):
                 raise ImportError(f"it needs lora-kit{requirement.specifier}, and this is lora-kit {core}")

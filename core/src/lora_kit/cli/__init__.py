@@ -1,5 +1,1 @@
-"""The command line. A plugin that adds commands builds them with `command`."""
-
-from lora_kit.cli.options import Json, ModelArgument, command
-
-__all__ = ["Json", "ModelArgument", "command"]
+"""The command line. Each command's module is imported only when it runs."""

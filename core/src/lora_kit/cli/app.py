@@ -2,17 +2,28 @@
 
 import logging
 import os
+import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from importlib import metadata
 from typing import Annotated, NoReturn
 
 import typer
 
-from lora_kit.cli import models, running, training
+from lora_kit.backbone import Command
 from lora_kit.errors import LoraKitError
 from lora_kit.progress import log
 from lora_kit.registry import registry
+
+_COMMANDS = (
+    Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),
+    Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data."),
+    Command("preview", "lora_kit.cli.training:preview", "Show examples as the model will see them."),
+    Command("generate", "lora_kit.cli.running:generate", "Answer one prompt, or each prompt in a file."),
+    Command("eval", "lora_kit.cli.running:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
+    Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
+    Command("inspect", "lora_kit.cli.models:inspect", "Describe a model or an adapter without loading it."),
+)
 
 
 class _StandardError(logging.Handler):
@@ -32,21 +43,15 @@ def _root(
     """LoRA fine-tuning for diffusion language models."""
 
 
-def build_app() -> typer.Typer:
+def build_app(only: Container[str] | None = None) -> typer.Typer:
+    """The commands not in `only` get a name and a summary, and their modules stay unread."""
     # Plain help: Rich's takes longer to import than all the rest.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    commands = {
-        "list-backbones": models.list_backbones,
-        "train": training.train,
-        "preview": training.preview,
-        "generate": running.generate,
-        "eval": running.evaluate,
-        "merge": models.merge,
-        "inspect": models.inspect,
-    }
-    for name, function in commands.items():
-        app.command(name)(function)
+    for command in _COMMANDS:
+        wanted = only is None or command.name in only
+        function = pkgutil.resolve_name(command.target) if wanted else lambda: None
+        app.command(command.name, help=command.summary, short_help=command.summary)(function)
     return app
 
 
@@ -57,7 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app = build_app()
+        app = build_app(only=(sys.argv[1:] if arguments is None else arguments)[:1])
         for problem in registry().problems:
             log.warning(problem)
         app(arguments, prog_name="lora-kit")

@@ -1,4 +1,4 @@
-"""Commands about backbones, checkpoints and adapters."""
+"""Commands about checkpoints and adapters."""
 
 from typing import Annotated, Any
 
@@ -14,29 +14,10 @@ from lora_kit.settings import MergeSettings, ModelSettings
 _NOTABLE_DRIFT = 0.1
 
 
-def list_backbones(json: Json = False) -> None:
-    """List the installed backbones."""
-    rows = [
-        {
-            "name": entry.backbone.name,
-            "package": entry.package,
-            "version": entry.version,
-            "hub_id": entry.backbone.hub_id,
-            "mask_token": entry.backbone.mask_token,
-        }
-        for entry in registry().installed
-    ]
-    if json:
-        print_json(rows)
-    else:
-        print_table([("BACKBONE", "PACKAGE", "VERSION", "HUB ID", "MASK TOKEN"), *(list(row.values()) for row in rows)])
-
-
 @command(ModelSettings, MergeSettings)
 def merge(
     model: ModelArgument, output: Annotated[str, typer.Option(help="Folder for the merged model.")], **options: Any
 ) -> None:
-    """Add an adapter into its base's weights, and write the result as a model. --dtype auto keeps the base's."""
     result = lora_kit.merge(model, output, **options)
     print(f"Wrote {result.output}" + (", with the head untied." if result.untied else "."))
     print(f"Drift on a probe input: rounding is {result.drift:.3%} of the adapter's effect.")
@@ -52,7 +33,6 @@ def inspect(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Show a model's or an adapter's layers, roles, ranks, sizes and identity, without loading it."""
     found = lora_kit.inspect(path, **options)
     if json:
         return print_json(found)

@@ -22,7 +22,6 @@ def generate(
     output: Annotated[str | None, typer.Option(help="JSON Lines file for the answers to --data.")] = None,
     **options: Any,
 ) -> None:
-    """Answer one prompt, or each prompt in a file."""
     if (prompt is None) == (data is None) or (data is None) != (output is None):
         raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
     model_settings, decoding, reading = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
@@ -43,5 +42,4 @@ def generate(
 
 @command(ModelSettings, DataSettings, DecodeSettings, EvalSettings)
 def evaluate(model: ModelArgument, data: DataOption, json: Json = False, **options: Any) -> None:
-    """Report the loss (for diffusion, its bound) and exact match."""
     (print_json if json else print_facts)(lora_kit.evaluate(model, data, **options))

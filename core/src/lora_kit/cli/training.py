@@ -20,7 +20,6 @@ _PREVIEWED = 3
 def train(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:
-    """Train an adapter on instruction data."""
     print_run(lora_kit.train(model, data, output, eval_data=eval_data, **options))
 
 
@@ -32,7 +31,6 @@ def preview(
     json: Json = False,
     **options: Any,
 ) -> None:
-    """Show examples as the model will see them, with the supervised tokens marked."""
     from lora_kit.data.prepare import prepare_examples
     from lora_kit.loading import resolve
 

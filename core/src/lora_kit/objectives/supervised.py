@@ -65,10 +65,10 @@ class Supervised(Objective):
                 likelihood_draw(model, *pair) for _ in range(self._draws) for pair in zip(examples, rngs, strict=True)
             ]
             return draws, answers * self._draws
-        items = [self.noised(model, example, *self._draw(step, index)) for index, example in enumerate(examples)]
+        items = [self.noised(model, example, *self.draw(step, index)) for index, example in enumerate(examples)]
         return items, [len(item.targets) for item in items] if self._noise.weighting == "none" else answers
 
-    def _draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], float]:
+    def draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], float]:
         """An example's mask and noise level. The step's levels are evenly spaced, from one random offset."""
         offset = np.random.default_rng([step.seed, 2, step.first_place]).random()
         level = self._high - (self._high - self._low) * ((offset + index / len(step.examples)) % 1)

@@ -1,0 +1,1 @@
+"""Speed and memory, against the usual stack. See docs/performance.md."""

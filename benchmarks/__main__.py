@@ -1,0 +1,50 @@
+"""python -m benchmarks [PART ...]"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import decoding, training, whole_runs
+from benchmarks.checkpoints import write_random
+from lora_kit.devices import choose_device, choose_dtype
+from lora_kit.settings import ModelSettings
+
+USUAL = ("dream", "llada2", "memory", "decoding")
+SLOW = ("growth", "estimate", "preparation", "full-size")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"Default: {' '.join(USUAL)}. Also: {' '.join(SLOW)}.")
+    parser.add_argument("--dtype", default="auto", help="Of both sides, when timing. auto: the one that is fast here.")
+    parser.add_argument("--steps", type=int, default=3)
+    options = parser.parse_args()
+    device = choose_device("auto")
+    dtype = choose_dtype(ModelSettings(dtype=options.dtype).dtype, device)
+    print(f"torch {torch.__version__} on {device}, {torch.get_num_threads()} threads")
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+
+        def quarter(family: str) -> Path:
+            return write_random(f"{family}-quarter", scratch)
+
+        parts = {
+            "dream": lambda: training.speed(quarter("dream"), ("mixed", "equal"), dtype, device, options.steps),
+            "llada2": lambda: training.speed(quarter("llada2"), ("equal",), dtype, device, options.steps),
+            "memory": lambda: training.memory(quarter("dream"), device),
+            "decoding": lambda: decoding.decoding(Path("runs/demo"), Path("runs/dates/test.jsonl"), device),
+            "growth": lambda: [training.growth(quarter(family), device) for family in ("dream", "llada2")],
+            "estimate": lambda: [whole_runs.train(scratch, f"{family}-quarter", 4) for family in ("dream", "llada2")],
+            "preparation": lambda: whole_runs.preparation(scratch),
+            "full-size": lambda: whole_runs.full_size(scratch),
+        }
+        if unknown := set(options.parts) - parts.keys():
+            parser.error(f"no part is called {unknown.pop()}")
+        for part in options.parts or USUAL:
+            parts[part]()
+
+
+if __name__ == "__main__":
+    main()

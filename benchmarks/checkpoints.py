@@ -1,0 +1,76 @@
+"""Random checkpoints at the real models' sizes, and at a quarter of their widths."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lora_kit.loading import resolve
+from lora_kit.settings import ModelSettings
+from lora_kit.sources.writing import write_checkpoint
+
+TOYS = Path(__file__).parents[1] / "tests/reference"
+_SHARD_VALUES = 2 * 10**9
+
+
+def _sizes(width: int, inner: int, layers: int, heads: int, key_heads: int, vocabulary: int) -> dict[str, int]:
+    return {
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "vocab_size": vocabulary,
+    }
+
+
+_ROUTING = {
+    "head_dim": 128,
+    "rotary_dim": 64,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+}
+_LLADA = {"d_model": 4096, "mlp_hidden_size": 12288, "n_layers": 32, "n_heads": 32, "n_kv_heads": 32}
+# The toy checkpoints have the real configs in all but these sizes.
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "dream-quarter": ("dream", _sizes(896, 4736, 28, 7, 1, 38_016)),
+    "dream-7b": ("dream", _sizes(3584, 18_944, 28, 28, 4, 152_064)),
+    "llada-8b": ("llada", {**_LLADA, "vocab_size": 126_464, "embedding_size": 126_464}),
+    "llada2-quarter": ("llada2", {**_sizes(512, 1280, 20, 4, 1, 39_296), **_ROUTING, "moe_intermediate_size": 128}),
+    "llada2-mini": ("llada2", {**_sizes(2048, 5120, 20, 16, 4, 157_184), **_ROUTING, "moe_intermediate_size": 512}),
+}
+
+
+def write_random(name: str, parent: Path) -> Path:
+    family, sizes = MODELS[name]
+    folder = parent / name
+    if folder.exists():
+        return folder
+    shutil.copytree(TOYS / family / "model", folder, ignore=shutil.ignore_patterns("model*"))
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
+    shapes = {
+        key: tensor.shape for key, tensor in resolve(folder, ModelSettings()).skeleton().module.state_dict().items()
+    }
+    generator = torch.Generator().manual_seed(0)
+    pool = (0.02 * torch.randn(1 << 24, generator=generator)).bfloat16()  # drawing billions would take minutes
+
+    def tensor(key: str) -> torch.Tensor:
+        shape = shapes[key]
+        if len(shape) == 1:
+            return torch.full(shape, float(key.endswith("weight")), dtype=torch.bfloat16)
+        size = min(shape.numel(), len(pool) // 2 - 1)
+        start = int(torch.randint(len(pool) - size, (), generator=generator))
+        return pool[start : start + size].repeat(-(-shape.numel() // size))[: shape.numel()].view(shape)
+
+    shards: dict[str, list[str]] = {}
+    written = 0
+    for key, shape in shapes.items():
+        shards.setdefault(f"model-{written // _SHARD_VALUES:05d}.safetensors", []).append(key)
+        written += shape.numel()
+    write_checkpoint(folder, shards, tensor)
+    return folder

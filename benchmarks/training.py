@@ -1,0 +1,136 @@
+"""Training speed and memory, ours against the baseline's, on the same tokens and the same noise."""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import statistics
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import lora_kit
+from benchmarks.baseline import Baseline, Noise
+from benchmarks.measure import GIB, peak_memory, reset_peak_memory, timed
+from lora_kit.objectives import Example, Step, Supervised
+from lora_kit.objectives.held_out import averages
+from lora_kit.settings import TrainSettings
+from lora_kit.training.optimizer import Optimizer
+
+BATCH = 8
+EQUAL = (48, 144)  # prompt and answer: about the Alpaca file's means, and whole blocks of 32
+# The answer lengths at the deciles of the Alpaca file, under Dream's tokenizer and template.
+ALPACA_ANSWERS = (3, 16, 24, 38, 70, 111, 159, 216, 282, 353, 569)
+
+
+def synthetic(lengths: Sequence[tuple[int, int]], rng: np.random.Generator) -> list[Example]:
+    return [Example(rng.integers(320, 30_000, p + a), np.arange(p + a) >= p) for p, a in lengths]
+
+
+def batch(kind: str, seed: int) -> list[Example]:
+    rng = np.random.default_rng(seed)
+    if kind == "equal":
+        return synthetic([EQUAL] * BATCH, rng)
+    answers = np.interp(rng.random(BATCH), np.linspace(0, 1, len(ALPACA_ANSWERS)), ALPACA_ANSWERS)
+    return synthetic([(int(rng.integers(28, 52)), int(answer)) for answer in answers], rng)
+
+
+class Ours:
+    """What `lora-kit train` does in a step, with its default settings."""
+
+    def __init__(self, folder: Path, dtype: torch.dtype, device: torch.device, checkpointing: bool = False) -> None:
+        self.model = lora_kit.load(folder, dtype=dtype, device=device)
+        self.model.add_adapter()
+        self.optimizer = Optimizer(self.model.adapter_parameters(), TrainSettings(), dtype)
+        if checkpointing:
+            self.model.enable_checkpointing()
+
+    def step(self, examples: Sequence[Example], _: Sequence[Noise]) -> float:
+        passes = functools.partial(self.model.group, budget=TrainSettings().token_budget)
+        loss = averages(Supervised().run(self.model, _step(examples, passes)))["loss"]
+        self.optimizer.step(self.optimizer.gradients(), 1e-4, loss_is_finite=True)
+        return loss
+
+
+def _step(examples: Sequence[Example], passes: Any = None) -> Step:
+    place = int(examples[0].ids[0])
+    return Step(
+        examples=examples, training=True, seed=0, first_place=place, passes=passes, backward=torch.Tensor.backward
+    )
+
+
+def _noise(examples: Sequence[Example]) -> list[Noise]:
+    return [Supervised().draw(_step(examples), index) for index in range(len(examples))]
+
+
+def limit(model: lora_kit.Model, tokens: int) -> float:
+    """Tokens a second if a step were only its products with the base's weights, at 4 operations a weight a token."""
+    shapes = [site.shape for site in model.sites.sites.values() if site.kind == "linear"]
+    seconds = 0.0
+    for outputs, inputs in set(shapes):
+        x, weight = (torch.randn(rows, inputs, device=model.device).to(model.dtype) for rows in (tokens, outputs))
+        y = x @ weight.T
+        products = (
+            functools.partial(torch.mm, x, weight.T, out=y),
+            functools.partial(torch.mm, y, weight, out=x.clone()),
+        )
+        each = sum(statistics.median(timed(model.device, product)[0] for _ in range(3)) for product in products)
+        seconds += each * shapes.count((outputs, inputs))
+    return tokens / seconds
+
+
+def speed(folder: Path, kinds: Sequence[str], dtype: torch.dtype, device: torch.device, steps: int) -> None:
+    sides = {"baseline": Baseline(folder, dtype, device), "lora-kit": Ours(folder, dtype, device)}
+    warm_up = synthetic([(16, 48)] * 2, np.random.default_rng(0))
+    theirs, ours = (side.step(warm_up, _noise(warm_up)) for side in sides.values())
+    if abs(theirs - ours) > (1e-3 if dtype == torch.float32 else 0.03) * theirs:
+        raise SystemExit(f"The two sides do not compute the same loss: {theirs} and {ours}.")
+    for kind in kinds:
+        rates: dict[str, list[float]] = {name: [] for name in sides}
+        limits = []
+        for seed in range(steps):
+            examples = batch(kind, seed)
+            tokens = sum(map(len, examples))
+            for name, side in sides.items():
+                rates[name].append(tokens / timed(device, functools.partial(side.step, examples, _noise(examples)))[0])
+            limits.append(limit(sides["lora-kit"].model, tokens) if "dream" in folder.name else 0)
+        theirs, ours, most = map(statistics.median, (*rates.values(), limits))
+        share = f"; share of the limit ({most:,.0f}): {theirs / most:.0%} and {ours / most:.0%}" if most else ""
+        print(
+            f"{folder.name}, {kind} lengths, {dtype}: baseline {theirs:,.1f} tokens/s, lora-kit {ours:,.1f}, {ours / theirs:.2f}x{share}"
+        )
+
+
+def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _peak(
+    side: type, folder: Path, device: torch.device, checkpointing: bool, examples: list[Example]
+) -> tuple[float, float]:
+    trainer = side(folder, torch.bfloat16, device, checkpointing)
+    loaded = reset_peak_memory(device)
+    seconds, _ = timed(device, lambda: trainer.step(examples, _noise(examples)))
+    return (peak_memory(device) - loaded) / GIB, seconds
+
+
+def memory(folder: Path, device: torch.device) -> None:
+    for checkpointing in (False, True):
+        (theirs, slow), (ours, fast) = (
+            in_new_process(_peak, side, folder, device, checkpointing, batch("equal", 0)) for side in (Baseline, Ours)
+        )
+        print(
+            f"{folder.name}, bfloat16, checkpointing {'on' if checkpointing else 'off'}, peak above the weights: "
+            f"baseline {theirs:.2f} GiB, lora-kit {ours:.2f}, {ours / theirs:.0%} (that one step: {slow:.1f} s and {fast:.1f} s)"
+        )
+
+
+def growth(folder: Path, device: torch.device) -> None:
+    for length in (1024, 2048, 4096):
+        peak, _ = in_new_process(
+            _peak, Ours, folder, device, False, synthetic([(32, length - 32)], np.random.default_rng(1))
+        )
+        print(f"{folder.name}, bfloat16, one example of {length} tokens: {peak:.2f} GiB above the weights")

@@ -1,0 +1,67 @@
+"""Peak memory and time of whole `lora-kit` commands, each in a process of its own."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.checkpoints import TOYS, write_random
+from benchmarks.measure import GIB
+
+
+def run(scratch: Path, *arguments: object) -> tuple[float, float, str]:
+    """The command's peak resident GiB, its seconds, and what it printed."""
+    # A child inherits its parent's peak, so a small process in between starts it.
+    launcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    command = [sys.executable, "-c", launcher, sys.executable, "-m", "lora_kit", *map(str, arguments)]
+    started = time.perf_counter()
+    done = subprocess.run(
+        command, env=os.environ | {"LORA_KIT_CACHE": str(scratch / "cache")}, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise SystemExit(done.stderr)
+    printed, _, peak = done.stdout.rstrip().rpartition("\n")
+    return int(peak) * 1024 / GIB, time.perf_counter() - started, printed
+
+
+def _write_rows(path: Path, count: int, letters: int) -> Path:
+    rng = random.Random(0)
+    with path.open("w") as file:
+        for number in range(count):  # the toy tokenizers give each capital a token
+            file.write(
+                json.dumps({"prompt": f"{number}?", "completion": "".join(rng.choices("QXZJKV", k=letters))}) + "\n"
+            )
+    return path
+
+
+def train(scratch: Path, name: str, examples: int, *options: str) -> None:
+    """Two real steps, of examples of about 260 tokens, beside the dry run's estimate."""
+    data = _write_rows(scratch / "rows.jsonl", 2 * examples, 240)
+    command = "train", write_random(name, scratch), "--data", data, "--output", scratch / "run", "--overwrite"
+    command += ("--batch-size", examples, *options)
+    estimate = next(line for line in run(scratch, *command, "--dry-run")[2].splitlines() if "estimated" in line)
+    peak, seconds, _ = run(scratch, *command)
+    lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
+    steps = "; ".join(f"{line['tokens']} tokens in {line['seconds']:.0f} s, loss {line['loss']:.2f}" for line in lines)
+    print(
+        f"{name} {' '.join(options)}: peak {peak:.2f} GiB, {' '.join(estimate.split())}; {steps}; {seconds:.0f} s in all"
+    )
+
+
+def full_size(scratch: Path) -> None:
+    for name in ("dream-7b", "llada-8b", "llada2-mini"):
+        if name == "dream-7b":
+            train(scratch, name, 2, "--dtype", "bf16")
+        train(scratch, name, 2, "--quantize", "nf4")
+        shutil.rmtree(scratch / name)
+
+
+def preparation(scratch: Path) -> None:
+    for count in (1, 100_000, 1_000_000):
+        data = _write_rows(scratch / "many.jsonl", count, 20)
+        peak, seconds, _ = run(scratch, "preview", TOYS / "dream/model", "--data", data)
+        print(f"preparing {count:,} rows: {seconds:.1f} s, peak {peak:.3f} GiB")

@@ -1,0 +1,152 @@
+"""Every way of attending, against one dense mask."""
+
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import close
+
+from lora_kit import LoraKitError
+from lora_kit.formats import pattern_spans
+from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, pack
+from lora_kit.layers.attention_kernels import choose_kernel
+from lora_kit.layers.batch import dense_mask
+from lora_kit.objectives.scoring import _two_copies
+
+
+def dense_attention(query, key, value, mask):
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~mask, -torch.inf).softmax(-1), value)
+
+
+def documented(q, k, v, cu_q, cu_k, max_q, max_k, causal):
+    """What flash-attn's documentation says that a variable-length call means."""
+    assert cu_q.dtype == cu_k.dtype == torch.int32 and (cu_q[0], cu_q[-1], cu_k[0], cu_k[-1]) == (0, len(q), 0, len(k))
+    assert (max_q, max_k) == (cu_q.diff().max(), cu_k.diff().max()) and type(max_q) is type(max_k) is int
+    blocks = [torch.ones(rows, columns) for rows, columns in zip(cu_q.diff(), cu_k.diff(), strict=True)]
+    blocks = [block.tril(block.shape[1] - block.shape[0]) if causal else block for block in blocks]
+    return dense_attention(q, k, v, torch.block_diag(*blocks).bool())
+
+
+def flash2(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None, causal=False
+):
+    assert (dropout_p, softmax_scale) == (0, None)
+    return documented(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
+
+
+def flash3(
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    seqused_q=None,
+    seqused_k=None,
+    softmax_scale=None,
+    causal=False,
+):
+    assert (seqused_q, seqused_k, softmax_scale) == (None, None, None)
+    return documented(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
+
+
+def varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size=(-1, -1)):
+    assert query.shape[1] == key.shape[1]
+    return documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size == (-1, 0))
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash2))
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", SimpleNamespace(flash_attn_varlen_func=flash3))
+    monkeypatch.setitem(sys.modules, "flash_attn_3.flash_attn_interface", None)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
+
+
+def segment(pattern, length):
+    ids = np.arange(length)
+    if pattern == "two-copies":
+        return _two_copies(ids, ids, ids[length // 3 :: 11], 8)
+    if pattern == "late-causal":
+        return Segment(ids, ids, ids, (Span(range(1), (range(1),)), Span(range(1, length), (range(length),), True)))
+    return Segment(ids, ids, ids, pattern_spans(pattern, length, 8))
+
+
+def compare(kernel, shapes, device="cpu", dtype=torch.float32, tolerance=1e-5):
+    batch = pack([segment(*shape) for shape in shapes]).to(torch.device(device))
+    tokens = len(batch.ids)
+    torch.manual_seed(0)
+    inputs = [torch.randn(tokens, heads, 32).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
+    ours = PackedAttention(kernel)(*inputs, batch).float()
+    wanted = dense_attention(*(t.float() for t in inputs), dense_mask(batch.spans, tokens, tokens).to(device)).flatten(
+        1
+    )
+    close(ours, wanted, tolerance)
+    grad = torch.randn_like(ours)
+    close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(wanted, inputs, grad), 5 * tolerance)
+    return batch.memo[kernel]
+
+
+PATTERNS = ["full", "causal", "block-causal", "two-copies", "late-causal"]
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "flash2", "flash3", "varlen"])
+@settings(max_examples=30)
+@given(shapes=st.lists(st.tuples(st.sampled_from(PATTERNS), st.integers(2, 100)), min_size=1, max_size=4))
+def test_outputs_and_gradients(kernel, shapes, stand_ins):
+    compare(kernel, shapes)
+
+
+def test_variable_lengths_take_one_call_until_the_keys_to_copy_are_too_many(stand_ins, monkeypatch):
+    assert len(compare("flash2", [("two-copies", 90), ("two-copies", 40)])) == 1
+    monkeypatch.setattr(attention_calls, "_GATHERED_KEYS", 100)
+    assert len(compare("flash2", [("two-copies", 90), ("two-copies", 40)])) > 3
+    assert len(compare("flash2", [("full", 90), ("full", 40), ("full", 7)])) == 1
+
+
+def test_two_copies_follow_the_block_diffusion_rule():
+    ids = np.arange(30)
+    part = _two_copies(ids, -ids - 1, np.array([9, 26]), 8)
+    block, noisy = torch.from_numpy(part.positions // 8), torch.from_numpy(part.ids < 0)
+    own, earlier = block[:, None] == block, block[:, None] > block
+    wanted = (earlier & ~noisy) | (own & (noisy[:, None] == noisy))
+    assert torch.equal(dense_mask(part.spans, len(part), len(part)), wanted)
+    assert block[noisy].unique().tolist() == [1, 3] and block[~noisy].unique().tolist() == [0, 1, 2]
+    assert part.positions[part.rows].tolist() == [9, 26]
+
+
+def test_choice_of_kernel(stand_ins, monkeypatch):
+    def choice(wanted="auto", generation=9, dtype=torch.bfloat16):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+        return choose_kernel(wanted, torch.device("cuda"), dtype, 128)
+
+    assert [choice(), choice(generation=8), choice(generation=7), choice(dtype=torch.float32)] == [
+        "flash3",
+        "flash2",
+        "sdpa",
+        "sdpa",
+    ]
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    assert choice() == "flash2"
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    assert choice() == "varlen"
+    with pytest.raises(LoraKitError, match="flash2 is unavailable: it is not installed"):
+        choice("flash2")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernel", ["sdpa", "varlen", "flash2", "flash3"])
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_real_kernels(kernel, pattern):
+    try:
+        choose_kernel(kernel, torch.device("cuda"), torch.float16, 32)
+    except LoraKitError as error:
+        pytest.skip(str(error))
+    compare(kernel, [(pattern, 300), (pattern, 41)], "cuda", torch.float16, 5e-3)

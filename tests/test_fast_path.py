@@ -1,0 +1,164 @@
+"""The fused and chunked computations, against plain ones."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FAMILIES, IDS, close, example, gradients, load, load_adapted, logits, randomize
+
+from lora_kit import LoraKitError, devices
+from lora_kit.layers import Experts, NF4Linear, NF4Weight, elementwise, products
+from lora_kit.objectives import likelihood_draw, token_losses
+
+
+def loss_and_gradients(model):
+    items = [likelihood_draw(model, example(9, 40, seed), np.random.default_rng(seed)) for seed in range(3)]
+    losses, weights = token_losses(model, items)
+    (losses @ weights / 120).backward()
+    return losses.detach(), gradients(model)
+
+
+def distance(ours, wanted):
+    flat = [torch.cat([tensor.flatten().cpu() for tensor in grads.values()]) for grads in (ours, wanted)]
+    return float((flat[0] - flat[1]).norm() / flat[1].norm())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_hooked_modules_are_called_and_give_the_same(family):
+    model, calls = load_adapted(family), []
+    wanted = loss_and_gradients(model)
+    for name in model.adapters.layouts["default"].modules:
+        model.module.get_submodule(name).base_layer.register_forward_hook(lambda *_, name=name: calls.append(name))
+    close(loss_and_gradients(model), wanted)
+    assert set(calls) == model.adapters.layouts["default"].modules.keys()
+
+
+@pytest.mark.parametrize("targets", ["all", "all,head"])
+def test_the_head_runs_in_chunks_at_scored_rows_only(targets, monkeypatch):
+    model, seen = load(), []
+    model.add_adapter(targets=targets)
+    randomize(model)
+    monkeypatch.setattr(type(model), "head_rows", 4)
+    rows, wanted = np.arange(3, 60, 5), torch.arange(12)
+    plain = F.cross_entropy(model.logits(IDS)[1][rows], wanted, reduction="none")
+    (plain @ wanted.float()).backward()
+    plain_gradients = gradients(model)
+    model.module.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    chunked = model.cross_entropy(model.states([model.segment(IDS[1], rows)]), wanted)
+    assert seen == [4, 4, 4]
+    (chunked @ wanted.float()).backward()
+    close(chunked, plain)
+    assert distance(gradients(model), plain_gradients) < 1e-5
+
+
+@pytest.mark.parametrize(("width", "inner"), [(16, 8), (10, 5)])
+def test_grouped_experts_equal_a_loop(width, inner):
+    torch.manual_seed(0)
+    experts = Experts(6, 2, width, inner)
+    gate, up, down = (layer.weight.normal_(std=0.3) for layer in experts.children())
+    x, weights = torch.randn(9, width, requires_grad=True), torch.rand(9, 2, requires_grad=True)
+    chosen = torch.stack([torch.tensor([0, 2, 3, 5])[torch.randperm(4)[:2]] for _ in range(9)])  # two get no token
+    wanted = torch.stack(
+        [
+            sum(
+                w * down[e] @ (F.silu(gate[e] @ x[t]) * (up[e] @ x[t]))
+                for e, w in zip(chosen[t], weights[t], strict=True)
+            )
+            for t in range(9)
+        ]
+    )
+    ours, grad = experts(x, chosen, weights), torch.randn(9, width)
+    close(ours, wanted)
+    close(torch.autograd.grad(ours, [x, weights], grad), torch.autograd.grad(wanted, [x, weights], grad))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_checkpointing_stores_less(family):
+    def stored(model):
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t):
+            model.hidden(IDS)
+        return sum(sizes)
+
+    model = load_adapted(family)
+    before = stored(model)
+    model.enable_checkpointing()
+    assert stored(model) < before / 3
+
+
+@pytest.mark.parametrize("family", ["dream", "llada"])  # rounding can send a LLaDA2 token to other experts
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_base_has_float32_gradients(family, native, monkeypatch):
+    monkeypatch.setattr(devices, "_cpu_multiplies", lambda dtype: native or dtype.itemsize == 4)
+    monkeypatch.setattr(products, "_TILE", 1000)
+    _, grads = loss_and_gradients(load_adapted(family, dtype="bf16"))
+    assert {grad.dtype for grad in grads.values()} == {torch.float32}
+    assert distance(grads, loss_and_gradients(load_adapted(family))[1]) < 0.1
+    assert devices.choose_dtype("auto", torch.device("cpu")) == (torch.bfloat16 if native else torch.float32)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_nf4_equals_its_dequantised_weights_before_and_after_evaluating(family, monkeypatch):
+    monkeypatch.setattr(products, "_TILE", 2500)
+    quantized, dense = load(family, quantize="nf4"), load(family)
+    held = {name: module for name, module in quantized.module.named_modules() if isinstance(module, NF4Weight)}
+    assert {name.rpartition(".")[0] for name in held} == {
+        s.path for s in dense.sites.sites.values() if s.layer is not None
+    }
+    for name, weight in held.items():
+        original = dense.module.get_submodule(name.rpartition(".")[0]).weight
+        assert 0.01 < (weight.dequantize(torch.float32) - original).norm() / original.norm() < 0.12
+        original.copy_(weight.dequantize(torch.float32))
+    assert not isinstance(quantized.module.get_output_embeddings(), NF4Linear)
+    for model in (quantized, dense):
+        model.add_adapter(targets="all,experts" if family == "llada2" else "all", rank=3)
+        randomize(model)
+    before = loss_and_gradients(quantized)
+    close(before, loss_and_gradients(dense))
+    quantized.generate(["hello"], max_new_tokens=4)
+    close(loss_and_gradients(quantized), before, 0)
+
+
+def test_nf4_without_bitsandbytes_is_an_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(LoraKitError, match="pip install bitsandbytes"):
+        load(quantize="nf4")
+
+
+def test_compiled_steps_give_the_same(monkeypatch):
+    wanted, graphs, compile_ = loss_and_gradients(load_adapted("dream")), [], torch.compile
+    monkeypatch.setattr(elementwise, "_compiled", {})
+    monkeypatch.setattr(elementwise, "_compiling", False)
+
+    def backend(graph, _):  # traces whole graphs, without the minutes that building them takes
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, **options, backend=backend, fullgraph=True))
+    close(loss_and_gradients(load_adapted("dream", compile=True)), wanted)
+    assert len(graphs) >= 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}, {"compile": True}, {"device_map": "auto"}])
+def test_gpu_equals_cpu(family, options):
+    on_cpu = load_adapted(family, quantize=options.get("quantize"))
+    on_gpu = load_adapted(family, device="cuda", **options)
+    close(logits(on_gpu), logits(on_cpu), 1e-3)
+    assert distance(loss_and_gradients(on_gpu)[1], loss_and_gradients(on_cpu)[1]) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_layer_waits_for_the_device(family):
+    model = load_adapted(family, device="cuda", dtype="bf16")
+    blocks = [model.module.get_submodule(name) for name in model.sites.blocks]
+    blocks[1].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))  # the first plans the pass
+    try:
+        states = model.states([model.segment(ids) for ids in IDS])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert states.isfinite().all()

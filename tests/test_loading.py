@@ -1,0 +1,215 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from support import FAMILIES, IDS, base, close, copy, edit_json, editing, load, logits, shared
+
+from lora_kit import LoraKitError
+from lora_kit.backbone import LoadRequest
+from lora_kit.layers.weights import _placement
+from lora_kit.loading import resolve
+from lora_kit.settings import ModelSettings
+from lora_kit.sources import hub
+
+REAL = {
+    "Dream-v0-Instruct-7B": ("dream", 7_615_616_512, 339),
+    "LLaDA-8B-Instruct": ("llada", 8_015_581_184, 291),
+    "LLaDA-8B-Base": ("llada", 8_015_581_184, 291),
+    "LLaDA-1.5": ("llada", 8_015_581_184, 291),
+    "LLaDA2.0-mini": ("llada2", 16_255_638_528, 14_813),
+}
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_configs_give_the_real_tensors(name, tmp_path):
+    family, parameters, tensors = REAL[name]
+    folder = copy(base(family), tmp_path / "model")
+    shutil.copyfile(shared(f"hub/{name}/config.json"), folder / "config.json")
+    module = resolve(folder, ModelSettings()).skeleton().module
+    index = json.loads(shared(f"hub/{name}/model.safetensors.index.json").read_text())["weight_map"]
+    assert module.state_dict().keys() == index.keys() and len(index) == tensors
+    assert sum(parameter.numel() for parameter in module.parameters()) == parameters
+
+
+def test_state_dict_round_trips_under_the_checkpoints_names():
+    model, other = load("llada2"), load("llada2")
+    state = model.module.state_dict()
+    close(state, {name: model.source.read(name).float() for name in model.source.tensors()}, 0)
+    for parameter in other.module.parameters():
+        parameter.zero_()
+    other.module.load_state_dict(state)
+    close(logits(other), logits(model), 0)
+
+
+def test_wrong_tensors_are_named(tmp_path):
+    folder = copy(base("dream"), tmp_path / "model")
+    with editing(folder / "model.safetensors") as tensors:
+        tensors["model.extra"] = tensors.pop("model.norm.weight")
+        tensors["lm_head.weight"] = tensors["lm_head.weight"][:7]
+    wanted = (
+        r"missing tensors: model.norm.weight; surplus tensors: model.extra; misshapen tensors: lm_head.weight is \[7"
+    )
+    with pytest.raises(LoraKitError, match=wanted):
+        load(folder)
+
+
+def test_a_misnumbered_expert_is_named(tmp_path):
+    folder = copy(base("llada2"), tmp_path / "model")
+    index = folder / "model.safetensors.index.json"
+    old, new = (f"model.layers.1.mlp.experts.{expert}.up_proj.weight" for expert in (3, 16))
+    with editing(folder / json.loads(index.read_text())["weight_map"][old]) as tensors:
+        tensors[new] = tensors.pop(old)
+    index.write_text(index.read_text().replace(old, new))
+    with pytest.raises(LoraKitError, match=f"missing tensors: {old}; surplus tensors: {new}"):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("model-00002-of-00002.safetensors", None, "lacks model-00002"),
+        ("model-00001-of-00002.safetensors", b"cut short", "Cannot read"),
+        ("tokenizer.json", None, "no tokenizer"),
+        ("tokenizer.json", b"{}", "Cannot load the tokenizer"),
+        ("config.json", None, "no config.json"),
+        ("config.json", b"{", "Cannot read"),
+    ],
+)
+def test_damaged_folders(file, damage, message, tmp_path):
+    path = copy(base("llada2"), tmp_path / "model") / file
+    path.write_bytes(damage) if damage else path.unlink()
+    with pytest.raises(LoraKitError, match=message):
+        load(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("dream", "rope_scaling", {"type": "yarn", "factor": 4}),
+        ("dream", "use_sliding_window", True),
+        ("dream", "hidden_act", "gelu"),
+        ("dream", "hidden_size", "wide"),
+        ("dream", "num_key_value_heads", 3),
+        ("llada", "alibi", True),
+        ("llada", "block_type", "sequential"),
+        ("llada", "scale_logits", True),
+        ("llada2", "rope_scaling", {"rope_type": "linear", "factor": 2}),
+        ("llada2", "score_function", "softmax"),
+        ("llada2", "norm_head", True),
+    ],
+)
+def test_unbuilt_configs_are_refused_by_name(family, key, value, tmp_path):
+    edit_json(copy(base(family), tmp_path / "model") / "config.json", **{key: value})
+    with pytest.raises(LoraKitError, match=key):
+        load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("BF16", torch.bfloat16),
+        ("bfloat16", torch.bfloat16),
+        ("Half", torch.half),
+        ("fp16", torch.half),
+        ("float16", torch.half),
+        ("FP32", torch.float32),
+        (torch.float32, torch.float32),
+    ],
+)
+def test_dtype_names(name, dtype):
+    assert logits(load(dtype=name)).dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"dtype": "int8"}, "bfloat16"),
+        ({"device": "cuda:99"}, "not available"),
+        ({"device": "toaster"}, "not a device"),
+        ({"attention": "flash2"}, "needs a CUDA device"),
+        ({"mask_token": "<nope>"}, "no token '<nope>'"),
+        ({"mask_token": "<|im_end|>"}, "ends answers"),
+        ({"revision": "main"}, "local folder"),
+        ({"block_size": 8}, "block-causal"),
+        ({"revison": "main"}, "Did you mean 'revision'"),
+        ({"merge": True}, "no adapter"),
+    ],
+)
+def test_bad_options(options, message):
+    with pytest.raises(LoraKitError, match=message):
+        load(**options)
+
+
+@pytest.mark.parametrize("sequences", [[[]], [[320]], [[-1]], [1, 2], [[1.5]]])
+def test_bad_sequences(sequences):
+    with pytest.raises(LoraKitError, match="ids"):
+        load().logits(sequences)
+
+
+def test_the_end_token_stands_in_for_a_missing_pad_token(tmp_path):
+    edit_json(copy(base("llada"), tmp_path / "model") / "tokenizer_config.json", pad_token=None)
+    assert load(tmp_path / "model").tokenizer.pad_token == "<|endoftext|>"
+
+
+def test_hub_weights_come_on_demand_from_the_same_commit(monkeypatch, tmp_path):
+    folder, asked = copy(base("llada2"), tmp_path / "abc123"), []
+    monkeypatch.setattr(hub, "_download", lambda *request: asked.append(request) or folder)
+    blueprint = resolve("llada2", ModelSettings(revision="v2"))
+    blueprint.skeleton()
+    assert [request[:2] for request in asked] == [("inclusionAI/LLaDA2.0-mini", "v2")]
+    blueprint.load()
+    assert asked[1][1:] == ("abc123", [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)])
+
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 1e4,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("qwen2", {}),
+        ("llama", {"tie_word_embeddings": True, "head_dim": 32}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": LLAMA3}),
+    ],
+)
+def test_llama_and_qwen_run_as_dream(kind, options, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=320, num_hidden_layers=2, **sizes, **options)
+    theirs = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for parameter in theirs.parameters():
+        parameter.add_(0.1 * torch.randn_like(parameter))
+    theirs.save_pretrained(tmp_path)
+    load("llada").tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(LoraKitError, match="--mask-token"):
+        load(tmp_path, backbone="dream")
+    ours = load(tmp_path, backbone="dream", mask_token="<|mdm_mask|>")
+    everything = torch.zeros(1, 1, len(IDS[1]), len(IDS[1]))
+    close(ours.logits(IDS)[1], theirs(torch.tensor(IDS[1:]), attention_mask=everything).logits[0])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_device_maps(family):
+    model = load(family)
+    close(logits(load(family, device_map="cpu,cpu")), logits(model), 0)
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    blocks = list(model.sites.blocks)
+
+    def places(device_map):
+        request = LoadRequest(source=model.source, dtype=model.dtype, device=first, device_map=device_map)
+        return list(
+            map(_placement(model.module, request), [model.sites.embedding, blocks[0], blocks[-1], model.sites.head])
+        )
+
+    assert places((first, second)) == [first, first, second, second]
+    assert places({"": first, blocks[-1]: second}) == [first, first, second, first]
+    with pytest.raises(LoraKitError, match="no place for"):
+        places({blocks[0]: first})

@@ -44,5 +44,6 @@ def decoding(adapter: Path, data: Path, device: torch.device) -> None:
             right[name] += sum(answer.strip() == row["completion"] for answer, row in zip(answers, chunk, strict=True))
     theirs, ours = map(statistics.median, rates.values())
     print(
-        f"decoding: baseline {theirs:.2f} answers/s, lora-kit {ours:.2f}, {ours / theirs:.1f}x; right of {len(rows)}: {right}"
+        f"decoding: baseline {theirs:.2f} answers/s, lora-kit {ours:.2f}, {ours / theirs:.1f}x; "
+        f"right of {len(rows)}: {right}"
     )

@@ -99,7 +99,8 @@ def speed(folder: Path, kinds: Sequence[str], dtype: torch.dtype, device: torch.
         theirs, ours, most = map(statistics.median, (*rates.values(), limits))
         share = f"; share of the limit ({most:,.0f}): {theirs / most:.0%} and {ours / most:.0%}" if most else ""
         print(
-            f"{folder.name}, {kind} lengths, {dtype}: baseline {theirs:,.1f} tokens/s, lora-kit {ours:,.1f}, {ours / theirs:.2f}x{share}"
+            f"{folder.name}, {kind} lengths, {dtype}: "
+            f"baseline {theirs:,.1f} tokens/s, lora-kit {ours:,.1f}, {ours / theirs:.2f}x{share}"
         )
 
 
@@ -124,7 +125,8 @@ def memory(folder: Path, device: torch.device) -> None:
         )
         print(
             f"{folder.name}, bfloat16, checkpointing {'on' if checkpointing else 'off'}, peak above the weights: "
-            f"baseline {theirs:.2f} GiB, lora-kit {ours:.2f}, {ours / theirs:.0%} (that one step: {slow:.1f} s and {fast:.1f} s)"
+            f"baseline {theirs:.2f} GiB, lora-kit {ours:.2f}, {ours / theirs:.0%} "
+            f"(that one step: {slow:.1f} s and {fast:.1f} s)"
         )
 
 

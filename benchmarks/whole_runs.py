@@ -16,7 +16,10 @@ from benchmarks.measure import GIB
 def run(scratch: Path, *arguments: object) -> tuple[float, float, str]:
     """The command's peak resident GiB, its seconds, and what it printed."""
     # A child inherits its parent's peak, so a small process in between starts it.
-    launcher = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+    launcher = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
     command = [sys.executable, "-c", launcher, sys.executable, "-m", "lora_kit", *map(str, arguments)]
     started = time.perf_counter()
     done = subprocess.run(
@@ -48,7 +51,8 @@ def train(scratch: Path, name: str, examples: int, *options: str) -> None:
     lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
     steps = "; ".join(f"{line['tokens']} tokens in {line['seconds']:.0f} s, loss {line['loss']:.2f}" for line in lines)
     print(
-        f"{name} {' '.join(options)}: peak {peak:.2f} GiB, {' '.join(estimate.split())}; {steps}; {seconds:.0f} s in all"
+        f"{name} {' '.join(options)}: peak {peak:.2f} GiB, {' '.join(estimate.split())}; "
+        f"{steps}; {seconds:.0f} s in all"
     )
 
 

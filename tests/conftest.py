@@ -3,7 +3,8 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, settings
+
 from support import FAMILIES, base
 from toy_models import write_toy
 

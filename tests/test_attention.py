@@ -8,7 +8,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import close
 
 from lora_kit import LoraKitError
 from lora_kit.formats import pattern_spans
@@ -16,6 +15,7 @@ from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, pac
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.batch import dense_mask
 from lora_kit.objectives.scoring import _two_copies
+from support import close
 
 
 def dense_attention(query, key, value, mask):

@@ -2,11 +2,11 @@ import dataclasses
 
 import pytest
 import torch
-from support import FAMILIES, load
 
 from lora_kit import LoraKitError
 from lora_kit.sampling.choosing import Chooser
 from lora_kit.settings import DecodeSettings
+from support import FAMILIES, load
 
 PROMPTS = [list(range(20, 47)), [9, 8, 7], list(range(100, 170))]
 

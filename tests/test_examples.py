@@ -5,13 +5,13 @@ import itertools
 import json
 
 import pytest
-from support import FAMILIES, base, cli, copy, edit_json, load, shared, toy_data, write_rows
 
 from lora_kit import LoraKitError
 from lora_kit.data import prepare
 from lora_kit.data.reading import Conversation
 from lora_kit.loading import resolve
 from lora_kit.settings import DataSettings, ModelSettings
+from support import FAMILIES, base, cli, copy, edit_json, load, shared, toy_data, write_rows
 
 CHAT = [
     {"role": role, "content": text}

@@ -4,7 +4,6 @@ import shutil
 import pytest
 import torch
 import transformers
-from support import FAMILIES, IDS, base, close, copy, edit_json, editing, load, logits, shared
 
 from lora_kit import LoraKitError
 from lora_kit.backbone import LoadRequest
@@ -12,6 +11,7 @@ from lora_kit.layers.weights import _placement
 from lora_kit.loading import resolve
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import hub
+from support import FAMILIES, IDS, base, close, copy, edit_json, editing, load, logits, shared
 
 REAL = {
     "Dream-v0-Instruct-7B": ("dream", 7_615_616_512, 339),

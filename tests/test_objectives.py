@@ -4,11 +4,11 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import FAMILIES, close, example, gradients, load, load_adapted
 
 from lora_kit.objectives import Step, Supervised, likelihood_draw, masked, token_losses
 from lora_kit.objectives.supervised import context_weights
 from lora_kit.settings import NoiseSettings
+from support import FAMILIES, close, example, gradients, load, load_adapted
 
 EXAMPLES = [example(5 + 9 * n, 30 - 4 * n, n) for n in range(5)]
 

@@ -5,11 +5,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import COMMAND, base, cli, load
 
 from lora_kit import LoraKitError
 from lora_kit.plugin import Backbone, hookimpl
 from lora_kit.registry import Registry, registry
+from support import COMMAND, base, cli, load
 
 
 def plugin(*declared):

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from support import IDS, cli, close, copy, edit_json, editing, example, gradients, load, logits, randomize, toy_data
-from toy_models import TOYS, auto_class, stock_logits
 
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.objectives import next_tokens, token_losses
 from lora_kit.sampling import left_to_right
+from support import IDS, cli, close, copy, edit_json, editing, example, gradients, load, logits, randomize, toy_data
+from toy_models import TOYS, auto_class, stock_logits
 
 BACKBONES = {"CausalLM": "causal-lm", "MaskedLM": "masked-lm", "Seq2SeqLM": "seq2seq-lm"}
 LEFT_TO_RIGHT = ["llama", "gpt2", "gemma2", "t5", "bart"]

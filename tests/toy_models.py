@@ -2,6 +2,7 @@
 
 import torch
 import transformers
+
 from support import base
 
 _SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -2,6 +2,9 @@ import json
 
 import pytest
 import torch
+
+import lora_kit
+from lora_kit import LoraKitError
 from support import (
     FAMILIES,
     IDS,
@@ -19,9 +22,6 @@ from support import (
     randomize,
 )
 from toy_models import auto_class, stock_logits
-
-import lora_kit
-from lora_kit import LoraKitError
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -4,6 +4,9 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+from lora_kit import LoraKitError
+from lora_kit.layers import Experts, GatedMLP, pack
 from support import (
     IDS,
     REFERENCE,
@@ -20,9 +23,6 @@ from support import (
 )
 from toy_models import auto_class, stock_logits
 
-from lora_kit import LoraKitError
-from lora_kit.layers import Experts, GatedMLP, pack
-
 WEIGHTS = "adapter_model.safetensors"
 PER_LAYER = [{"layers": 0, "rank": 2, "alpha": 5}, {"layers": 1, "targets": "attention", "rank": 7}]
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
     [
         {"select": PER_LAYER, "rslora": True},
         {"dora": True, "tie": "A"},
-        {"targets": "up,head,embedding"},
+        {"targets": "down,head,embedding"},
         {"modules_to_save": "head"},
     ],
 )
@@ -94,6 +94,7 @@ def from_peft(folder, source, **config):
         {"target_modules": ["k_proj"], "layers_to_transform": [1], "modules_to_save": ["norm", "lm_head"]},
         {"target_modules": ["lm_head", "embed_tokens"], "lora_dropout": 0.3},
         {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+        {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
     ],
 )
 def test_pefts_load_in_ours_and_can_be_saved_again(config, toys, tmp_path, caplog):

@@ -2,9 +2,9 @@ import math
 
 import pytest
 import torch
-from support import FAMILIES, base, cli, close, copy, load, logits, toy_data
 
 from lora_kit import LoraKitError
+from support import FAMILIES, base, cli, close, copy, load, logits, toy_data
 
 
 def planned(model, **plan):

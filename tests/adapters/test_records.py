@@ -8,12 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
-from support import FAMILIES, IDS, base, close, contents, copy, edit_json, editing, load, logits, randomize
 
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.adapters import saving
 from lora_kit.sources import identity
+from support import FAMILIES, IDS, base, close, contents, copy, edit_json, editing, load, logits, randomize
 
 WEIGHTS = "adapter_model.safetensors"
 QUERY = "model.layers.0.self_attn.q_proj"

@@ -8,7 +8,6 @@ import tomllib
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, shared, toy_data, write_rows
 
 import lora_kit
 from lora_kit import LoraKitError
@@ -16,6 +15,7 @@ from lora_kit.evaluation import extractor
 from lora_kit.settings import TrainSettings
 from lora_kit.training import memory
 from lora_kit.training.schedule import Schedule
+from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, shared, toy_data, write_rows
 
 
 @pytest.fixture

@@ -9,13 +9,13 @@ import time
 
 import pytest
 from safetensors.torch import load_file
-from support import COMMAND, base, close, contents, edit_json, read_rows, toy_data
 
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.objectives import Supervised
 from lora_kit.settings import flag
 from lora_kit.training.run_folder import RunFolder
+from support import COMMAND, base, close, contents, edit_json, read_rows, toy_data
 
 OPTIONS = {"steps": 8, "batch_size": 5, "lr": 1e-2, "dropout": 0.1, "save_every": 2, "eval_every": 3, "rank": 2}
 

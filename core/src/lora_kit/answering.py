@@ -55,7 +55,7 @@ class Questions:
         ids = self._chat.prompt_ids(asked)
         if self._max_length and len(ids) >= self._max_length:
             raise RowError(
-                f"{row.where}: the prompt has {len(ids):,} tokens, and the model takes {self._max_length:,}. Shorten it."
+                f"{row.where}: the prompt has {len(ids):,} tokens, the model takes {self._max_length:,}. Shorten it."
             )
         return Question(asked, ids, message_text(whole.messages[-1]) if answered else None)
 

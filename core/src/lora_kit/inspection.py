@@ -16,7 +16,7 @@ from lora_kit.sources.hub import locate
 
 
 def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
-    """What `lora-kit inspect --json` prints: `model` for a model or an adapter's base, and `adapter` if there is one."""
+    """What `lora-kit inspect --json` prints: `model` for a model or an adapter's base, and any `adapter`."""
     (settings,) = split_options(options, ModelSettings)
     try:
         blueprint = resolve(path, settings)

@@ -84,8 +84,9 @@ class Blueprint:
     def load(self, adapter_name: str = "default") -> Model:
         model = self._build(self.devices[0], self.device_map, adapter_name)
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
+        where = ", ".join(map(str, self.devices))
         log.info(
-            f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {', '.join(map(str, self.devices))}, "
+            f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, "
             f"with {model.attention} attention" + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
         )
         use_compiler(self.settings.compile)

@@ -86,8 +86,8 @@ class Model(Network):
             raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
         if self._merged:
             raise LoraKitError(
-                "This base exists only in memory, since an adapter was merged into it, so nothing could load an adapter "
-                "for it. Write it with `lora-kit merge`, and train on that."
+                "This base exists only in memory, since an adapter was merged into it, so nothing could load an "
+                "adapter for it. Write it with `lora-kit merge`, and train on that."
             )
         layout, tensors = saving.export(self.adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
         record = self.record(name).model_copy(update={"base": self.identity(), "adapter": layout})

@@ -9,6 +9,8 @@ from pydantic import BeforeValidator, Field
 
 from lora_kit.errors import LoraKitError, suggest
 
+CONFIG_VERSION = 1  # of config files, whose keys are the options below
+
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float16", "fp16", "half"), "float16"),
@@ -135,110 +137,140 @@ def split_options(options: Mapping[str, Any], *groups: type[Settings]) -> list[A
 class ModelSettings(Settings):
     """Which model to load, and how."""
 
-    backbone: str | None = Field(None, description="Backbone to use in place of the detected one.")
-    adapter: Location | None = Field(None, description="Adapter folder or Hub id to load on the model.")
-    no_adapter: bool = Field(False, description="Leave off the adapter that MODEL's folder holds.")
-    allow_different_base: bool = Field(False, description="Accept an adapter trained on another base of this shape.")
-    revision: str | None = Field(None, description="Hub branch, tag or commit.")
-    dtype: DtypeOrAuto = Field("auto", description="bf16, fp16, fp32, or auto for one that is fast on the device.")
-    device: Annotated[str, BeforeValidator(str)] = Field("auto", description="cuda, cuda:1, mps, cpu, or auto.")
+    backbone: str | None = Field(default=None, description="Backbone to use in place of the detected one.")
+    adapter: Location | None = Field(default=None, description="Adapter folder or Hub id to load on the model.")
+    no_adapter: bool = Field(default=False, description="Leave off the adapter that MODEL's folder holds.")
+    allow_different_base: bool = Field(
+        default=False, description="Accept an adapter trained on another base of this shape."
+    )
+    revision: str | None = Field(default=None, description="Hub branch, tag or commit.")
+    dtype: DtypeOrAuto = Field(
+        default="auto", description="bf16, fp16, fp32, or auto for one that is fast on the device."
+    )
+    device: Annotated[str, BeforeValidator(str)] = Field(default="auto", description="cuda, cuda:1, mps, cpu, or auto.")
     device_map: str | dict[str, str | int] | None = Field(
-        None, description="Spread the layers over devices: auto, or a list such as cuda:0,cuda:1."
+        default=None, description="Spread the layers over devices: auto, or a list such as cuda:0,cuda:1."
     )
-    quantize: Literal["nf4"] | None = Field(None, description="Hold the base's projections in 4 bits.")
+    quantize: Literal["nf4"] | None = Field(default=None, description="Hold the base's projections in 4 bits.")
     attention: Literal["auto", "flash3", "flash2", "varlen", "sdpa"] = Field(
-        "auto", description="Attention kernel. auto takes the first of these that can run."
+        default="auto", description="Attention kernel. auto takes the first of these that can run."
     )
-    compile: bool = Field(False, description="Use torch.compile.")
-    mask_token: str | None = Field(None, description="Token to use as the mask, for a checkpoint that has none.")
-    block_size: int | None = Field(None, ge=1, description="Block size of a block-causal backbone.")
-    full_attention: bool = Field(False, description="Let a block-causal backbone see every token.")
+    compile: bool = Field(default=False, description="Use torch.compile.")
+    mask_token: str | None = Field(
+        default=None, description="Token to use as the mask, for a checkpoint that has none."
+    )
+    block_size: int | None = Field(default=None, ge=1, description="Block size of a block-causal backbone.")
+    full_attention: bool = Field(default=False, description="Let a block-causal backbone see every token.")
     template: Literal["auto", "plain", "raw"] = Field(
-        "auto", description="auto: the tokenizer's chat template. plain: 'User:' and 'Assistant:'. raw: the text alone."
+        default="auto",
+        description="auto: the tokenizer's chat template. plain: 'User:' and 'Assistant:'. raw: the text alone.",
     )
-    trust_remote_code: bool = Field(False, description="Let transformers run code that comes with the checkpoint.")
+    trust_remote_code: bool = Field(
+        default=False, description="Let transformers run code that comes with the checkpoint."
+    )
 
 
 class Selection(Settings):
     """Layers and roles that get one rank, alpha, dropout and dtype. What it leaves out comes from its plan."""
 
     targets: Targets = Field(
-        ("all",), description="Presets (all, attention, qv), roles (query, up, head, experts, ...) or module names."
+        default=("all",),
+        description="Presets (all, attention, qv), roles (query, up, head, experts, ...) or module names.",
     )
-    layers: Layers | None = Field(None, description="Zero-based layers, such as 0-3,7. Default: every layer.")
-    stack: Literal["encoder", "decoder"] | None = Field(None, description="One half of an encoder-decoder.")
-    rank: int = Field(16, ge=0, description="LoRA rank. 0 leaves the selection dense.")
+    layers: Layers | None = Field(default=None, description="Zero-based layers, such as 0-3,7. Default: every layer.")
+    stack: Literal["encoder", "decoder"] | None = Field(default=None, description="One half of an encoder-decoder.")
+    rank: int = Field(default=16, ge=0, description="LoRA rank. 0 leaves the selection dense.")
     alpha: float | None = Field(
-        None, gt=0, description="The update is scaled by alpha / rank. Default: twice the rank."
+        default=None, gt=0, description="The update is scaled by alpha / rank. Default: twice the rank."
     )
-    dropout: float = Field(0.0, ge=0, lt=1, description="Dropout on the adapter's input.")
-    adapter_dtype: Dtype = Field("float32", description="Precision of the adapter's weights while training.")
-    tie: Literal["A", "B", "both"] | None = Field(None, description="Share these factors across the selected layers.")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout on the adapter's input.")
+    adapter_dtype: Dtype = Field(default="float32", description="Precision of the adapter's weights while training.")
+    tie: Literal["A", "B", "both"] | None = Field(
+        default=None, description="Share these factors across the selected layers."
+    )
 
 
 class Plan(Selection):
     """What an adapter adapts: one selection, or with `select` several that take their defaults from it."""
 
-    select: tuple[Selection, ...] = Field((), description="Per-layer selections (config file and Python only).")
-    rslora: bool = Field(False, description="Scale by alpha / sqrt(rank).")
-    dora: bool = Field(False, description="Learn each output's magnitude apart from its direction.")
-    modules_to_save: Words = Field((), description="Modules to train whole, by name or as embedding or head.")
+    select: tuple[Selection, ...] = Field(default=(), description="Per-layer selections (config file and Python only).")
+    rslora: bool = Field(default=False, description="Scale by alpha / sqrt(rank).")
+    dora: bool = Field(default=False, description="Learn each output's magnitude apart from its direction.")
+    modules_to_save: Words = Field(default=(), description="Modules to train whole, by name or as embedding or head.")
 
 
 class ReadSettings(Settings):
     """How to read data files."""
 
-    columns: Words = Field((), description="Your column names, such as prompt=title,completion=summary.")
-    encoding: str | None = Field(None, description="Text encoding of the files. Default: detected.")
-    delimiter: str | None = Field(None, description="Delimiter of CSV files. Default: detected.")
-    skip_bad_rows: bool = Field(False, description="Count and skip rows that are wrong, in place of stopping.")
+    columns: Words = Field(default=(), description="Your column names, such as prompt=title,completion=summary.")
+    encoding: str | None = Field(default=None, description="Text encoding of the files. Default: detected.")
+    delimiter: str | None = Field(default=None, description="Delimiter of CSV files. Default: detected.")
+    skip_bad_rows: bool = Field(default=False, description="Count and skip rows that are wrong, in place of stopping.")
 
 
 class DataSettings(ReadSettings):
     """How data files become examples."""
 
-    max_length: int = Field(2048, ge=2, description="Most tokens in an example; never above the model's own limit.")
-    overlong: Literal["drop", "truncate", "error"] = Field("drop", description="What to do with longer examples.")
-    end_tail: int = Field(8, ge=0, description="Diffusion: most end tokens that are supervised after an answer.")
+    max_length: int = Field(
+        default=2048, ge=2, description="Most tokens in an example; never above the model's own limit."
+    )
+    overlong: Literal["drop", "truncate", "error"] = Field(
+        default="drop", description="What to do with longer examples."
+    )
+    end_tail: int = Field(
+        default=8, ge=0, description="Diffusion: most end tokens that are supervised after an answer."
+    )
 
 
 class NoiseSettings(Settings):
     """The masked-diffusion loss."""
 
     weighting: Literal["inverse", "none", "context"] = Field(
-        "inverse", description="Weight of a masked token: 1/t, 1, or by its unmasked neighbours."
+        default="inverse", description="Weight of a masked token: 1/t, 1, or by its unmasked neighbours."
     )
-    min_noise: float | None = Field(None, gt=0, le=1, description="Lowest t. Default: 0.001, or 0.3 with no weighting.")
-    max_noise: float | None = Field(None, gt=0, le=1, description="Highest t. Default: 1, or 0.8 with no weighting.")
+    min_noise: float | None = Field(
+        default=None, gt=0, le=1, description="Lowest t. Default: 0.001, or 0.3 with no weighting."
+    )
+    max_noise: float | None = Field(
+        default=None, gt=0, le=1, description="Highest t. Default: 1, or 0.8 with no weighting."
+    )
 
 
 class TrainSettings(Settings):
     """The optimiser, the schedule and the run's folder."""
 
-    steps: int | None = Field(None, ge=1, description="Optimiser steps.")
-    epochs: float | None = Field(None, gt=0, description="Passes over the data. Default: 1.")
-    batch_size: int = Field(16, ge=1, description="Examples per optimiser step, over all processes.")
-    lr: float = Field(2e-4, gt=0, description="Peak learning rate.")
-    warmup: float = Field(0.05, ge=0, description="Warm-up: a share of the run if below 1, else steps.")
-    schedule: Literal["cosine", "linear", "constant"] = Field("cosine", description="Decay after the warm-up.")
-    weight_decay: float = Field(0.0, ge=0, description="AdamW's weight decay.")
-    clip: float = Field(1.0, ge=0, description="Largest gradient norm. 0 turns clipping off.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Seed of the adapter, the order of the data and the noise.")
-    token_budget: int = Field(2048, ge=1, description="Most tokens in one pass. Lower it to save memory.")
-    checkpointing: bool = Field(False, description="Recompute activations in the backward pass, to save memory.")
-    eval_every: int | None = Field(
-        None, ge=1, description="Steps between held-out losses. Default: a fifth of the run."
+    steps: int | None = Field(default=None, ge=1, description="Optimiser steps.")
+    epochs: float | None = Field(default=None, gt=0, description="Passes over the data. Default: 1.")
+    batch_size: int = Field(default=16, ge=1, description="Examples per optimiser step, over all processes.")
+    lr: float = Field(default=2e-4, gt=0, description="Peak learning rate.")
+    warmup: float = Field(default=0.05, ge=0, description="Warm-up: a share of the run if below 1, else steps.")
+    schedule: Literal["cosine", "linear", "constant"] = Field(default="cosine", description="Decay after the warm-up.")
+    weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    clip: float = Field(default=1.0, ge=0, description="Largest gradient norm. 0 turns clipping off.")
+    seed: int = Field(
+        default=0, ge=0, lt=2**63, description="Seed of the adapter, the order of the data and the noise."
     )
-    save_every: int = Field(100, ge=1, description="Steps between checkpoints.")
-    keep_checkpoints: int = Field(3, ge=1, description="How many checkpoints to keep.")
-    save_dtype: Dtype | None = Field(None, description="Precision of the saved adapter. Default: as trained.")
-    dry_run: bool = Field(False, description="Check the data and the plan, print what the run would take, and stop.")
-    resume: bool = Field(False, description="Continue or extend the run in the output folder.")
-    overwrite: bool = Field(False, description="Replace the run in the output folder.")
-    skip_memory_check: bool = Field(False, description="Start even if the run seems not to fit.")
-    profile: bool = Field(False, description="Split each step's time into data, forward, backward and optimiser.")
+    token_budget: int = Field(default=2048, ge=1, description="Most tokens in one pass. Lower it to save memory.")
+    checkpointing: bool = Field(
+        default=False, description="Recompute activations in the backward pass, to save memory."
+    )
+    eval_every: int | None = Field(
+        default=None, ge=1, description="Steps between held-out losses. Default: a fifth of the run."
+    )
+    save_every: int = Field(default=100, ge=1, description="Steps between checkpoints.")
+    keep_checkpoints: int = Field(default=3, ge=1, description="How many checkpoints to keep.")
+    save_dtype: Dtype | None = Field(default=None, description="Precision of the saved adapter. Default: as trained.")
+    dry_run: bool = Field(
+        default=False, description="Check the data and the plan, print what the run would take, and stop."
+    )
+    resume: bool = Field(default=False, description="Continue or extend the run in the output folder.")
+    overwrite: bool = Field(default=False, description="Replace the run in the output folder.")
+    skip_memory_check: bool = Field(default=False, description="Start even if the run seems not to fit.")
+    profile: bool = Field(
+        default=False, description="Split each step's time into data, forward, backward and optimiser."
+    )
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(_words)] = Field(
-        (), description="Also log to tensorboard, wandb or both."
+        default=(), description="Also log to tensorboard, wandb or both."
     )
 
     @pydantic.model_validator(mode="after")
@@ -253,39 +285,46 @@ class TrainSettings(Settings):
 class DecodeSettings(Settings):
     """How answers are generated. An adapter's record, then the backbone, supply what is left out."""
 
-    max_new_tokens: int = Field(256, ge=1, description="Longest answer: the length of the canvas.")
-    steps: int | None = Field(None, ge=1, description="Diffusion: passes over the canvas. Default: one a token.")
-    block_length: int | None = Field(None, ge=1, description="Diffusion: fill the canvas in blocks of this length.")
+    max_new_tokens: int = Field(default=256, ge=1, description="Longest answer: the length of the canvas.")
+    steps: int | None = Field(
+        default=None, ge=1, description="Diffusion: passes over the canvas. Default: one a token."
+    )
+    block_length: int | None = Field(
+        default=None, ge=1, description="Diffusion: fill the canvas in blocks of this length."
+    )
     confidence: Literal["probability", "margin", "entropy"] = Field(
-        "probability", description="Diffusion: which masks to fill first."
+        default="probability", description="Diffusion: which masks to fill first."
     )
     threshold: float | None = Field(
-        None, gt=0, le=1, description="Diffusion: also fill every mask whose token is more probable than this."
+        default=None, gt=0, le=1, description="Diffusion: also fill every mask whose token is more probable than this."
     )
-    temperature: float = Field(0.0, ge=0, description="0 takes the most probable token.")
-    top_k: int | None = Field(None, ge=1, description="Sample among this many tokens.")
-    top_p: float | None = Field(None, gt=0, le=1, description="Sample among the tokens that make up this probability.")
-    end_penalty: float = Field(0.0, description="Subtracted from the end tokens' logits, for longer answers.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Seed of the sampling.")
-    batch_size: int = Field(16, ge=1, description="Prompts decoded together.")
+    temperature: float = Field(default=0.0, ge=0, description="0 takes the most probable token.")
+    top_k: int | None = Field(default=None, ge=1, description="Sample among this many tokens.")
+    top_p: float | None = Field(
+        default=None, gt=0, le=1, description="Sample among the tokens that make up this probability."
+    )
+    end_penalty: float = Field(default=0.0, description="Subtracted from the end tokens' logits, for longer answers.")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the sampling.")
+    batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
 
 
 class MergeSettings(Settings):
     """How a merged checkpoint is written."""
 
     verify: bool = Field(
-        False, description="Also load both models in float32, one at a time, and compare their logits."
+        default=False, description="Also load both models in float32, one at a time, and compare their logits."
     )
-    overwrite: bool = Field(False, description="Replace the model in the output folder.")
+    overwrite: bool = Field(default=False, description="Replace the model in the output folder.")
 
 
 class EvalSettings(Settings):
     """What an evaluation measures."""
 
     extract: str | None = Field(
-        None, description="Compare only what this regular expression last matches; 'number' for the final number."
+        default=None,
+        description="Compare only what this regular expression last matches; 'number' for the final number.",
     )
-    draws: int = Field(4, ge=1, description="Diffusion: noise draws per example for the loss bound.")
-    loss_only: bool = Field(False, description="Skip generation and exact match.")
-    limit: int | None = Field(None, ge=1, description="Use only the first N examples.")
-    predictions: Location | None = Field(None, description="Write each prediction to this JSON Lines file.")
+    draws: int = Field(default=4, ge=1, description="Diffusion: noise draws per example for the loss bound.")
+    loss_only: bool = Field(default=False, description="Skip generation and exact match.")
+    limit: int | None = Field(default=None, ge=1, description="Use only the first N examples.")
+    predictions: Location | None = Field(default=None, description="Write each prediction to this JSON Lines file.")

@@ -3,7 +3,7 @@
 import collections
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import pydantic
@@ -90,11 +90,11 @@ def _patterns(values: Mapping[str, float], usual: float) -> dict[str, float]:
     return {pattern: value for pattern, value in patterns.items() if value != usual}
 
 
-def from_peft_config(config: Mapping[str, Any], sites: SiteMap, where: str) -> Layout:
+def from_peft_config(config: Mapping[str, Any], sites: SiteMap, keys: Container[str], where: str) -> Layout:
     """The modules that PEFT would adapt, given this config and this model."""
     _refuse_unknown_maths(config, where)
     try:
-        layout = _layout(config, sites)
+        layout = _layout(config, sites, keys)
     except (TypeError, KeyError, AttributeError, ZeroDivisionError, re.error, pydantic.ValidationError) as error:
         reason = " ".join(str(error).split())[:200]
         raise LoraKitError(
@@ -103,7 +103,7 @@ def from_peft_config(config: Mapping[str, Any], sites: SiteMap, where: str) -> L
     return layout
 
 
-def _layout(config: Mapping[str, Any], sites: SiteMap) -> Layout:
+def _layout(config: Mapping[str, Any], sites: SiteMap, keys: Container[str]) -> Layout:
     matching = types.SimpleNamespace(**{key: config.get(key) for key in _MATCHING})
     if matching.target_modules == "all-linear":
         matching.target_modules = [n for n, site in sites.sites.items() if site.kind != "embedding" and n != sites.head]
@@ -122,7 +122,19 @@ def _layout(config: Mapping[str, Any], sites: SiteMap) -> Layout:
                 dropout=config.get("lora_dropout") or 0.0,
             )
     endings = tuple(config.get("modules_to_save") or ())
-    whole = [name for name in sites.module_names if name.endswith(endings) and sites.parameters_in(name)]
+    whole = [
+        name
+        for name in sites.module_names
+        if name.endswith(endings)
+        and (parameters := sites.parameters_in(name))
+        # Older versions of PEFT let "norm" match "input_layernorm". Their files show it.
+        and (f".{name}".endswith(tuple(f".{ending}" for ending in endings)) or parameters[0] in keys)
+    ]
+    if config.get("ensure_weight_tying") and f"{sites.head}.weight" in sites.tied_to(f"{sites.embedding}.weight"):
+        if sites.embedding in whole:
+            whole.append(sites.head)
+        if sites.embedding in modules:
+            modules[sites.head] = modules[sites.embedding].model_copy(update={"shape": sites.sites[sites.head].shape})
     return Layout(
         modules=modules, whole_modules=dict.fromkeys(whole, "float32"), rslora=rslora, dora=bool(config.get("use_dora"))
     )

@@ -11,6 +11,7 @@ from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.peft_config import to_peft_config
 from lora_kit.adapters.record import RECORD, Record, checksum
 from lora_kit.adapters.stored import CONFIG, PREFIX, WEIGHTS
+from lora_kit.devices import dtype_name
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import write_json
 from lora_kit.sources.folder import open_safetensors
@@ -38,7 +39,7 @@ def export(adapters: Adapters, name: str, dtype: str | None) -> tuple[Layout, di
     }
     if bad := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise LoraKitError(
-            f"The adapter was not saved: {name_some(bad, 3)} has values that are not finite{f' in {dtype}' if dtype else ''}. "
+            f"The adapter was not saved: {name_some(bad, 3)} is not finite in {dtype_name(tensors[bad[0]].dtype)}. "
             "Go back to an earlier checkpoint with a lower learning rate, or save in a wider dtype."
         )
     return layout, tensors

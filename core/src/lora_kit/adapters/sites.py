@@ -43,7 +43,8 @@ class SiteMap:
         self.module_names = list(names.values())
         self.parameter_shapes = {name: tuple(p.shape) for name, p in module.named_parameters(remove_duplicate=False)}
         self.ties = _tied_parameters(module)
-        self.stateful = {name.rpartition(".")[0] for name in module.state_dict().keys() & dict(module.named_buffers())}
+        buffers = module.state_dict().keys() & dict(module.named_buffers())
+        self.stateful = {name.rpartition(".")[0] for name in buffers}
         self.blocks = _blocks(module)
         self._roles = [
             (re.compile(rf"(.*\.)?({end})"), roles) for end, roles in (targets.roles if targets else {}).items()
@@ -80,7 +81,15 @@ class SiteMap:
             elif isinstance(child, Conv1D | nn.Embedding):
                 kind: Literal["linear", "embedding"] = "embedding" if isinstance(child, nn.Embedding) else "linear"
                 yield Site(
-                    path, kind, tuple(child.weight.shape[::-1]), True, path, None, self._roles_of(path), layer, stack
+                    path,
+                    kind,
+                    (child.weight.shape[1], child.weight.shape[0]),
+                    True,
+                    path,
+                    None,
+                    self._roles_of(path),
+                    layer,
+                    stack,
                 )
 
     def _roles_of(self, name: str) -> tuple[str, ...]:

@@ -91,7 +91,7 @@ class StoredAdapter:
                 f"{self.name} was trained on a base of {self.record.base.layers} layers, and this one has "
                 f"{sites.layer_count}. Load it on {self.record.base.source}."
             )
-        layout = from_peft_config(self.config, sites, self.name)
+        layout = from_peft_config(self.config, sites, self.plain_tensors, self.name)
         tensors = dict(self.plain_tensors)
         places = layout.tensors(sites)
         copies = {key: tensors.pop(key) for key in list(tensors) if key not in places and _base_name(key, adapters)}

@@ -8,7 +8,6 @@ import lora_kit
 from lora_kit.cli.options import Json, ModelArgument, command
 from lora_kit.cli.printing import print_facts, print_json, print_table, ranges
 from lora_kit.progress import log, size_text
-from lora_kit.registry import registry
 from lora_kit.settings import MergeSettings, ModelSettings
 
 _NOTABLE_DRIFT = 0.1

@@ -12,7 +12,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from lora_kit.errors import LoraKitError, suggest
-from lora_kit.settings import Settings, flag
+from lora_kit.settings import CONFIG_VERSION, Settings, flag
 
 ModelArgument = Annotated[
     str,
@@ -107,6 +107,10 @@ def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
     if not isinstance(values, Mapping):
         raise LoraKitError(f"{path} should map option names to values, such as `lr: 0.001`.")
     found = {str(key).replace("-", "_"): value for key, value in values.items() if value is not None}
+    if (version := found.pop("format_version", CONFIG_VERSION)) != CONFIG_VERSION:
+        raise LoraKitError(
+            f"{path} has format_version {version}, and this lora-kit reads {CONFIG_VERSION}. Upgrade it."
+        )
     if unknown := [key for key in found if key not in known]:
         raise LoraKitError(
             f"{path} has the unknown key '{unknown[0]}'.{suggest(unknown[0], known)} The keys are the flags of --help."

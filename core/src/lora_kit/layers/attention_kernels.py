@@ -26,7 +26,7 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Bounds, bool], Tensor]
 
 
 def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    """The name of the kernel to use: `wanted`, or for auto the first of flash3, flash2, varlen and sdpa that can run."""
+    """The kernel to use: `wanted`, or for auto the first of flash3, flash2, varlen and sdpa that can run."""
     if wanted == "auto":
         usable = (name for name in ("flash3", "flash2", "varlen") if not _obstacle(name, device, dtype, head_size))
         return next(usable, "sdpa")

@@ -48,7 +48,7 @@ class ConfigReader:
         return heads, key_heads
 
     def rope(self, *scalings: str) -> dict[str, Any]:
-        """Rotary settings in any transformers version's spelling: `rope_theta`, `rope_type` and what that type needs."""
+        """Rotary settings in any transformers version's spelling: `rope_theta`, `rope_type` and its values."""
         found = {"rope_theta": 10_000.0, "partial_rotary_factor": 1.0, "rope_type": "default"}
         found |= {key: self.values[key] for key in found if self.values.get(key) is not None}
         for key in ("rope_parameters", "rope_scaling"):

@@ -96,7 +96,7 @@ class Experts(nn.Module):
         self.register_load_state_dict_pre_hook(_stack)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """x [tokens, width]; each token's experts and their weights [tokens, k] -> their weighted sum [tokens, width]"""
+        """x [tokens, width]; each token's experts and their weights [tokens, k] -> the sum [tokens, width]"""
         experts, order = chosen.flatten().sort(stable=True)  # [tokens * k]
         # Not bincount, which would wait for the device to learn its output's size.
         ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)

@@ -152,7 +152,8 @@ def _read_once(source: Source, names: list[str]) -> Tensor:
     for other in others:
         if not torch.equal(value, source.read(other)):
             raise LoraKitError(
-                f"The config of {source.name} ties {other} to {first}, but their values differ. Untie them in config.json."
+                f"The config of {source.name} ties {other} to {first}, but their values differ. "
+                "Untie them in config.json."
             )
     return value
 

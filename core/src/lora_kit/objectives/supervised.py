@@ -36,7 +36,8 @@ class Supervised(Objective):
         self._low, self._high = self._noise.min_noise or low, self._noise.max_noise or high
         if self._low > self._high:
             raise LoraKitError(
-                f"The lowest noise, {self._low}, is above the highest, {self._high}. Set both --min-noise and --max-noise."
+                f"The lowest noise, {self._low}, is above the highest, {self._high}. "
+                "Set both --min-noise and --max-noise."
             )
 
     def options(self) -> dict[str, Any]:

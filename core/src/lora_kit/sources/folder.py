@@ -47,7 +47,7 @@ class FolderSource(Source):
 
     @property
     def is_downloaded(self) -> bool:
-        return self.revision is None or any(self.folder.glob("*.safetensors"))
+        return any(self.folder.glob("*.safetensors"))
 
     def weights_folder(self) -> Path:
         self.tensors()

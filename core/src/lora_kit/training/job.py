@@ -142,7 +142,8 @@ class _Job:
                 self._recorded(config),
             )
             log.info(
-                f"Training {summary['trainable_parameters']:,} parameters on {len(self.examples):,} examples: {self.schedule}."
+                f"Training {summary['trainable_parameters']:,} parameters on {len(self.examples):,} examples: "
+                f"{self.schedule}."
             )
             self.folder.begin(state, config)
             with reports.trackers(self.settings.report_to, self.folder.path, config, state.step) as trackers:

@@ -107,7 +107,8 @@ def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
         "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
     }
     advice = "No option makes it fit: use a smaller model, more devices or a larger one."
-    taken, cured = [], workload
+    taken: list[str] = []
+    cured = workload
     for name, change in cures.items():
         if needs(candidate := dataclasses.replace(cured, **change)) < needs(cured):
             taken, cured = [*taken, name], candidate

@@ -15,7 +15,7 @@ from lora_kit.adapters import saving
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import remove, remove_partial_writes, write_text
 from lora_kit.progress import log
-from lora_kit.settings import TrainSettings, flag
+from lora_kit.settings import CONFIG_VERSION, TrainSettings, flag
 from lora_kit.sources.identity import config_changes
 from lora_kit.training.checkpoints import Checkpoints, RunState
 from lora_kit.training.schedule import Schedule
@@ -111,7 +111,7 @@ class RunFolder:
             remove(self.path / name)
         kept = [line for line in self.metrics() if line["step"] <= state.step]
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
-        write_text(self.path / CONFIG, tomli_w.dumps(dict(config)))
+        write_text(self.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **config}))
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:

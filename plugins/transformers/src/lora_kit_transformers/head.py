@@ -37,11 +37,13 @@ def check_model(module: Any, backbone: Backbone, adjust: Callable[[Tensor], Tens
     ours = (adjust(raw[0]) if adjust else raw[0]).to(logits) if raw else None
     if ours is None or ours.shape != logits.shape or (ours - logits).abs().max() > tolerance:
         raise LoraKitError(
-            f"{name} changes its logits after its head in a way that {backbone.name} does not know. It needs its own plugin."
+            f"{name} changes its logits after its head in a way that {backbone.name} does not know. "
+            "It needs its own plugin."
         )
     leak = float((logits[0, :3] - logits[1, :3]).abs().max())  # from the last token to those before it
     if leak == 0 if backbone.is_diffusion else leak > max(tolerance, 1e-4):
         sees = "does not see" if backbone.is_diffusion else "sees"
         raise LoraKitError(
-            f"{name} {sees} later tokens, so it is not a {backbone.name}. Choose another --backbone, or install its plugin."
+            f"{name} {sees} later tokens, so it is not a {backbone.name}. "
+            "Choose another --backbone, or install its plugin."
         )

@@ -1,5 +1,7 @@
 """Writes a synthetic task: find the date in a sentence and rewrite it as YYYY-MM-DD.
 
+The preference files pair the right date with one whose year, month or day is wrong.
+
 python examples/dates.py FOLDER
 """
 
@@ -25,6 +27,13 @@ def spell(date: datetime.date, rng: random.Random) -> str:
     )
 
 
+def mistake(date: datetime.date, rng: random.Random) -> str:
+    parts = [date.year, date.month, date.day]
+    index = rng.randrange(3)
+    parts[index] = rng.choice([n for n in (range(1950, 2050), range(1, 13), range(1, 29))[index] if n != parts[index]])
+    return "{}-{:02}-{:02}".format(*parts)
+
+
 def write(path: Path, rows: list[dict[str, str]]) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -38,6 +47,11 @@ def main(folder: Path) -> None:
         chosen = [next(dates) for _ in range(size)]
         rows = [{"prompt": rng.choice(SENTENCES).format(spell(date, rng)), "completion": str(date)} for date in chosen]
         write(folder / f"{name}.jsonl", rows)
+        pairs = [
+            {"prompt": row["prompt"], "chosen": str(date), "rejected": mistake(date, random.Random(date.toordinal()))}
+            for row, date in zip(rows, chosen, strict=True)
+        ]
+        write(folder / f"{name}-preferences.jsonl", pairs)
 
 
 if __name__ == "__main__":

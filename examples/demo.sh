@@ -10,7 +10,7 @@ lora-kit eval $model --data runs/dates/test.jsonl --draws 1 --max-new-tokens 16 
 head -n 3 runs/before.jsonl
 
 echo "== Training"
-lora-kit train $model --data runs/dates/train.jsonl --output $run --steps 120 --lr 1.5e-3 --end-tail 4 --overwrite
+lora-kit train $model --data runs/dates/train.jsonl --output $run --steps 150 --lr 1.5e-3 --end-tail 4 --overwrite
 
 echo "== After"
 lora-kit eval $run --data runs/dates/test.jsonl --draws 1 --predictions runs/after.jsonl

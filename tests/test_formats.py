@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 from safetensors.torch import load_file
+
 from support import ROOT, base, cli, close, copy, load, logits
 
 pytestmark = pytest.mark.parametrize("sample", sorted((ROOT / "tests/formats").iterdir()), ids=lambda path: path.name)

@@ -11,17 +11,23 @@ if TYPE_CHECKING:
     from lora_kit.loading import load
     from lora_kit.merging import merge
     from lora_kit.model import Model
+    from lora_kit.pair import make_pair
     from lora_kit.training.job import train
+    from lora_kit.training.preferences import dpo
+    from lora_kit.training.self_play import spin
 
 _HOMES = {
     "Model": "model",
+    "dpo": "training.preferences",
     "evaluate": "evaluation",
     "inspect": "inspection",
     "load": "loading",
+    "make_pair": "pair",
     "merge": "merging",
+    "spin": "training.self_play",
     "train": "training.job",
 }
-__all__ = ["LoraKitError", "Model", "evaluate", "inspect", "load", "merge", "train"]
+__all__ = ["LoraKitError", "Model", "dpo", "evaluate", "inspect", "load", "make_pair", "merge", "spin", "train"]
 
 
 def __getattr__(name: str) -> Any:

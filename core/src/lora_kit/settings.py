@@ -236,6 +236,27 @@ class NoiseSettings(Settings):
     )
 
 
+class PreferenceSettings(Settings):
+    """The preference loss, and the two adapters."""
+
+    beta: float = Field(default=0.1, gt=0, description="How strongly the policy is held to the reference.")
+    draws: int = Field(default=2, ge=1, description="Diffusion: noise draws for each answer's likelihood bound.")
+    length_normalize: bool = Field(default=False, description="Divide each log-likelihood by its answer's length.")
+    sft_weight: float = Field(default=0.0, ge=0, description="Weight of the chosen answer's loss per token, added.")
+    reference: Location | None = Field(default=None, description="Reference adapter. Default: the policy as it starts.")
+    policy_name: str = Field(default="policy", description="Name of the trained adapter on the live model.")
+    reference_name: str = Field(default="reference", description="Name of the frozen adapter on the live model.")
+
+
+class SelfPlaySettings(Settings):
+    """The rounds of self-play, and how the reference answers."""
+
+    rounds: int = Field(default=2, ge=1, description="Rounds. --steps and --epochs count within each.")
+    temperature: float = Field(default=1.0, ge=0, description="Of the reference's answers.")
+    max_new_tokens: int | None = Field(default=None, ge=1, description="Longest answer. Default: from the record.")
+    generation_batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
+
+
 class TrainSettings(Settings):
     """The optimiser, the schedule and the run's folder."""
 

@@ -104,6 +104,11 @@ class Adapters:
         for parameter in self.parameters(name).values():
             parameter.requires_grad_(trainable)
 
+    def is_fresh(self, name: str) -> bool:
+        """Whether every update is still zero."""
+        layout, tensors = self.layouts[name], self.tensors(name)
+        return not any(all(tensors[key].any() for key in layout.keys_of(m, self.sites)[:2]) for m in layout.modules)
+
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The live values, by key. A shared parameter is under each of its keys."""
         layout = self.layouts[name]

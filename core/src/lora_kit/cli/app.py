@@ -18,6 +18,8 @@ from lora_kit.registry import registry
 _COMMANDS = (
     Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),
     Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data."),
+    Command("dpo", "lora_kit.cli.training:dpo", "Train an adapter to prefer chosen answers to rejected ones."),
+    Command("spin", "lora_kit.cli.training:spin", "Improve an adapter by self-play on instruction data."),
     Command("preview", "lora_kit.cli.training:preview", "Show examples as the model will see them."),
     Command("generate", "lora_kit.cli.running:generate", "Answer one prompt, or each prompt in a file."),
     Command("eval", "lora_kit.cli.running:evaluate", "Report the loss (for diffusion, its bound) and exact match."),

@@ -11,7 +11,16 @@ import lora_kit
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
 from lora_kit.cli.printing import print_run
 from lora_kit.progress import log
-from lora_kit.settings import DataSettings, ModelSettings, NoiseSettings, Plan, TrainSettings, split_options
+from lora_kit.settings import (
+    DataSettings,
+    ModelSettings,
+    NoiseSettings,
+    Plan,
+    PreferenceSettings,
+    SelfPlaySettings,
+    TrainSettings,
+    split_options,
+)
 
 _PREVIEWED = 3
 
@@ -21,6 +30,20 @@ def train(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:
     print_run(lora_kit.train(model, data, output, eval_data=eval_data, **options))
+
+
+@command(ModelSettings, Plan, DataSettings, PreferenceSettings, TrainSettings)
+def dpo(
+    model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
+) -> None:
+    print_run(lora_kit.dpo(model, data, output, eval_data=eval_data, **options))
+
+
+@command(ModelSettings, DataSettings, PreferenceSettings, SelfPlaySettings, TrainSettings)
+def spin(
+    model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
+) -> None:
+    print_run(lora_kit.spin(model, data, output, eval_data=eval_data, **options))
 
 
 @command(ModelSettings, DataSettings)

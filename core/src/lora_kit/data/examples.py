@@ -60,6 +60,13 @@ class Encoder:
             raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
         return [self._finish(example, conversation.where) for example in examples]
 
+    def last_answer(self, conversation: Conversation) -> Example:
+        """One example, in which only the last assistant turn is supervised."""
+        if not (turns := list(self.chat.turns(conversation))):
+            raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
+        prompt, answer = map(self.chat.vocabulary.encode, turns[-1])
+        return self._finish(EMPTY.extended(prompt, False).extended(answer, True), conversation.where)
+
     def _text(self, text: str, where: str) -> Example:
         if self.pattern == "encoder-decoder":
             raise RowError(f"{where}: an encoder-decoder needs a prompt and an answer, not plain text. Split the row.")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 Data = str | os.PathLike[str] | Sequence[Any]
@@ -13,3 +14,8 @@ def as_sources(data: Data | None) -> list[str]:
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
     return [os.fspath(source) for source in data] if data and isinstance(data[0], str | os.PathLike) else []
+
+
+def absolute(source: str) -> str:
+    """A name that finds the same thing from any working folder."""
+    return str(Path(source).resolve()) if Path(source).exists() else source

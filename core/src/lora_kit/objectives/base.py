@@ -1,11 +1,13 @@
 """The contract between the training loop and an objective."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lora_kit.data.prepare import prepare_examples
@@ -42,6 +44,11 @@ class Step:
         """Random numbers for one example, that depend only on the seed and the example's place in the run."""
         return np.random.default_rng([self.seed, 1, self.first_place + index])
 
+    def replayable(self) -> contextlib.AbstractContextManager[None]:
+        """A block after which PyTorch's random state is as before, so that the same passes get the same dropout."""
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        return torch.random.fork_rng(devices=[torch.accelerator.current_device_index()] if accelerator else [])
+
 
 class Objective(ABC):
     """Only `run` is required."""
@@ -67,6 +74,10 @@ class Objective(ABC):
 
     def prepare(self, model: Any) -> None:  # noqa: B027
         """Called once the model has the adapter that the run starts from, before any checkpoint is restored."""
+
+    def check(self, model: Any) -> dict[str, Any]:
+        """Called before the weights are loaded. Return fingerprints of other inputs that a resumed run must share."""
+        return {}
 
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
         """Decoding options that suit a model trained on these examples. Default: room for the longest answer."""

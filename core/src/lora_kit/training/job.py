@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lora_kit.data.sources import Data, as_sources
+from lora_kit.data.sources import Data, absolute, as_sources
 from lora_kit.data.store import ExampleStore
 from lora_kit.devices import dtype_name
 from lora_kit.errors import LoraKitError
@@ -110,6 +110,7 @@ class _Job:
         self.held_out = None if eval_data is None else self._read(eval_data)
         self.schedule = Schedule(self.settings, len(self.examples))
         self._add_adapter()
+        self.other_inputs = self.objective.check(self.model)
 
     def run(self, callbacks: Sequence[Callback]) -> TrainResult:
         workload = self._workload()
@@ -206,6 +207,7 @@ class _Job:
             },
             **model.record(None).usage,
             **self.objective.options(),
+            **self.other_inputs,
             "end_tail": self.data_settings.end_tail,
             "objective": type(self.objective).__name__,
             "backbone": model.backbone.name,
@@ -225,7 +227,7 @@ class _Job:
         model, stored = self.model, self.blueprint.adapter if self.blueprint else None
         config = {
             "model": model.source.name,
-            **{name: [_absolute(source) for source in sources] for name, sources in self.sources.items() if sources},
+            **{name: [absolute(source) for source in sources] for name, sources in self.sources.items() if sources},
             "output": str(self.folder.path),
             **model.settings.plain(),
             **model.record(None).usage,
@@ -243,10 +245,6 @@ class _Job:
     def _recorded(self, config: Mapping[str, Any]) -> dict[str, Any]:
         kept = {name: value for name, value in config.items() if name not in ("model", "output")}
         return {"objective": type(self.objective).__name__, **kept, "torch": str(torch.__version__)}
-
-
-def _absolute(source: str) -> str:
-    return str(Path(source).resolve()) if Path(source).exists() else source
 
 
 def _fingerprint(examples: Sequence[Any]) -> str:

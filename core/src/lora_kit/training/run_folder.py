@@ -81,6 +81,7 @@ class RunFolder:
         hashed = {"model": "the base model", "adapter": "the starting adapter", "plan": "the adapter plan"}
         hashed |= {
             "config": "the base model's config",
+            "reference_adapter": "the reference adapter",
             "data": "the data (--data)",
             "eval_data": "the held-out data (--eval-data)",
         }

@@ -1,0 +1,219 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import lora_kit
+from lora_kit import LoraKitError
+from lora_kit.objectives import Step, likelihood_draw, token_losses
+from lora_kit.objectives.preference import Preference
+from lora_kit.settings import PreferenceSettings
+from support import (
+    FAMILIES,
+    REFERENCE,
+    base,
+    cli,
+    close,
+    example,
+    gradients,
+    load,
+    load_adapted,
+    logits,
+    randomize,
+    read_rows,
+    shared,
+    toy_data,
+    write_rows,
+)
+
+PAIRS = [(example(6, 5 + n, n), example(6, 9 - n, 10 + n)) for n in range(3)]
+WEIGHTS = "adapter_model.safetensors"
+
+
+@pytest.fixture
+def data(tmp_path):
+    rows = [{"prompt": f"say {n}", "chosen": f"yes {n}", "rejected": f"no, not {n}"} for n in range(8)]
+    return write_rows(tmp_path / "pairs.jsonl", rows)
+
+
+def run_step(model, budget=4096, **options):
+    step = Step(
+        examples=PAIRS,
+        training=True,
+        seed=0,
+        first_place=0,
+        backward=torch.Tensor.backward,
+        passes=lambda lengths: model.group(lengths, budget),
+    )
+    return float(Preference(PreferenceSettings(**options)).run(model, step)["loss"].total) / len(PAIRS)
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "llama", "roberta", "t5"])
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+def test_the_first_loss_is_ln_2_and_the_reference_never_moves(name, quantize, toys, data, tmp_path):
+    model = load(toys(name), quantize=quantize)
+    model.add_adapter()
+    start = {key: tensor.clone() for key, tensor in randomize(model).adapter_parameters().items()}
+    run = lora_kit.dpo(
+        model, data, tmp_path / "run", eval_data=data, steps=5, batch_size=4, lr=3e-3, checkpointing=True
+    )
+    assert run.metrics[0]["loss"] == pytest.approx(math.log(2), abs=1e-9)
+    last = run.metrics[-1]
+    assert last["eval_accuracy"] >= 0.75 and last["eval_margin"] == pytest.approx(
+        last["eval_chosen_reward"] - last["eval_rejected_reward"]
+    )
+    close(model.adapter_parameters("reference"), start, 0)
+    assert not any(p.requires_grad for p in model.adapter_parameters("reference").values())
+    close(logits(load(run.output, quantize=quantize)), logits(model), 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"beta": 0.5, "length_normalize": True, "sft_weight": 0.3}])
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_the_causal_loss_equals_a_plain_two_model_computation(options, budget, toys):
+    paired, policy, reference = (load(toys("llama")) for _ in range(3))
+    for model in (paired, policy, reference):
+        model.add_adapter(rank=2)
+        randomize(model)
+    lora_kit.make_pair(paired)
+    for model in (paired, policy):
+        randomize(model, seed=1)
+
+    def likelihood(model, one):
+        ids = torch.tensor(one.ids)[None]
+        return -model.module(ids, labels=ids.masked_fill(~torch.tensor(one.answer), -100)).loss * one.answer.sum()
+
+    wanted = 0
+    for pair in PAIRS:
+        ratios = [
+            (likelihood(policy, one) - likelihood(reference, one).detach()) / (one.answer.sum() if options else 1)
+            for one in pair
+        ]
+        supervised = -options.get("sft_weight", 0) * likelihood(policy, pair[0]) / pair[0].answer.sum()
+        wanted += (supervised - F.logsigmoid(options.get("beta", 0.1) * (ratios[0] - ratios[1]))) / len(PAIRS)
+    wanted.backward()
+    assert run_step(paired, budget, **options) == pytest.approx(wanted.item(), abs=1e-5)
+    close(gradients(paired), gradients(policy), 1e-5)
+
+
+def test_the_replay_has_the_same_dropout():
+    model, seen = load(), []
+    model.add_adapter(dropout=0.5)
+    lora_kit.make_pair(randomize(model))
+    model.module.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    with model.adapters.using("policy", dropout=True):
+        run_step(model)
+    reference, scored, replayed = seen
+    assert torch.equal(scored, replayed) and not torch.allclose(scored, reference)
+
+
+def test_more_draws_make_more_passes_and_no_larger_ones():
+    model, sizes = load_adapted("dream"), []
+    lora_kit.make_pair(model)
+    model.module.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    run_step(model, budget=40, draws=16)
+    assert max(sizes) <= 40 and sum(sizes) == 3 * 16 * sum(len(one) for pair in PAIRS for one in pair)
+
+
+@torch.no_grad()
+def test_shared_masks_lower_the_variance():
+    model = load_adapted("llada")
+    lora_kit.make_pair(model)
+    randomize(model)
+
+    def bounds(name, seed):
+        rng = np.random.default_rng(seed)
+        items = [likelihood_draw(model, PAIRS[0][1], rng) for _ in range(200)]
+        with model.using_adapter(name):
+            losses, weights = token_losses(model, items)
+        return torch.stack([part.sum() for part in (losses * weights).split([len(item.targets) for item in items])])
+
+    assert (bounds("policy", 0) - bounds("reference", 0)).var() < (
+        bounds("policy", 0) - bounds("reference", 1)
+    ).var() / 2
+
+
+def test_the_pair(caplog):
+    model = load_adapted("dream")
+    wanted = logits(model)
+    assert lora_kit.make_pair(model, policy_name="new", reference_name="old") == ("new", "old")
+    randomize(model)
+    with model.using_adapter("old"):
+        close(logits(model), wanted, 0)
+    assert "base model" not in caplog.text and list(model.adapters.layouts) == ["new", "old"]
+    fresh = load()
+    for options, message in [
+        ({"policy_name": "reference"}, "different names"),
+        ({"reference": REFERENCE / "llada/adapter"}, "does not fit"),
+    ]:
+        with pytest.raises(LoraKitError, match=message):
+            lora_kit.make_pair(fresh, **options)
+        assert not fresh.adapters.layouts
+    lora_kit.make_pair(fresh, REFERENCE / "dream/adapter", rank=2)
+    with fresh.using_adapter("reference"):
+        close(logits(fresh), wanted, 0)
+
+
+def test_dpo_resumes_against_the_first_reference(data, tmp_path):
+    options = {"adapter": REFERENCE / "dream/adapter", "steps": 4, "batch_size": 3, "lr": 1e-2}
+    lora_kit.dpo(base("dream"), data, tmp_path / "run", callbacks=[lambda _, line: line["step"] == 2], **options)
+    with pytest.raises(LoraKitError, match="--beta"):
+        lora_kit.dpo(base("dream"), data, tmp_path / "run", resume=True, beta=1, **options)
+    cli("dpo", "--config", tmp_path / "run/config.toml", "--resume")
+    lora_kit.dpo(base("dream"), data, tmp_path / "whole", **options)
+    assert (tmp_path / "run" / WEIGHTS).read_bytes() == (tmp_path / "whole" / WEIGHTS).read_bytes()
+
+
+def test_a_real_file_trains_as_it_is_against_the_base(tmp_path):
+    done = cli(
+        "dpo",
+        base("dream"),
+        "--data",
+        shared("data/dpo_en_demo.json"),
+        "--output",
+        tmp_path,
+        "--steps",
+        1,
+        "--batch-size",
+        1,
+    )
+    assert "the reference is the base model" in done.err and "0.6931" in done.out
+
+
+@pytest.mark.parametrize("name", ["llada2", "llama", "t5"])
+def test_self_play_resumes_within_and_between_rounds(name, toys, tmp_path):
+    model, data = load(toys(name)), toy_data(tmp_path / "d.jsonl", 6)
+    model.add_adapter(rank=2)
+    randomize(model).save_adapter(tmp_path / "start")
+    options = {"steps": 3, "batch_size": 2, "lr": 1e-2, "max_new_tokens": 6, "eval_data": data}
+    whole = lora_kit.spin(tmp_path / "start", data, tmp_path / "whole", rounds=3, **options)
+    assert [line["round"] for line in whole.metrics if line["loss"] == pytest.approx(math.log(2), abs=1e-9)] == [
+        1,
+        2,
+        3,
+    ]
+    assert [row["chosen"] for row in read_rows(whole.output / "round-2/generations.jsonl")][:2] == [
+        "it is 0",
+        "it is 1",
+    ]
+    arguments = tmp_path / "start", data, tmp_path / "run"
+    lora_kit.spin(*arguments, rounds=1, **options)
+    lora_kit.spin(*arguments, rounds=3, resume=True, callbacks=[lambda _, line: line["step"] == 2], **options)
+    with pytest.raises(LoraKitError, match="--temperature changed"):
+        lora_kit.spin(*arguments, rounds=3, resume=True, temperature=2, **options)
+    cli("spin", "--config", tmp_path / "run/config.toml", "--resume")
+    for file in (WEIGHTS, f"round-2/{WEIGHTS}", "round-3/generations.jsonl"):
+        assert (tmp_path / "run" / file).read_bytes() == (whole.output / file).read_bytes()
+
+
+def test_self_play_needs_an_adapter_and_answers_that_differ(tmp_path, monkeypatch, caplog):
+    data = toy_data(tmp_path / "d.jsonl", 3)
+    with pytest.raises(LoraKitError, match="starts from an adapter"):
+        lora_kit.spin(base("dream"), data, tmp_path / "run")
+    monkeypatch.setattr(
+        "lora_kit.training.self_play.answer", lambda _, questions, *__: ((q, q.reference) for q in questions)
+    )
+    with pytest.raises(LoraKitError, match="every answer is the same"):
+        lora_kit.spin(load_adapted("dream"), data, tmp_path / "run")
+    assert "Left out 3 of 3" in caplog.text

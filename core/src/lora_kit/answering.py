@@ -79,10 +79,22 @@ def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mappin
     if path is None:
         yield lambda _: None
         return
-    with staged_file(Path(path)) as staging, staging.open("w", encoding="utf-8") as file:
+    is_stream = Path(path).exists() and not Path(path).is_file()  # such as /dev/stdout
+    with (
+        contextlib.nullcontext(Path(path)) if is_stream else staged_file(Path(path)) as target,
+        target.open("w", encoding="utf-8") as file,
+    ):
         yield lambda line: file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
 
-def check_destination(path: str | None, sources: Sequence[str]) -> None:
-    if path and (Path(path).is_dir() or any(Path(path).resolve() == Path(source).resolve() for source in sources)):
-        raise LoraKitError(f"{path} is a folder, or the data itself. Name a new file to write.")
+def check_destination(name: str | None, sources: Sequence[str]) -> None:
+    """Of the files that exist, only earlier answers are replaced."""
+    if name is None:
+        return
+    path = Path(name)
+    taken = path.is_dir() or any(path.resolve() == Path(source).resolve() for source in sources)
+    if not taken and path.is_file() and path.stat().st_size and not path.is_relative_to("/dev"):
+        with path.open("rb") as file:
+            taken = b', "prediction": ' not in file.readline()
+    if taken:
+        raise LoraKitError(f"{name} exists, and is the data or something other than earlier answers. Name a new file.")

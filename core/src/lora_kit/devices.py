@@ -23,8 +23,8 @@ def choose_device(name: str | int) -> torch.device:
         device = torch.device(f"cuda:{name}" if str(name).isdigit() else str(name).lower())
     except RuntimeError:
         raise LoraKitError(f"'{name}' is not a device. Use auto, cpu, cuda, cuda:1 or mps.") from None
-    if device.type in ("cpu", "meta"):
-        return torch.device(device.type)
+    if device.type == "cpu":
+        return torch.device("cpu")
     count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     if index >= count:

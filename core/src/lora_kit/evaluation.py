@@ -53,7 +53,10 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
             correct = extract(prediction) == extract(question.reference or "")
             right += correct
             write(question.line(prediction) | {"correct": correct})
-    return {"examples": len(questions), "loss": metrics["loss"], "exact_match": right / len(questions)}
+    counts = {"examples": len(questions)} | (
+        {"scored_examples": len(examples)} if len(examples) != len(questions) else {}
+    )
+    return counts | {"loss": metrics["loss"], "exact_match": right / len(questions)}
 
 
 def extractor(pattern: str | None) -> Callable[[str], object]:

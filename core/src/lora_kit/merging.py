@@ -1,7 +1,6 @@
 """Writes a base with an adapter added into it, as a checkpoint of its own."""
 
 import dataclasses
-import math
 import os
 import shutil
 from dataclasses import dataclass
@@ -12,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lora_kit.adapters import saving
-from lora_kit.adapters.merging import Merger
+from lora_kit.adapters.merging import Merger, checked_cast
+from lora_kit.adapters.record import read_record
 from lora_kit.devices import dtype_name
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import staged_folder, write_json
@@ -73,16 +73,19 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         _check_same_maths(skeleton, merged.skeleton())
         _write_weights(staging, skeleton, merger, names, dtype)
         logit_drift = float((_probe(blueprint) - _probe(merged)).abs().max()) if settings.verify else None
-    rounding, update = (sum(drift[part] for drift in merger.drifts.values()) for part in (0, 1))
-    return MergeResult(folder, merger.unties, math.sqrt(rounding / update) if update else 0.0, logit_drift)
+    return MergeResult(folder, merger.unties, merger.report_drift(), logit_drift)
 
 
 def _check_destination(folder: Path, inputs: list[Path], overwrite: bool) -> None:
     if any(path.resolve().is_relative_to(folder) for path in inputs):
         raise LoraKitError(f"{folder} holds the model or the adapter being merged. Choose another --output.")
-    if folder.is_file() or (any(folder.glob("*")) and not (overwrite and (folder / CONFIG).exists())):
+    if not folder.is_file() and not any(folder.glob("*")):
+        return
+    record = read_record(folder) if folder.is_dir() else None
+    if not (overwrite and record and not record.adapter and all(path.is_file() for path in folder.iterdir())):
         raise LoraKitError(
-            f"{folder} is not empty. Choose another --output; --overwrite replaces a model that is there."
+            f"{folder} is not empty. Choose another --output. --overwrite replaces only a merged model, with no folder "
+            "inside it."
         )
 
 
@@ -151,7 +154,7 @@ def _write_weights(
             base, parameter = model.source.read(origin[name]), parameter_of.get(name)
             if parameter in merger.changed:
                 return merger.merged(parameter, base, dtype or base.dtype)
-            return base.to(dtype) if dtype and parameter else base
+            return checked_cast(name, base, dtype) if dtype and parameter else base
 
         write_checkpoint(folder, shards, tensor)
 

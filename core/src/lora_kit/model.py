@@ -33,10 +33,11 @@ Prompt = str | Sequence[Mapping[str, Any]]
 
 @dataclass
 class Notes:
-    """What is known of an adapter besides its weights. It goes into its record."""
+    """What is known of an adapter besides its weights."""
 
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
+    run: tuple[Path, str | None] | None = None  # where this process trained it, and the hash of what that started from
 
 
 class Model(Network):
@@ -84,15 +85,20 @@ class Model(Network):
         if path.is_file() or (others := {file.name for file in path.glob("*")} - set(saving.FILES)):
             held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
             raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
+        self.check_saveable(name)
+        layout, tensors = saving.export(self.adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
+        record = self.record(name).model_copy(update={"base": self.identity(), "adapter": layout})
+        with staged_folder(path) as staging:
+            saving.write_adapter(staging, self.adapters, record, tensors)
+
+    def check_saveable(self, name: str | None = None) -> None:
+        """Raise now for what would stop `save_adapter` whatever the adapter's values."""
         if self._merged:
             raise LoraKitError(
                 "This base exists only in memory, since an adapter was merged into it, so nothing could load an "
                 "adapter for it. Write it with `lora-kit merge`, and train on that."
             )
-        layout, tensors = saving.export(self.adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
-        record = self.record(name).model_copy(update={"base": self.identity(), "adapter": layout})
-        with staged_folder(path) as staging:
-            saving.write_adapter(staging, self.adapters, record, tensors)
+        saving.check_nothing_is_left_out(self.adapters, self.adapters.named(name))
 
     def set_adapter(self, name: str | None) -> None:
         """Make an adapter active, or with None none. What is frozen stays frozen."""
@@ -123,9 +129,8 @@ class Model(Network):
             raise LoraKitError(
                 f"Merging would change the base under {name_some(others)}. Remove the other adapters first."
             )
-        self.notes[None] = Notes(self.record(name).decoding)
-        self._merged = True
         merge_in_place(self.adapters, name)
+        self.notes[None], self._merged = Notes(self.record(name).decoding), True
         del self.notes[name]
 
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[str]:
@@ -162,7 +167,7 @@ class Model(Network):
         blocks = self.backbone.pattern == "block-causal"
         usage = {
             "mask_token": self.mask_token,
-            "template": self.settings.template,
+            "template": self.chat.template,
             **({"block_size": self.block_size, "full_attention": self.pattern == "full"} if blocks else {}),
         }
         decoding = self.notes[None].decoding | self.notes[name].decoding

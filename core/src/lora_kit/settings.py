@@ -83,6 +83,8 @@ class Settings(pydantic.BaseModel):
             super().__init__(**values)
         except pydantic.ValidationError as error:
             raise LoraKitError("\n".join(self._explain(problem) for problem in error.errors())) from None
+        except TypeError as error:  # from a nested selection whose keys are not names
+            raise LoraKitError(f"An option is malformed ({error}). Write each as a name and a value.") from None
 
     @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
@@ -181,7 +183,7 @@ class Selection(Settings):
     stack: Literal["encoder", "decoder"] | None = Field(default=None, description="One half of an encoder-decoder.")
     rank: int = Field(default=16, ge=0, description="LoRA rank. 0 leaves the selection dense.")
     alpha: float | None = Field(
-        default=None, gt=0, description="The update is scaled by alpha / rank. Default: twice the rank."
+        default=None, gt=0, le=1e9, description="The update is scaled by alpha / rank. Default: twice the rank."
     )
     dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout on the adapter's input.")
     adapter_dtype: Dtype = Field(default="float32", description="Precision of the adapter's weights while training.")

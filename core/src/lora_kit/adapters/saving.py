@@ -22,7 +22,6 @@ FILES = (CONFIG, RECORD, WEIGHTS)
 def export(adapters: Adapters, name: str, dtype: str | None) -> tuple[Layout, dict[str, Tensor]]:
     """The layout as it is now, with any sharing done by hand, and a copy of each tensor on the CPU."""
     layout, live = adapters.layouts[name], adapters.tensors(name)
-    _check_nothing_is_left_out(adapters, name)
     keys: dict[int, list[str]] = {}
     for key, tensor in live.items():
         keys.setdefault(id(tensor), []).append(key)
@@ -45,14 +44,14 @@ def export(adapters: Adapters, name: str, dtype: str | None) -> tuple[Layout, di
     return layout, tensors
 
 
-def _check_nothing_is_left_out(adapters: Adapters, name: str) -> None:
+def check_nothing_is_left_out(adapters: Adapters, name: str) -> None:
     owned = {other: {id(p) for p in adapters.parameters(other).values()} for other in adapters.layouts}
     if joined := [other for other in owned if other != name and owned[other] & owned[name]]:
         raise LoraKitError(f"The adapters '{name}' and '{joined[0]}' share a parameter. Give each its own copy.")
     everyones = set().union(*owned.values())
     if strays := [key for key, p in adapters.module.named_parameters() if p.requires_grad and id(p) not in everyones]:
         raise LoraKitError(
-            f"The adapter was not saved: {name_some(strays, 3)} is trainable but no part of it, and would be lost. "
+            f"The adapter cannot be saved: {name_some(strays, 3)} is trainable but no part of it, and would be lost. "
             "Freeze it, or add the adapter with its module in modules_to_save."
         )
 

@@ -71,6 +71,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except LoraKitError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
+    except OSError as error:
+        print(f"Error: {error}. Check that path, its permissions and the free space.", file=sys.stderr)
+        sys.exit(1)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(
             sign in str(error) for sign in ("out of memory", "allocate memory")

@@ -10,8 +10,6 @@ from lora_kit.cli.printing import print_facts, print_json, print_table, ranges
 from lora_kit.progress import log, size_text
 from lora_kit.settings import MergeSettings, ModelSettings
 
-_NOTABLE_DRIFT = 0.1
-
 
 @command(ModelSettings, MergeSettings)
 def merge(
@@ -22,8 +20,6 @@ def merge(
     print(f"Drift on a probe input: rounding is {result.drift:.3%} of the adapter's effect.")
     if result.logit_drift is not None:
         print(f"Largest change in a logit: {result.logit_drift:.3g}")
-    if result.drift > _NOTABLE_DRIFT:
-        log.warning("Rounding took a notable part of the adapter's effect. Merge with --dtype fp32 to keep it all.")
 
 
 @command(ModelSettings)

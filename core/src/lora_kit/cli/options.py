@@ -79,8 +79,13 @@ def _option(name: str, field: FieldInfo) -> Any:
     text = " ".join(filter(None, [field.description, metavar and f"One of: {metavar.replace('|', ', ')}."]))
     text += f" Default: {default}." if default not in (None, "") and default is not False else ""
     spelt = flag(field.alias or name)
-    option = typer.Option(spelt, help=text, show_default=False)
-    return Annotated[(kind if kind in (bool, int, float) else str) | None, option]
+    if kind is bool and not name.startswith("no_"):
+        spelt += f"/--no-{spelt[2:]}"  # to overrule a config file
+    option = typer.Option(
+        spelt, help=text, show_default=False, metavar="LIST" if typing.get_origin(kind) is tuple else None
+    )
+    taken = kind if kind in (bool, int, float) else list[str] if typing.get_origin(kind) is tuple else str
+    return Annotated[taken | None, option]
 
 
 def _own_value(name: str, value: Any, kind: Any) -> Any:

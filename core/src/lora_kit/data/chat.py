@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 Messages = Sequence[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
+_TODAY = datetime.datetime(2025, 1, 1)
 _QUESTION = {"role": "user", "content": "PROBE-QUESTION"}
 _ANSWER = {"role": "assistant", "content": "PROBE-ANSWER"}
 
@@ -83,8 +86,9 @@ class ChatFormat:
         if self.template != "auto":
             return self._render_plainly(messages, ready)
         try:
+            template = _with_fixed_date(self.tokenizer.get_chat_template(tools=tools))
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, add_generation_prompt=ready, tokenize=False
+                messages, tools=tools, chat_template=template, add_generation_prompt=ready, tokenize=False
             )
         except Exception as error:  # templates are programs, and raise what they like
             raise RowError(
@@ -151,6 +155,12 @@ class ChatFormat:
         except RowError:
             return False
         return all(f"PROBE-{part}" in text for part in ("CALL", "RESULT", "TOOL"))
+
+
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    """Examples must not change overnight."""
+    return re.sub(r"strftime_now\(\s*(['\"])(.*?)\1\s*\)", lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def message_text(message: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
 """Tokenised examples on disk, read one at a time so that memory does not grow with the data."""
 
 import struct
+import weakref
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -29,11 +30,14 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> None:
 
 class ExampleStore(Sequence[Example]):
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self.summary: dict[str, Any] = read_json(folder / SUMMARY)
         self.fingerprint: str = self.summary["fingerprint"]
         if self.summary["sizes"] != file_sizes(folder):
             raise LoraKitError(f"The cached examples in {folder} are damaged. Delete that folder.")
+        # Held open, so that a run outlives the clearing of the cache.
+        self._files = {name: (folder / name).open("rb") for name in (_TOKENS, _INDEX)}
+        for file in self._files.values():
+            weakref.finalize(self, file.close)
 
     def __len__(self) -> int:
         return self.summary["sizes"][_INDEX] // _ENTRY.size
@@ -52,7 +56,7 @@ class ExampleStore(Sequence[Example]):
 
     def lengths(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Every example's length, and its answer's."""
-        entries = np.fromfile(self._folder / _INDEX, dtype=_ENTRIES)
+        entries = np.frombuffer(self._read(_INDEX, 0, -1), dtype=_ENTRIES)
         return entries["length"], entries["answer"]
 
     def describe(self) -> str:
@@ -66,9 +70,8 @@ class ExampleStore(Sequence[Example]):
         return "\n".join(lines)
 
     def _read(self, name: str, start: int, size: int) -> bytes:
-        with (self._folder / name).open("rb", buffering=0) as file:
-            file.seek(start)
-            return file.read(size)
+        self._files[name].seek(start)
+        return self._files[name].read(size)
 
 
 def file_sizes(folder: Path) -> dict[str, int]:

@@ -47,7 +47,7 @@ class Chooser:
     def _sample(self, logits: Tensor, owners: Sequence[int]) -> Tensor:
         settings = self._settings
         ranked, tokens = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]))  # [rows, k], best first
-        probabilities = ((ranked - ranked[:, :1]) / settings.temperature).softmax(-1)
+        probabilities = ((ranked - ranked[:, :1]) / max(settings.temperature, 1e-30)).softmax(-1)
         if settings.top_p:
             probabilities *= probabilities.cumsum(-1) - probabilities < settings.top_p
         cumulative = probabilities.cumsum(-1)

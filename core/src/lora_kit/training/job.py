@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lora_kit.adapters.layout import Layout
+from lora_kit.adapters.plan import resolve_plan
 from lora_kit.data.sources import Data, absolute, as_sources
 from lora_kit.data.store import ExampleStore
 from lora_kit.devices import dtype_name
@@ -29,12 +31,11 @@ from lora_kit.settings import (
 from lora_kit.training import reports
 from lora_kit.training.loop import Callback, Loop
 from lora_kit.training.memory import Workload, check_fit
-from lora_kit.training.run_folder import RunFolder
+from lora_kit.training.run_folder import CARD, PLAN_FIELDS, RunFolder
 from lora_kit.training.schedule import Schedule
 
 # The training options that change the weights. The run's length is checked apart, since it may grow.
 _FIXED = ("batch_size", "lr", "warmup", "schedule", "weight_decay", "clip", "seed")
-_ONE_OFF = ("resume", "overwrite", "dry_run")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -98,9 +99,7 @@ class _Job:
                 )
         if objective or not self.model.backbone.is_diffusion:
             groups[3].refuse("this run does not use the masked-diffusion loss. Leave it out")
-        if self.model.active_adapter:
-            groups[1].refuse("the run continues from an adapter, which keeps its own plan. Leave it out")
-        self.plan: Plan | None = None if self.model.active_adapter else groups[1]
+        self.plan, self.layout = self._settle_plan(groups[1], groups[-1].resume)
         self.data_settings, noise, self.settings = (
             group.with_defaults(self.model.backbone.defaults) for group in groups[2:]
         )
@@ -109,7 +108,6 @@ class _Job:
         self.examples = self._read(data)
         self.held_out = None if eval_data is None else self._read(eval_data)
         self.schedule = Schedule(self.settings, len(self.examples))
-        self._add_adapter()
         self.other_inputs = self.objective.check(self.model)
 
     def run(self, callbacks: Sequence[Callback]) -> TrainResult:
@@ -118,7 +116,7 @@ class _Job:
             "output": self.folder.path,
             "examples": len(self.examples),
             "steps": self.schedule.steps,
-            "trainable_parameters": self.model.adapters.layouts[self._adapter].parameter_count(self.model.sites),
+            "trainable_parameters": self.layout.parameter_count(self.model.sites),
             "estimated_memory": workload.parts(),
         }
         if self.blueprint and not self.settings.skip_memory_check:
@@ -128,16 +126,25 @@ class _Job:
                 if not self.settings.dry_run:
                     raise
                 log.warning(str(error))
+        stored, is_local = self.blueprint and self.blueprint.adapter, self.model.source.is_downloaded
+        if stored and stored.record and is_local and not self.model.settings.allow_different_base:
+            self.model.verify_base(stored, allow_different_base=False)
         if self.settings.dry_run:
+            if self.settings.resume and is_local:
+                self.folder.starting_state(self.schedule, self._fixed())
             return TrainResult(**summary)
         with self.folder.locked():
             state = self.folder.starting_state(self.schedule, self._fixed())
             if self.blueprint:
                 self.model = self.blueprint.load(self.objective.adapter_name)
-                self._add_adapter()
+            if self.plan and not self.model.active_adapter:
+                self.model.add_adapter(self.objective.adapter_name, seed=self.settings.seed, **self.plan.given())
             self.objective.prepare(self.model)
+            self.model.check_saveable()
+            first_step = state.step
             config = self._config()
-            notes = self.model.notes[self._adapter]
+            notes = self.model.notes[self.model.active_adapter]
+            notes.run = self.folder.path, state.fixed["adapter"]
             notes.decoding, notes.training = (
                 notes.decoding | self.objective.decoding(self.examples),
                 self._recorded(config),
@@ -152,12 +159,21 @@ class _Job:
                 Loop(
                     self.model, self.objective, self.examples, self.held_out, self.schedule, self.folder, state, every
                 ).run()
-            reports.write_reports(self.folder, self.model)
+            if state.step > first_step or not (self.folder.path / CARD).exists():
+                reports.write_reports(self.folder, self.model)
         return TrainResult(**summary, model=self.model, metrics=list(self.folder.metrics()))
 
-    @property
-    def _adapter(self) -> str:
-        return self.model.adapters.named(None)
+    def _settle_plan(self, plan: Plan, resume: bool) -> tuple[Plan | None, Layout]:
+        """The plan, unless the run starts from a given adapter, and what will be trained. Changes no model."""
+        model, name = self.model, self.model.active_adapter
+        run = model.notes[name].run
+        self._own_run = run if run and resume and run[0] == self.folder.path else None  # a live model, stopped earlier
+        if name is None or (self._own_run and self._own_run[1] is None):
+            return plan, resolve_plan(plan, model.sites)
+        layout = model.adapters.layouts[name]
+        if plan.given() and resolve_plan(plan, model.sites).modules != layout.modules:
+            plan.refuse("the run continues from an adapter, which keeps its own plan. Leave it out")
+        return None, layout
 
     def _read(self, data: Data) -> Sequence[Any]:
         sources = as_sources(data)
@@ -165,10 +181,6 @@ class _Job:
         if not isinstance(examples, Sequence) or not len(examples):
             raise LoraKitError("There are no examples. Give data files, or a list of the objective's examples.")
         return examples
-
-    def _add_adapter(self) -> None:
-        if self.plan is not None:
-            self.model.add_adapter(self.objective.adapter_name, seed=self.settings.seed, **self.plan.given())
 
     def _workload(self) -> Workload:
         count = len(self.examples)
@@ -182,6 +194,7 @@ class _Job:
         source = self.blueprint or self.model
         return Workload(
             self.model,
+            self.layout,
             self.blueprint.devices[0] if self.blueprint else self.model.device,
             source.dtype,
             bool(source.settings.quantize),
@@ -194,17 +207,15 @@ class _Job:
     def _fixed(self) -> dict[str, Any]:
         """What a resumed run must have the same."""
         model, identity = self.model, self.model.identity()
-        start = None
-        if self.plan is None:
+        start = self._own_run[1] if self._own_run else None
+        if self.plan is None and not self._own_run:
             stored = self.blueprint.adapter if self.blueprint else None
-            start = content_digest(dict(stored.tensors) if stored else model.adapters.tensors(self._adapter))
+            start = content_digest(
+                dict(stored.tensors) if stored else model.adapters.tensors(model.adapters.named(None))
+            )
         fixed = {
             **{name: getattr(self.settings, name) for name in _FIXED},
-            **{
-                name: getattr(self.plan, name)
-                for name in ("rank", "alpha", "dropout", "targets", "layers")
-                if self.plan
-            },
+            **{name: getattr(self.plan, name) for name in PLAN_FIELDS if self.plan},
             **model.record(None).usage,
             **self.objective.options(),
             **self.other_inputs,
@@ -216,7 +227,7 @@ class _Job:
             "model": identity.weights,
             "config": identity.config,
             "adapter": start,
-            "plan": digest(model.adapters.layouts[self._adapter].model_dump(exclude_defaults=True)),
+            "plan": digest(self.layout.model_dump(exclude_defaults=True)),
             "data": _fingerprint(self.examples),
             "eval_data": None if self.held_out is None else _fingerprint(self.held_out),
         }
@@ -238,13 +249,23 @@ class _Job:
             **self.data_settings.plain(),
             **self.objective.options(),
             **self.settings.plain(),
-            **(self.plan.with_defaults({"rank": model.sites.config.r}).plain() if self.plan else {}),
+            **(_plan_config(self.plan, model) if self.plan else {}),
         }
-        return {name: value for name, value in config.items() if value is not None and name not in _ONE_OFF}
+        return {name: value for name, value in config.items() if value is not None}
 
     def _recorded(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in config.items() if name not in ("model", "output")}
+        kept = {
+            name: value
+            for name, value in config.items()
+            if name not in ("model", "output", "resume", "overwrite", "dry_run")
+        }
         return {"objective": type(self.objective).__name__, **kept, "torch": str(torch.__version__)}
+
+
+def _plan_config(plan: Plan, model: Model) -> dict[str, Any]:
+    values = plan.with_defaults({"rank": model.sites.config.r, "dropout": model.sites.config.lora_dropout}).plain()
+    overruled = set.intersection(*(set(selection.given()) for selection in plan.select)) if plan.select else set()
+    return {name: value for name, value in values.items() if name not in overruled}
 
 
 def _fingerprint(examples: Sequence[Any]) -> str:

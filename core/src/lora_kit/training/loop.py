@@ -22,7 +22,7 @@ from lora_kit.progress import log, progress
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.interrupts import InterruptedRunError, deferred_signals
 from lora_kit.training.optimizer import Optimizer
-from lora_kit.training.run_folder import BEST, RunFolder
+from lora_kit.training.run_folder import RunFolder
 from lora_kit.training.schedule import Schedule
 
 Callback = Callable[[Model, dict[str, Any]], bool | None]
@@ -156,7 +156,7 @@ class Loop:
         save = functools.partial(self.model.save_adapter, name=self.adapter, dtype=self.settings.save_dtype)
         self.folder.publish(save)
         if self.state.best_step == self.state.step:
-            save(self.folder.path / BEST)
+            self.folder.publish(save, best=True)
 
     def _diverged(self) -> LoraKitError:
         return LoraKitError(

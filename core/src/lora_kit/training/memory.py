@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
+from lora_kit.adapters.layout import Layout
 from lora_kit.devices import free_memory
 from lora_kit.errors import LoraKitError
 from lora_kit.layers.experts import Experts
@@ -24,6 +25,7 @@ class Workload:
     """What decides a run's memory."""
 
     skeleton: Model
+    layout: Layout
     device: torch.device
     dtype: torch.dtype
     quantized: bool
@@ -38,7 +40,7 @@ class Workload:
 
     def parts(self) -> dict[str, float]:
         """Bytes, by what they hold."""
-        adapter = sum(p.numel() for p in self.skeleton.adapter_parameters().values())
+        adapter = self.layout.parameter_count(self.skeleton.sites)
         return {
             "program": psutil.Process().memory_info().rss if self.device.type == "cpu" else _CUDA_CONTEXT,
             "weights": self._weights(),
@@ -81,10 +83,7 @@ class Workload:
         for site in sites:
             outputs, inputs = site.shape
             if site.kind == "expert":
-                kept += per_token * (
-                    min(site.shape) * 2 / 3
-                    + inputs * (site.name in model.adapters.layouts[model.adapters.named(None)].modules)
-                )
+                kept += per_token * (min(site.shape) * 2 / 3 + inputs * (site.name in self.layout.modules))
             elif "down" not in site.roles:
                 kept += inputs if "output" in site.roles else outputs
         return kept

@@ -12,6 +12,7 @@ import tomli_w
 from filelock import FileLock, Timeout
 
 from lora_kit.adapters import saving
+from lora_kit.adapters.record import RECORD
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import remove, remove_partial_writes, write_text
 from lora_kit.progress import log
@@ -21,7 +22,10 @@ from lora_kit.training.checkpoints import Checkpoints, RunState
 from lora_kit.training.schedule import Schedule
 
 METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", "config.toml", "README.md", "loss.png", "best"
-_LOCK, _NEXT = ".lock", ".next-adapter"
+PLAN_FIELDS = ("rank", "alpha", "dropout", "targets", "layers")  # kept to say how a plan has changed
+SELF_PLAY = "self-play.json"
+_LOCK, _MARK, _NEXT = ".lock", ".lora-kit-run", ".next-adapter"
+_ONE_OFF = ("resume", "overwrite", "dry_run")
 _RUN_FILES = (*saving.FILES, METRICS, CONFIG, CARD, CURVE, BEST, "checkpoints", "tensorboard", "wandb")
 
 
@@ -47,15 +51,36 @@ class RunFolder:
             lock.release()
 
     def check_vacancy(self, settings: TrainSettings) -> None:
+        """Only a run of ours is ever resumed or replaced: other tools use the same file names."""
         found = [name for name in _RUN_FILES if (self.path / name).exists()]
         if (self.path / "config.json").exists():
             raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
-        if found and not settings.overwrite and not (settings.resume and METRICS in found):
-            resume = "--resume to continue it, " if METRICS in found else ""
+        is_run = (self.path / _MARK).exists() or {RECORD, METRICS} <= set(found)
+        if found and not is_run and not (settings.overwrite and set(found) <= set(saving.FILES)):
             raise LoraKitError(
-                f"{self.path} already holds {'a run' if resume else name_some(found)}. "
-                f"Use {resume}--overwrite to replace it, or another --output."
+                f"{self.path} holds {name_some(found)}, which a run would replace. Choose another --output."
             )
+        if found and not settings.overwrite and not settings.resume:
+            raise LoraKitError(
+                f"{self.path} already holds a run. Use --resume to continue it, --overwrite to replace it, or another "
+                "--output."
+            )
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        """The first thing that a run writes. It marks the folder as a run's."""
+        write_text(self.path / _MARK, "")
+        kept = {name: value for name, value in config.items() if value is not None and name not in _ONE_OFF}
+        write_text(self.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **kept}))
+
+    def clear(self) -> None:
+        """Delete what an earlier run wrote, and nothing else. A kill here leaves a run that starts afresh."""
+        adapters = [folder / name for folder in (self.path, self.path / BEST) for name in saving.FILES]
+        rounds = [*self.path.glob("round-[0-9]*")] if (self.path / SELF_PLAY).exists() else []
+        others = [self.path / name for name in (SELF_PLAY, CARD, CURVE, "tensorboard")]
+        for path in (*adapters, *sorted(self.checkpoints.folder.glob("step-*")), *rounds, *others):
+            remove(path)
+        with contextlib.suppress(OSError):  # absent, or holding the user's own files
+            (self.path / BEST).rmdir()
 
     def starting_state(self, schedule: Schedule, fixed: dict[str, Any]) -> RunState:
         """Where this run begins. Changes nothing on disk."""
@@ -86,10 +111,13 @@ class RunFolder:
             "eval_data": "the held-out data (--eval-data)",
         }
         # An option that the checkpoint does not know was added by a later version.
+        spelling = PLAN_FIELDS if fixed["plan"] == state.fixed["plan"] else ()  # of one and the same plan
         changed = [
             f"{hashed[name]} is different" if name in hashed else f"{flag(name)} was {before}, now {fixed.get(name)}"
             for name, before in state.fixed.items()
-            if fixed.get(name) != before and (name != "config" or config_changes(before, fixed[name]))
+            if name not in spelling
+            and fixed.get(name) != before
+            and (name != "config" or config_changes(before, fixed[name]))
         ]
         extends = state.place == state.total_examples < schedule.total_examples
         if schedule.total_examples != state.total_examples and not extends:
@@ -107,12 +135,11 @@ class RunFolder:
         """Drop whatever is not part of the run so far, and write its config."""
         for folder in (self.path, self.checkpoints.folder):
             remove_partial_writes(folder)
-        # The checkpoints go first and the metrics stay, so that a kill here leaves a run that starts afresh.
-        for name in () if state.step else (*saving.FILES, "checkpoints", BEST, CARD, CURVE, "tensorboard"):
-            remove(self.path / name)
+        self.write_config(config)
+        if not state.step:
+            self.clear()
         kept = [line for line in self.metrics() if line["step"] <= state.step]
         write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
-        write_text(self.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **config}))
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:
@@ -121,19 +148,25 @@ class RunFolder:
                     yield json.loads(line)
 
     def log(self, line: Mapping[str, Any]) -> None:
-        valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in line.items()}
+        plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in line.items()}
+        valid = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in plain.items()}
         try:
             with (self.path / METRICS).open("a") as file:
-                file.write(json.dumps(valid) + "\n")
+                file.write(json.dumps(valid, default=str) + "\n")
         except OSError as error:
             raise LoraKitError(
                 f"Cannot write {self.path / METRICS}: {error}. Free some space, then --resume."
             ) from error
 
-    def publish(self, save_adapter: Callable[[Path], None]) -> None:
-        """Put an adapter at the top. Its record goes before its weights, so a kill between them fails the checksum."""
+    def publish(self, save_adapter: Callable[[Path], None], best: bool = False) -> None:
+        """Put an adapter at the top, or in best/, among any other files there.
+
+        Its record goes before its weights, so a kill between the two fails the checksum until the run resumes.
+        """
+        target = self.path / BEST if best else self.path
         remove(self.path / _NEXT)
         save_adapter(self.path / _NEXT)
+        target.mkdir(exist_ok=True)
         for name in saving.FILES:
-            (self.path / _NEXT / name).replace(self.path / name)
+            (self.path / _NEXT / name).replace(target / name)
         remove(self.path / _NEXT)

@@ -7,19 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
-from lora_kit.adapters.saving import FILES
 from lora_kit.answering import Questions, answer, json_lines
 from lora_kit.data.reading import Reader
 from lora_kit.data.sources import Data, absolute, as_sources
 from lora_kit.errors import LoraKitError
-from lora_kit.files import read_json, remove, write_json, write_text
+from lora_kit.files import read_json, write_json, write_text
 from lora_kit.loading import inspect_then_load
 from lora_kit.model import Model
 from lora_kit.progress import log
 from lora_kit.settings import (
-    CONFIG_VERSION,
     DataSettings,
     ModelSettings,
     PreferenceSettings,
@@ -33,9 +29,8 @@ from lora_kit.training import reports
 from lora_kit.training.job import TrainResult, train
 from lora_kit.training.loop import Callback
 from lora_kit.training.preferences import dpo
-from lora_kit.training.run_folder import BEST, CONFIG, METRICS, RunFolder
+from lora_kit.training.run_folder import CONFIG, METRICS, SELF_PLAY, RunFolder
 
-_STATE = "self-play.json"
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
 
 
@@ -74,7 +69,7 @@ def spin(
     shared |= preference.given() | settings.given() | {"resume": True, "overwrite": False}
     fixed = {name: Reader(names, data_settings).fingerprint() for name, names in sources.items()}
     fixed |= {name: value for name, value in play.plain().items() if name not in ("rounds", "generation_batch_size")}
-    config = {"model": absolute(os.fspath(model))} if not isinstance(model, Model) else {}
+    config: dict[str, Any] = {"model": absolute(os.fspath(model))} if not isinstance(model, Model) else {}
     config |= {"output": str(folder.path), **{name: list(map(absolute, names)) for name, names in sources.items()}}
     config |= {
         name: value
@@ -84,7 +79,8 @@ def spin(
     }
     with folder.locked():
         _begin(folder, settings, fixed, config, play.rounds)
-        player, metrics = load(), []
+        player = load()
+        metrics: list[dict[str, Any]] = []
         for number in range(1, play.rounds + 1):
             place = folder.path / f"round-{number}"
             log.info(f"Round {number} of {play.rounds}.")
@@ -108,8 +104,7 @@ def spin(
 def _begin(
     folder: RunFolder, settings: TrainSettings, fixed: dict[str, Any], config: Mapping[str, Any], rounds: int
 ) -> None:
-    state = folder.path / _STATE
-    kept = {name: value for name, value in config.items() if name not in ("resume", "overwrite", "dry_run")}
+    state = folder.path / SELF_PLAY
     if settings.resume and state.exists():
         before = read_json(state)
         if before.get("version") != 1:
@@ -123,15 +118,11 @@ def _begin(
             )
     elif settings.resume and any(folder.metrics()):
         raise LoraKitError(f"{folder.path} holds a run that is not self-play. Choose another --output.")
-    else:
-        for path in (
-            *folder.path.glob("round-[0-9]*"),
-            *(folder.path / name for name in (*FILES, "checkpoints", BEST)),
-        ):
-            remove(path)
+    folder.write_config(config)
+    if not (settings.resume and state.exists()):
+        folder.clear()
         write_text(folder.path / METRICS, "")
         write_json(state, {"version": 1, "fixed": fixed})
-    write_text(folder.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **kept}))
 
 
 def _play(model: Model, questions: Questions, play: SelfPlaySettings, seed: int, path: Path) -> None:

@@ -53,11 +53,18 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
         module=module,
         tokenizer=tokenizer,
         attention=next((ours for ours, theirs in _IMPLEMENTATIONS.items() if theirs == implementation), implementation),
-        config_values=module.config.to_dict(),
+        config_values=module.config.to_dict() | _position_offset(module),
         # RoBERTa's table of positions has two rows that no token can use; its tokenizer knows.
         max_length=limits[1] if limits[0] and 0 < limits[0] - limits[1] <= 2 else limits[0],
         adjust_logits=adjust,
     )
+
+
+def _position_offset(module: nn.Module) -> dict[str, int]:
+    """RoBERTa and its kin count positions from the pad token's id, which elsewhere does not change the maths."""
+    tables = (child for name, child in module.named_modules() if name.endswith("position_embeddings"))
+    offset = getattr(next(tables, None), "padding_idx", None)
+    return {} if offset is None else {"position_offset": offset}
 
 
 def _build(auto: Any, request: LoadRequest) -> Any:

@@ -12,7 +12,7 @@ from lora_kit.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding")
-SLOW = ("growth", "estimate", "preparation", "full-size")
+SLOW = ("growth", "estimate", "preparation", "dpo", "full-size")
 
 
 def main() -> None:
@@ -38,6 +38,7 @@ def main() -> None:
             "growth": lambda: [training.growth(quarter(family), device) for family in ("dream", "llada2")],
             "estimate": lambda: [whole_runs.train(scratch, f"{family}-quarter", 4) for family in ("dream", "llada2")],
             "preparation": lambda: whole_runs.preparation(scratch),
+            "dpo": lambda: whole_runs.preference_memory(scratch),
             "full-size": lambda: whole_runs.full_size(scratch),
         }
         if unknown := set(options.parts) - parts.keys():

@@ -56,6 +56,18 @@ def train(scratch: Path, name: str, examples: int, *options: str) -> None:
     )
 
 
+def preference_memory(scratch: Path) -> None:
+    """`train` and `dpo` at one token budget, which both fill."""
+    rows = _write_rows(scratch / "rows.jsonl", 2, 230)
+    first, second = (json.loads(line) for line in rows.read_text().splitlines())
+    pair = {"prompt": first["prompt"], "chosen": first["completion"], "rejected": second["completion"]}
+    (scratch / "pairs.jsonl").write_text(json.dumps(pair) + "\n")
+    shared = write_random("dream-quarter", scratch), "--output", scratch / "run", "--overwrite", "--token-budget", 512
+    trained = run(scratch, "train", *shared, "--data", rows, "--batch-size", 2, "--steps", 2)[0]
+    preferred = run(scratch, "dpo", *shared, "--data", scratch / "pairs.jsonl", "--batch-size", 1, "--steps", 2)[0]
+    print(f"dream-quarter at a budget of 512 tokens: train peaks at {trained:.2f} GiB, dpo at {preferred:.2f}")
+
+
 def full_size(scratch: Path) -> None:
     for name in ("dream-7b", "llada-8b", "llada2-mini"):
         if name == "dream-7b":

@@ -102,7 +102,7 @@ def test_repeated_flags_add_up_and_switches_overrule_a_config(data, tmp_path):
     )
     assert "3,584" in cli(*command, "--targets", "query", "--targets", "value", "--rank", 8, "--no-dora").out
     (tmp_path / "c.toml").write_text("[[select]]\nrank = 4\n")
-    assert "--rank would have no effect" in cli(*command, "--rank", 8, succeeds=False).err
+    assert "--rank has no effect" in cli(*command, "--rank", 8).err
 
 
 def test_merging_in_memory_warns_of_drift_and_refuses_overflow(caplog):

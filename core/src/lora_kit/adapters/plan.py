@@ -8,6 +8,7 @@ from lora_kit.adapters.layout import AdaptedModule, Layout, scaling
 from lora_kit.adapters.sites import Site, SiteMap
 from lora_kit.backbone import ATTENTION_ROLES, ROLES
 from lora_kit.errors import LoraKitError, name_some, suggest
+from lora_kit.progress import log
 from lora_kit.settings import Plan, Selection, flag
 
 _PRESETS = ("all", "attention", "qv")
@@ -18,9 +19,7 @@ def resolve_plan(plan: Plan, sites: SiteMap) -> Layout:
     selections = [selection.with_defaults(inherited) for selection in plan.select or (Selection(),)]
     for name in sorted(plan.given()):
         if plan.select and all(name in selection.given() for selection in plan.select):
-            raise LoraKitError(
-                f"{flag(name)} would have no effect: every selection sets its own. Change those instead."
-            )
+            log.warning(f"{flag(name)} has no effect: every selection sets its own.")
     owners = _assign(selections, sites)
     whole: dict[str, Any] = dict.fromkeys(_whole_modules(plan, sites), plan.adapter_dtype)
     modules = {

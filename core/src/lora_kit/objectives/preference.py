@@ -5,6 +5,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -54,8 +55,9 @@ class Preference(Objective):
         pairs, draws = len(step.examples), self.settings.draws if model.backbone.is_diffusion else 1
         items: list[Scored] = []
         for index, pair in enumerate(step.examples):
-            rng = step.rng(index)
-            items += [likelihood_draw(model, side, rng) for side in pair for _ in range(draws)]
+            # Both answers get the same random numbers, so that much of the noise cancels in their margin.
+            seeds = step.rng(index).integers(2**63, size=draws)
+            items += [likelihood_draw(model, side, np.random.default_rng(seed)) for side in pair for seed in seeds]
         passes = step.passes([len(item) for item in items])
 
         def score() -> Tensor:

@@ -84,7 +84,8 @@ def likelihood_draw(model: Network, example: Example, rng: np.random.Generator) 
     if not model.backbone.is_diffusion:
         return next_tokens(model, example)
     answer = np.flatnonzero(example.answer)
-    count = int(rng.integers(1, len(answer) + 1))
+    count = 1 + int(rng.random() * len(answer))
     mask = np.zeros(len(example), dtype=np.bool_)
-    mask[rng.choice(answer, count, replace=False)] = True
+    # Drawn so that equal generators mask two answers alike, even if their lengths differ.
+    mask[answer[np.argsort(rng.random(len(answer)))[:count]]] = True
     return masked(model, example, mask, len(answer) / count)

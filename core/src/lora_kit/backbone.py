@@ -100,5 +100,5 @@ class Command(NamedTuple):
 
     name: str
     target: str
-    """`module:name` of a function that Typer can run."""
+    """`module:name` of a function that Typer can run, or of a `typer.Typer` for a group of commands."""
     summary: str

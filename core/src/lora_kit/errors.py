@@ -25,11 +25,11 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{near[0]}'?" if near else ""
 
 
-def import_extra(module: str, purpose: str) -> ModuleType:
+def import_extra(module: str, purpose: str, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise LoraKitError(
-            f"{purpose} needs the {module} package, which could not be imported ({error}). Run: pip install {module}"
+            f"{purpose} needs {module}, which could not be imported ({error}). Run: pip install {package or module}"
         ) from error

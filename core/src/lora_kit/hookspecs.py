@@ -14,7 +14,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from lora_kit.backbone import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat
+    from lora_kit.backbone import Backbone, Command, Loaded, LoadRequest, LoraTargets, MaskFormat
 
 hookspec = pluggy.HookspecMarker("lora_kit")
 hookimpl = pluggy.HookimplMarker("lora_kit")
@@ -70,3 +70,8 @@ def checkpointing(backbone: Backbone, module: nn.Module, options: Mapping[str, A
     Pass `options` to `torch.utils.checkpoint.checkpoint`. They make it non-reentrant, and make a recomputation use the
     adapter that its forward pass used. Default: transformers' switch; failing that, each block is wrapped.
     """
+
+
+@hookspec
+def commands() -> Sequence[Command] | None:
+    """Add commands to `lora-kit`. Called by every command, so import nothing heavy. See `lora_kit.commands`."""

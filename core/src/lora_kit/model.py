@@ -37,6 +37,7 @@ class Notes:
 
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None  # that it was loaded from
     run: tuple[Path, str | None] | None = None  # where this process trained it, and the hash of what that started from
 
 
@@ -77,6 +78,7 @@ class Model(Network):
             self.verify_base(stored, allow_different_base)
         self.adapters.attach(name, layout, tensors, trainable)
         self.notes[name] = Notes(stored.record.decoding, stored.record.training) if stored.record else Notes()
+        self.notes[name].folder = stored.folder
         self.adapters.select(name)
 
     def save_adapter(self, folder: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None) -> None:

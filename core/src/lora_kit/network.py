@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
@@ -18,7 +19,9 @@ from lora_kit.data.examples import Encoder
 from lora_kit.errors import LoraKitError
 from lora_kit.formats import padded_inputs, pattern_spans
 from lora_kit.layers.batch import KeyValueCache, Segment, pack
+from lora_kit.layers.linear import frozen_projection
 from lora_kit.layers.loss import chunk_rows, chunked_cross_entropy
+from lora_kit.layers.projection import is_observed
 from lora_kit.registry import Installed
 from lora_kit.settings import DataSettings, ModelSettings
 from lora_kit.sources import Source
@@ -104,6 +107,20 @@ class Network:
         """[rows, width] -> logits [rows, vocabulary]"""
         logits = self.module.get_submodule(self.sites.head)(states.to(self._head_device))
         return self._loaded.adjust_logits(logits) if self._loaded.adjust_logits else logits
+
+    def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
+        """[rows, width] -> the logits of some tokens, [rows, tokens]. A plain head computes no others."""
+        wanted = torch.as_tensor(tokens, dtype=torch.int64).to(self._head_device)
+        head: Any = self.module.get_submodule(self.sites.head)
+        whole = head.projection() if hasattr(head, "projection") else frozen_projection(head)
+        if whole is None or not isinstance(whole.weight, Tensor) or is_observed(head) or self._loaded.adjust_logits:
+            return torch.cat([self.head(chunk)[:, wanted] for chunk in states.split(self.head_rows)])
+        states = states.to(self._head_device)
+        logits = F.linear(states, whole.weight[wanted], None if whole.bias is None else whole.bias[wanted])
+        if whole.factors:
+            a, b = whole.factors
+            logits = logits + (whole.scale * (states.to(a.dtype) @ a.T) @ b[wanted].T).to(logits.dtype)
+        return logits
 
     @property
     def head_rows(self) -> int:

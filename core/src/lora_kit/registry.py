@@ -10,7 +10,7 @@ import pluggy
 from packaging.requirements import Requirement
 
 from lora_kit import hookspecs
-from lora_kit.backbone import Backbone
+from lora_kit.backbone import Backbone, Command
 from lora_kit.errors import LoraKitError, suggest
 
 
@@ -32,7 +32,7 @@ class Registry:
 
     def __init__(self) -> None:
         self.problems: list[str] = []
-        self.plugins: list[tuple[str, pluggy.HookRelay]] = []
+        self.commands: list[tuple[str, Command]] = []  # with their packages
         self._claims: dict[str, list[Installed]] = {}
 
     def add(self, plugin: object, package: str, version: str) -> None:
@@ -46,7 +46,7 @@ class Registry:
             raise TypeError("its `backbones` hook must return a list of lora_kit.plugin.Backbone")
         if declared and not manager.hook.load.get_hookimpls():
             raise TypeError("it declares backbones but has no `load` hook")
-        self.plugins.append((package, manager.hook))
+        self.commands += [(package, Command(*each)) for answer in manager.hook.commands() for each in answer]
         for backbone in declared:
             claims = self._claims.setdefault(backbone.name, [])
             claims.append(Installed(backbone, package, version, manager.hook))

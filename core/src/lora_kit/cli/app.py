@@ -50,10 +50,24 @@ def build_app(only: Container[str] | None = None) -> typer.Typer:
     # Plain help: Rich's takes longer to import than all the rest.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
-    for command in _COMMANDS:
-        wanted = only is None or command.name in only
-        function = pkgutil.resolve_name(command.target) if wanted else lambda: None
-        app.command(command.name, help=command.summary, short_help=command.summary)(function)
+    owners: dict[str, str] = {}
+    for package, command in [*(("lora-kit", command) for command in _COMMANDS), *registry().commands]:
+        if command.name in owners:
+            log.warning(
+                f"{package} adds the command '{command.name}', which {owners[command.name]} has. Uninstall one."
+            )
+            continue
+        owners[command.name] = package
+        try:
+            target = pkgutil.resolve_name(command.target) if only is None or command.name in only else lambda: None
+        except ImportError as error:
+            raise LoraKitError(
+                f"The command '{command.name}' cannot be loaded ({error}). Reinstall {package}."
+            ) from error
+        if isinstance(target, typer.Typer):
+            app.add_typer(target, name=command.name, help=command.summary)
+        else:
+            app.command(command.name, help=command.summary, short_help=command.summary)(target)
     return app
 
 

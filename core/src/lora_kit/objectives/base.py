@@ -13,7 +13,7 @@ from torch import Tensor
 from lora_kit.data.prepare import prepare_examples
 from lora_kit.data.store import ExampleStore
 from lora_kit.network import Network
-from lora_kit.settings import DataSettings
+from lora_kit.settings import DataSettings, ReadSettings
 
 
 class Mean(NamedTuple):
@@ -56,16 +56,19 @@ class Objective(ABC):
     adapter_name = "default"
     """What `train` calls an adapter that it adds or loads."""
 
+    data_options: type[ReadSettings] = DataSettings
+    """The group of options that `read` takes."""
+
     @abstractmethod
     def run(self, model: Network, step: Step) -> Mapping[str, Mean]:
         """Compute the step's loss, calling `step.backward` on its parts. Return metrics, among them `loss`."""
 
-    def read(self, model: Network, sources: Sequence[str], settings: DataSettings) -> Sequence[Any]:
+    def read(self, model: Network, sources: Sequence[str], settings: Any) -> Sequence[Any]:
         """The examples in data files. Called before the model's weights are loaded. Default: instruction data."""
         return prepare_examples(sources, model.encoder(settings), settings)
 
     def lengths(self, example: Any) -> Sequence[int]:
-        """The token count of each sequence in an example."""
+        """The token count of each sequence in an example. If they vary by step, `run` returns a metric `tokens`."""
         return [len(example)]
 
     def options(self) -> dict[str, Any]:

@@ -21,7 +21,6 @@ from lora_kit.model import Model
 from lora_kit.objectives import Objective, Supervised
 from lora_kit.progress import log
 from lora_kit.settings import (
-    DataSettings,
     ModelSettings,
     NoiseSettings,
     Plan,
@@ -82,7 +81,9 @@ class _Job:
         objective: Objective | None,
         options: Mapping[str, Any],
     ) -> None:
-        groups = split_options(options, ModelSettings, Plan, DataSettings, NoiseSettings, TrainSettings)
+        groups = split_options(
+            options, ModelSettings, Plan, (objective or Supervised).data_options, NoiseSettings, TrainSettings
+        )
         self.folder, self.model_name = folder, model
         folder.check_vacancy(groups[-1])
         reports.check_trackers(groups[-1].report_to)
@@ -219,7 +220,7 @@ class _Job:
             **model.record(None).usage,
             **self.objective.options(),
             **self.other_inputs,
-            "end_tail": self.data_settings.end_tail,
+            "end_tail": getattr(self.data_settings, "end_tail", None),
             "objective": type(self.objective).__name__,
             "backbone": model.backbone.name,
             "dtype": dtype_name(model.dtype),

@@ -116,7 +116,7 @@ class Loop:
             )
         if self.settings.profile:
             line |= {f"{phase}_seconds": seconds for phase, seconds in self._seconds.items()}
-        tokens = sum(sum(self.objective.lengths(example)) for example in examples)
+        tokens = int(metrics.get("tokens") or sum(sum(self.objective.lengths(example)) for example in examples))
         return line | {"tokens": tokens, "seconds": time.perf_counter() - started}
 
     def _backward(self, loss: Tensor) -> None:
@@ -136,7 +136,7 @@ class Loop:
 
     def _evaluate(self, prefix: str) -> dict[str, float]:
         metrics = held_out_metrics(self.model, self.objective, self.held_out or (), self.settings.token_budget)
-        return {prefix + name: value for name, value in metrics.items()}
+        return {prefix + name: value for name, value in metrics.items() if name != "tokens"}
 
     def _is_best(self, line: dict[str, Any]) -> bool:
         best = math.inf if self.state.best_loss is None else self.state.best_loss

@@ -93,7 +93,7 @@ class RunFolder:
                     f"Continue from it in another folder, with --adapter {self.path}."
                 )
             if schedule.settings.resume:
-                log.warning(f"{self.path} has no checkpoint yet. Starting afresh.")
+                log.info(f"{self.path} has no checkpoint yet. Starting afresh.")
             return RunState(total_examples=schedule.total_examples, fixed=fixed)
         self._check_unchanged(state, schedule, fixed)
         if schedule.total_examples > state.total_examples:

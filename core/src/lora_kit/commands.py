@@ -1,0 +1,40 @@
+"""What a plugin that adds commands needs: options, data files, output. Importing this loads no torch."""
+
+from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
+from lora_kit.cli.printing import print_facts, print_json, print_run
+from lora_kit.data.reading import Reader, Row, RowError
+from lora_kit.data.sources import as_sources
+from lora_kit.errors import import_extra
+from lora_kit.files import content_digest, read_json, staged_file, write_json
+from lora_kit.progress import log, progress
+from lora_kit.settings import Location, ModelSettings, Plan, ReadSettings, Settings, TrainSettings, split_options
+
+__all__ = [
+    "DataOption",
+    "HeldOutOption",
+    "Json",
+    "Location",
+    "ModelArgument",
+    "ModelSettings",
+    "Plan",
+    "ReadSettings",
+    "Reader",
+    "Row",
+    "RowError",
+    "RunOption",
+    "Settings",
+    "TrainSettings",
+    "as_sources",
+    "command",
+    "content_digest",
+    "import_extra",
+    "log",
+    "print_facts",
+    "print_json",
+    "print_run",
+    "progress",
+    "read_json",
+    "split_options",
+    "staged_file",
+    "write_json",
+]

@@ -1,0 +1,138 @@
+"""The dense and sparse contrastive losses, with cached gradients (arXiv 2101.06983)."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import lora_kit
+from lora_kit.commands import ReadSettings, split_options
+from lora_kit.objectives import Mean, Objective, Step
+from lora_kit_retrieval.encoder import Encoder, maxsim, with_named_backbone
+from lora_kit_retrieval.settings import ContrastiveSettings, EncoderSettings
+from lora_kit_retrieval.training_data import Queries, Query
+
+Representation = tuple[Tensor, Tensor]  # dense [texts, K, width] and sparse [texts, tokens]
+
+
+def contrastive_losses(
+    queries: Representation,
+    passages: Representation,
+    positives: Tensor,
+    excluded: Tensor,
+    settings: ContrastiveSettings,
+) -> dict[str, Tensor]:
+    """Each query's positive [queries], and what is no negative for it [queries, passages] -> losses [queries]."""
+    dense = (maxsim(queries[0], passages[0]) / queries[0].shape[1] / settings.temperature).masked_fill(
+        excluded, -torch.inf
+    )
+    sparse = (queries[1] @ passages[1].T).masked_fill(excluded, -torch.inf)
+    dense_loss, sparse_loss = (F.cross_entropy(scores, positives, reduction="none") for scores in (dense, sparse))
+    return {
+        "loss": dense_loss + settings.sparse_weight * sparse_loss,
+        "dense_loss": dense_loss,
+        "sparse_loss": sparse_loss,
+        "accuracy": (dense.argmax(1) == positives).float(),
+    }
+
+
+class Contrastive(Objective):
+    """Encodes every text without gradients, differentiates the loss by those vectors, then replays each pass."""
+
+    data_options = ReadSettings
+
+    def __init__(self, encoding: EncoderSettings, settings: ContrastiveSettings) -> None:
+        self._encoding, self._settings = encoding, settings
+
+    def check(self, model: Any) -> dict[str, Any]:
+        self.prepare(model)
+        return {}
+
+    def prepare(self, model: Any) -> None:
+        self._encoder = Encoder(model, **self._encoding.given())
+        self._encoding = EncoderSettings(**self._encoder.settings.plain())
+
+    def read(self, model: Any, sources: Sequence[str], settings: ReadSettings) -> Sequence[Query]:
+        return Queries(sources, settings)
+
+    def options(self) -> dict[str, Any]:
+        return self._encoding.plain() | self._settings.plain()
+
+    def lengths(self, example: Query) -> Sequence[int]:
+        (query,), (passage,) = (
+            self._encoder.inputs([example.text], True),
+            self._encoder.inputs(example.positives[:1], False),
+        )
+        return [
+            len(query.segment),
+            *[len(passage.segment)] * (1 + min(self._settings.negatives, len(example.negatives))),
+        ]
+
+    def run(self, model: Any, step: Step) -> Mapping[str, Mean]:
+        passages, positives, excluded = self._choose_passages(step)
+        sides = (
+            self._encoder.inputs([query.text for query in step.examples], True),
+            self._encoder.inputs(passages, False),
+        )
+        tokens = np.unique(np.concatenate([query.content for query in sides[0]]))  # no other token adds to a score
+        passes = [
+            (side, group) for side in (0, 1) for group in step.passes([len(each.segment) for each in sides[side]])
+        ]
+        shapes = [((len(side[0].segment.rows), model.width), (len(tokens),)) for side in sides]
+        cached = [
+            [torch.zeros(len(side), *shape, device=model.device) for shape in own]
+            for side, own in zip(sides, shapes, strict=True)
+        ]
+
+        def represent(side: int, group: list[int]) -> list[Tensor]:
+            return [part.to(model.device) for part in self._encoder.represent([sides[side][i] for i in group], tokens)]
+
+        with torch.no_grad(), step.replayable():
+            for side, group in passes:
+                cached[side][0][group], cached[side][1][group] = represent(side, group)
+        queries, texts = (
+            (dense.requires_grad_(step.training), sparse.requires_grad_(step.training)) for dense, sparse in cached
+        )
+        metrics = contrastive_losses(
+            queries, texts, positives.to(model.device), excluded.to(model.device), self._settings
+        )
+        if step.training:
+            slopes = torch.autograd.grad(metrics["loss"].mean(), [*queries, *texts])
+            for side, group in passes:
+                dense, sparse = represent(side, group)
+                step.backward((dense * slopes[2 * side][group]).sum() + (sparse * slopes[2 * side + 1][group]).sum())
+        count = Mean(sum(len(each.segment) for side in sides for each in side), 1)
+        return {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()} | {"tokens": count}
+
+    def _choose_passages(self, step: Step) -> tuple[list[str], Tensor, Tensor]:
+        """The step's passages, each once; each query's positive among them; and its other known positives."""
+        places: dict[str, int] = {}
+        positives = []
+        for index, query in enumerate(step.examples):
+            rng = step.rng(index)
+            positives.append(places.setdefault(query.positives[rng.integers(len(query.positives))], len(places)))
+            for negative in rng.permutation(len(query.negatives))[: self._settings.negatives]:
+                places.setdefault(query.negatives[negative], len(places))
+        excluded = torch.zeros(len(positives), len(places), dtype=torch.bool)
+        for index, query in enumerate(step.examples):
+            excluded[index, [places[text] for text in {*query.positives, *query.known_positives} if text in places]] = (
+                True
+            )
+            excluded[index, positives[index]] = False
+        return list(places), torch.tensor(positives), excluded
+
+
+def train(
+    model: lora_kit.Model | str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Any
+) -> Any:
+    """As `lora_kit.train`, with the options of `lora-kit retrieval train`."""
+    names = [*EncoderSettings.model_fields, *ContrastiveSettings.model_fields]
+    own = split_options(
+        {name: options.pop(name) for name in names if name in options}, EncoderSettings, ContrastiveSettings
+    )
+    options = options if isinstance(model, lora_kit.Model) else with_named_backbone(model, options)
+    return lora_kit.train(model, data, output, objective=Contrastive(*own), **options)

@@ -1,0 +1,111 @@
+"""Turns texts into K unit vectors and sparse token weights, in one pass."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import lora_kit
+from lora_kit import LoraKitError, Model
+from lora_kit.commands import read_json
+from lora_kit.layers import Segment
+from lora_kit_retrieval.prompts import RETRIEVER_CONFIG, complete
+from lora_kit_retrieval.settings import EncoderSettings
+from lora_kit_retrieval.words import content_words
+
+
+class Encoded(NamedTuple):
+    dense: Tensor  # [texts, K, width], of unit length
+    sparse: Tensor  # [texts, vocabulary], in the sparse COO layout
+
+
+class Input(NamedTuple):
+    segment: Segment
+    content: np.ndarray  # the tokens that may have a sparse weight
+
+
+def with_named_backbone(source: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
+    """The model options, with the backbone that a DiffRetriever checkpoint names."""
+    config = Path(options.get("adapter") or source) / RETRIEVER_CONFIG
+    return {"backbone": read_json(config).get("model_type"), **options} if config.exists() else options
+
+
+class Encoder:
+    """`options` are those of `EncoderSettings`, such as `query_masks` and `content_filter`."""
+
+    def __init__(self, model: Model, **options: Any) -> None:
+        if model.mask_id is None:
+            raise LoraKitError(
+                f"Retrieval fills masks, and {model.backbone.name} has none. Use a diffusion --backbone."
+            )
+        self.model, self.settings = model, complete(model, EncoderSettings(**options))
+        closing = [*model.chat.vocabulary.encode_text('"')[-1:], model.chat.turn_end_id, model.chat.end_id]
+        self._frames: dict[bool, tuple[list[int], list[int], int, int]] = {}
+        for is_query, side in ((True, "query"), (False, "passage")):
+            prompt, masks = getattr(self.settings, f"{side}_prompt"), getattr(self.settings, f"{side}_masks")
+            before, after = list(prompt["prefix_ids"]), list(prompt["suffix_ids"])
+            limit = min(self.settings.max_length, (model.max_length or 1 << 62) - masks - len(closing))
+            if (room := limit - len(before) - len(after)) < 1:
+                raise LoraKitError(f"The {side} prompt leaves no room for text in {limit} tokens. Raise --max-length.")
+            self._frames[is_query] = before, [*after, *[model.mask_id] * masks, *closing], masks, room
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], **options: Any) -> "Encoder":
+        """From anything that `lora_kit.load` takes, with its options and this class's."""
+        own = {name: options.pop(name) for name in EncoderSettings.model_fields if name in options}
+        return cls(lora_kit.load(source, **with_named_backbone(source, options)), **own)
+
+    def encode_queries(self, texts: Sequence[str], token_budget: int = 4096) -> Encoded:
+        return self._encode(self.inputs(texts, is_query=True), token_budget)
+
+    def encode_passages(self, texts: Sequence[str], token_budget: int = 4096) -> Encoded:
+        return self._encode(self.inputs(texts, is_query=False), token_budget)
+
+    def inputs(self, texts: Sequence[str], is_query: bool) -> list[Input]:
+        if isinstance(texts, str) or not texts:
+            raise LoraKitError("Give a list of one or more texts.")
+        before, after, masks, room = self._frames[is_query]
+        encode, everything = self.model.chat.vocabulary.encode_text, np.arange(self.model.vocabulary_size)
+        found = []
+        for text in texts:
+            ids = [*before, *encode(text)[:room], *after]
+            content = everything
+            if self.settings.content_filter:
+                content = np.unique(
+                    np.array([token for word in content_words(text) for token in encode(word)], np.int64)
+                )
+            rows = np.arange(len(ids) - 3 - masks, len(ids) - 3)  # the masks themselves, with no shift
+            found.append(Input(self.model.segment(ids, rows, pattern="full"), content))
+        return found
+
+    def represent(self, inputs: Sequence[Input], tokens: np.ndarray) -> tuple[Tensor, Tensor]:
+        """One differentiable pass over texts of one side: dense [texts, K, width], sparse [texts, tokens]."""
+        states = self.model.states([each.segment for each in inputs])  # [texts * K, width]
+        logits = self.model.token_logits(states, tokens).unflatten(0, (len(inputs), -1))  # [texts, K, tokens]
+        allowed = torch.from_numpy(np.stack([np.isin(tokens, each.content) for each in inputs])).to(logits.device)
+        dense = F.normalize(states.float(), dim=-1).unflatten(0, (len(inputs), -1))
+        return dense, logits.max(1).values.float().relu().log1p() * allowed
+
+    @torch.no_grad()
+    def _encode(self, inputs: list[Input], token_budget: int) -> Encoded:
+        dense = torch.empty(len(inputs), len(inputs[0].segment.rows), self.model.width)
+        places, weights = [], []
+        for group in self.model.group([len(each.segment) for each in inputs], token_budget):
+            tokens = np.unique(np.concatenate([inputs[index].content for index in group]))
+            dense[group], sparse = (part.cpu() for part in self.represent([inputs[index] for index in group], tokens))
+            rows, columns = sparse.nonzero().T
+            places.append(torch.stack([torch.tensor(group)[rows], torch.from_numpy(tokens)[columns]]))
+            weights.append(sparse[rows, columns])
+        size = len(inputs), self.model.vocabulary_size
+        sparse = torch.sparse_coo_tensor(torch.cat(places, 1), torch.cat(weights), size, check_invariants=False)
+        return Encoded(dense, sparse.coalesce())
+
+
+def maxsim(queries: Tensor, passages: Tensor) -> Tensor:
+    """[queries, K, width], [passages, L, width] -> [queries, passages]: each query vector's best match, summed."""
+    return torch.einsum("qkw,plw->qkpl", queries, passages).amax(-1).sum(1)

@@ -1,0 +1,162 @@
+"""An encoded corpus on disk: `index.json`, and shards that each appear whole or not at all."""
+
+import hashlib
+import itertools
+import json
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from lora_kit import LoraKitError
+from lora_kit.commands import (
+    ModelSettings,
+    ReadSettings,
+    as_sources,
+    content_digest,
+    progress,
+    read_json,
+    split_options,
+    staged_file,
+    write_json,
+)
+from lora_kit_retrieval.encoder import Encoded, Encoder
+from lora_kit_retrieval.settings import EncoderSettings, IndexSettings
+from lora_kit_retrieval.texts import read_texts
+
+MANIFEST = "index.json"
+_VERSION = 1
+_SNIPPET = 200  # characters of each document, for readable hits
+
+
+def describe(encoder: Encoder) -> dict[str, Any]:
+    """How to load this encoder again, and fingerprints that tell whether it is still the same."""
+    model, adapter = encoder.model, encoder.model.active_adapter
+    base, folder = model.identity(), model.notes[adapter].folder
+    given = {name: getattr(model.settings, name) for name in ("quantize", "trust_remote_code", "allow_different_base")}
+    options = {"backbone": model.backbone.name, "revision": base.revision, "dtype": str(model.dtype), **given}
+    options |= {"adapter": folder and str(folder), "no_adapter": adapter is None, **model.record(adapter).usage}
+    return {
+        "model": base.source,
+        "options": options | encoder.settings.plain(),
+        "base": {"weights": base.weights, "config": base.config},
+        "adapter": content_digest([model.adapters.tensors(adapter), model.adapters.layouts[adapter].model_dump()])
+        if adapter
+        else None,
+    }
+
+
+class Index:
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder)
+        if not (self.folder / MANIFEST).exists():
+            raise LoraKitError(f"{folder} is not an index. Make one with `lora-kit retrieval encode`.")
+        self.manifest = read_json(self.folder / MANIFEST)
+        if self.manifest.get("version") != _VERSION:
+            raise LoraKitError(f"{folder} has format version {self.manifest.get('version')}. Upgrade plugin-retrieval.")
+        self.documents, self.shard_size = self.manifest["documents"], self.manifest["shard_size"]
+        self.shards = range(math.ceil(self.documents / self.shard_size))
+
+    def path(self, shard: int) -> Path:
+        return self.folder / f"shard-{shard:06d}.safetensors"
+
+    def missing(self) -> list[int]:
+        return [shard for shard in self.shards if not self.path(shard).exists()]
+
+    def write(self, shard: int, documents: Sequence[tuple[str, str]], encoded: Encoded) -> None:
+        labels = json.dumps([(key, text[:_SNIPPET]) for key, text in documents]).encode()
+        tensors = {
+            "dense": encoded.dense,
+            "sparse_places": encoded.sparse.indices().int().contiguous(),
+            "sparse_weights": encoded.sparse.values(),
+            "labels": torch.frombuffer(bytearray(labels), dtype=torch.uint8),
+        }
+        with staged_file(self.path(shard)) as staging:
+            save_file(tensors, staging)
+
+    def read(self, shard: int, name: str, rows: torch.Tensor | None = None) -> torch.Tensor:
+        try:
+            # Mapped when only some rows are wanted, so that the others are never read.
+            with safe_open(self.path(shard), framework="pt", backend="pread" if rows is None else "mmap") as file:
+                return file.get_tensor(name) if rows is None else file.get_tensor(name)[rows]
+        except (OSError, SafetensorError) as error:
+            raise LoraKitError(
+                f"Cannot read {self.path(shard)}: {error}. Delete it, and encode with --resume."
+            ) from error
+
+    def labels(self, documents: set[int]) -> dict[int, tuple[str, str]]:
+        """The id and the opening of each of these documents, by its number."""
+        found: dict[int, tuple[str, str]] = {}
+        for shard, members in itertools.groupby(sorted(documents), lambda number: number // self.shard_size):
+            labels = json.loads(self.read(shard, "labels").numpy().tobytes())
+            found |= {number: tuple(labels[number % self.shard_size]) for number in members}
+        return found
+
+    def encoder(self, device: str = "auto") -> Encoder:
+        """The encoder that made this index, or an error."""
+        made_by = self.manifest["encoder"]
+        encoder = Encoder.load(made_by["model"], device=device, **made_by["options"])
+        now = describe(encoder)
+        config = {key: now["base"]["config"].get(key, value) for key, value in made_by["base"]["config"].items()}
+        if now["adapter"] != made_by["adapter"] or now["base"] | {"config": config} != made_by["base"]:
+            raise LoraKitError(
+                f"The model or adapter that made {self.folder} has changed. Restore it, or encode again."
+            )
+        return encoder
+
+
+def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Any) -> Index:
+    """Encode a corpus into the folder `output`. `options` are those of `lora-kit retrieval encode`."""
+    loading, encoding, reading, settings = split_options(
+        options, ModelSettings, EncoderSettings, ReadSettings, IndexSettings
+    )
+    folder, sources, (part, parts) = Path(output), as_sources(data), _share(settings.part)
+    if (folder / MANIFEST).exists() and not settings.resume and parts == 1:
+        raise LoraKitError(f"{folder} already holds an index. Use --resume to finish it, or another --output.")
+    if not (folder / MANIFEST).exists() and any(folder.glob("[!.]*")):
+        raise LoraKitError(f"{folder} is not empty. Choose another --output.")
+    hasher, count = hashlib.sha256(), 0
+    for document in read_texts(sources, reading):  # every row is checked before the model loads
+        hasher.update(json.dumps(document).encode())
+        count += 1
+    encoder = Encoder.load(model, **loading.given(), **encoding.given())
+    manifest = {
+        "version": _VERSION,
+        "corpus": hasher.hexdigest(),
+        "documents": count,
+        "shard_size": settings.shard_size,
+    }
+    manifest["encoder"] = describe(encoder)
+    if not (folder / MANIFEST).exists():
+        write_json(folder / MANIFEST, manifest)
+    index = Index(folder)
+    if changed := [key for key in manifest if manifest[key] != index.manifest[key]]:
+        raise LoraKitError(
+            f"{folder} was begun with another {changed[0].replace('_', ' ')}. Use the same, or another --output."
+        )
+    mine = {shard for shard in index.missing() if shard % parts == part}
+    documents = read_texts(sources, reading)
+    with progress("Encoding shard", len(mine)) as advance:
+        for shard in range(max(mine, default=-1) + 1):
+            members = list(itertools.islice(documents, index.shard_size))
+            if shard in mine:
+                index.write(
+                    shard, members, encoder.encode_passages([text for _, text in members], settings.token_budget)
+                )
+                advance()
+    return index
+
+
+def _share(part: str | None) -> tuple[int, int]:
+    """This process's number from 0, and how many there are: as given, or as a launcher set them."""
+    if part is None:
+        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    number, count = map(int, part.split("/"))
+    if not 1 <= number <= count:
+        raise LoraKitError(f"--part {part} is out of range. Count from 1/{count} to {count}/{count}.")
+    return number - 1, count

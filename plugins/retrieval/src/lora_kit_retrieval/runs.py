@@ -1,0 +1,73 @@
+"""TREC runs: writing one from an index, and measuring one."""
+
+import itertools
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from lora_kit import LoraKitError
+from lora_kit.commands import ReadSettings, as_sources, log, progress, split_options, staged_file
+from lora_kit_retrieval.settings import SearchSettings
+from lora_kit_retrieval.texts import lines_of, read_qrels, read_texts
+
+_QUERIES_PER_SCAN = 1024
+_MEASURES = {"nDCG@10": "nDCG@10", "MRR@10": "RR@10", "Recall@100": "R@100", "Recall@1000": "R@1000"}
+
+
+def write_run(index: str | os.PathLike[str], queries: Any, output: str | os.PathLike[str], **options: Any) -> None:
+    """`options` are those of `lora-kit retrieval search`."""
+    from lora_kit_retrieval.index import Index
+    from lora_kit_retrieval.search import search
+
+    settings, reading = split_options(options, SearchSettings, ReadSettings)
+    path, opened = Path(output), Index(index)
+    if path.exists() and next(lines_of(path), ("", "- Q0"))[1].split()[1:2] != ["Q0"]:
+        raise LoraKitError(f"{path} exists, and is not a run. Name a new file.")
+    count = sum(1 for _ in read_texts(as_sources(queries), reading))
+    texts, encoder = read_texts(as_sources(queries), reading), opened.encoder(settings.device)
+    with (
+        staged_file(path) as staging,
+        staging.open("w", encoding="utf-8") as file,
+        progress("Searching", count) as advance,
+    ):
+        while batch := dict(itertools.islice(texts, _QUERIES_PER_SCAN)):
+            for key, hits in zip(
+                batch, search(opened, encoder.encode_queries(list(batch.values())), settings), strict=True
+            ):
+                file.writelines(
+                    f"{key} Q0 {hit.id} {rank} {hit.score:.9g} {settings.mode}\n" for rank, hit in enumerate(hits, 1)
+                )
+            advance(len(batch))
+
+
+def measure(run: str | os.PathLike[str], qrels: str | os.PathLike[str]) -> dict[str, float]:
+    """Means over the judged queries. One that the run lacks scores 0."""
+    import ir_measures
+
+    judged, scored = read_qrels(Path(qrels)), _read_run(Path(run))
+    absent = len(judged.keys() - scored.keys())
+    if absent == len(judged):
+        raise LoraKitError(f"{run} has none of the queries in {qrels}. Search with the queries that those judge.")
+    if absent:
+        log.warning(f"{absent:,} of the {len(judged):,} judged queries have no hits in {run}, and score 0.")
+    measures = {name: ir_measures.parse_measure(spelt) for name, spelt in _MEASURES.items()}
+    means = ir_measures.calc_aggregate(
+        measures.values(), judged, {key: scored[key] for key in judged.keys() & scored.keys()}
+    )
+    return {"queries": len(judged), **{name: means[each] for name, each in measures.items()}}
+
+
+def _read_run(path: Path) -> dict[str, dict[str, float]]:
+    scored: dict[str, dict[str, float]] = {}
+    for where, line in lines_of(path):
+        try:
+            query, _, document, _, score, _ = line.split()
+            if not math.isfinite(float(score)) or document in scored.setdefault(query, {}):
+                raise ValueError
+        except ValueError:
+            raise LoraKitError(
+                f"{where} repeats a hit, or is not 'query Q0 document rank score tag'. Mend it."
+            ) from None
+        scored[query][document] = float(score)
+    return scored

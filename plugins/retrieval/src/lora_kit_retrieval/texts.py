@@ -1,0 +1,90 @@
+"""Reads corpora, queries and relevance judgements."""
+
+import contextlib
+import gzip
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from lora_kit import LoraKitError
+from lora_kit.commands import Reader, ReadSettings, Row, RowError, log
+
+_IDS = ("_id", "id", "docid", "doc_id", "query_id", "qid")
+_TEXTS = ("text", "contents", "query")
+COLUMNS = (*_IDS, *_TEXTS, "title")
+
+
+def scratch_database() -> sqlite3.Connection:
+    """On disk, and gone when it is closed."""
+    return sqlite3.connect("")
+
+
+def field(row: Row, names: Sequence[str]) -> str:
+    if (name := next((name for name in names if name in row.fields), None)) is None:
+        raise RowError(f"{row.where}: none of the fields {', '.join(names)} is there. Name yours with --columns.")
+    return "" if row.fields[name] is None else row.text(name) or ""
+
+
+def row_text(row: Row) -> str:
+    return " ".join(filter(None, [field(row, ["title"]) if "title" in row.fields else "", field(row, _TEXTS)]))
+
+
+def read_texts(sources: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, str]]:
+    """Each id and its text, which may be empty. A repeated id is an error."""
+    with contextlib.closing(scratch_database()) as seen:
+        seen.execute("create table ids (id primary key, place)")
+        for source in sources:
+            for where, key, text in _read(source, settings):
+                if len(key.split()) != 1:
+                    raise LoraKitError(
+                        f"{where}: the id '{key}' is empty or has a space, which a TREC run cannot hold. Change it."
+                    )
+                if first := seen.execute("select place from ids where id = ?", [key]).fetchone():
+                    raise LoraKitError(f"{where}: the id '{key}' is repeated from {first[0]}. Give each text its own.")
+                seen.execute("insert into ids values (?, ?)", [key, where])
+                yield key, text
+
+
+def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]:
+    if Path(source).is_file() and {".tsv", ".txt"} & set(Path(source).suffixes):
+        lines = lines_of(source, settings.encoding)
+        header = {name.strip().lower() for name in next(lines, ("", ""))[1].split("\t")}
+        if not (settings.columns or header & set(_IDS)):
+            for where, line in lines_of(source, settings.encoding):
+                key, tab, text = line.partition("\t")
+                if not tab:
+                    raise LoraKitError(f"{where} has no tab. Write an id, a tab, then the text.")
+                yield where, key.strip(), text
+            return
+    reader = Reader([source], settings, COLUMNS)
+    yield from reader.read(lambda row: (row.where, field(row, _IDS).strip(), row_text(row)))
+    if reader.skipped:
+        log.warning(f"Skipped {reader.skipped:,} bad rows of {source}, first: {reader.skipped_examples[0]}")
+
+
+def lines_of(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:
+    """Each line that is not blank, and where it is."""
+    opener = gzip.open if Path(path).suffix == ".gz" else open
+    try:
+        with opener(path, "rb") as raw:
+            detected = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        with opener(path, "rt", encoding=encoding or detected) as file:
+            for number, line in enumerate(file, 1):
+                if line.strip():
+                    yield f"{Path(path).name}, line {number}", line.rstrip("\n")
+    except (OSError, UnicodeError, EOFError, LookupError) as error:
+        raise LoraKitError(f"Cannot read {path}: {error}. Check the path, and save the file as UTF-8.") from error
+
+
+def read_qrels(path: str | Path) -> dict[str, dict[str, int]]:
+    """BEIR's three columns, or TREC's four: each query's documents and their grades."""
+    judged: dict[str, dict[str, int]] = {}
+    for index, (where, line) in enumerate(lines_of(path)):
+        parts = line.split()
+        if len(parts) in (3, 4) and parts[-1].removeprefix("-").isdecimal():
+            judged.setdefault(parts[0], {})[parts[-2]] = int(parts[-1])
+        elif index:  # the first line may be a header
+            raise LoraKitError(f"{where} is not 'query document grade' or 'query 0 document grade'. Mend it.")
+    if not judged:
+        raise LoraKitError(f"{path} holds no judgements. Give a BEIR or TREC qrels file.")
+    return judged

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, training, whole_runs
+from benchmarks import decoding, retrieval, training, whole_runs
 from benchmarks.checkpoints import write_random
 from lora_kit.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
-USUAL = ("dream", "llada2", "memory", "decoding")
+USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
 SLOW = ("growth", "estimate", "preparation", "dpo", "full-size")
 
 
@@ -35,6 +35,8 @@ def main() -> None:
             "llada2": lambda: training.speed(quarter("llada2"), ("equal",), dtype, device, options.steps),
             "memory": lambda: training.memory(quarter("dream"), device),
             "decoding": lambda: decoding.decoding(Path("runs/demo"), Path("runs/dates/test.jsonl"), device),
+            "encoding": lambda: retrieval.encoding(quarter("dream"), dtype, device, options.steps),
+            "search": lambda: retrieval.searching(scratch),
             "growth": lambda: [training.growth(quarter(family), device) for family in ("dream", "llada2")],
             "estimate": lambda: [whole_runs.train(scratch, f"{family}-quarter", 4) for family in ("dream", "llada2")],
             "preparation": lambda: whole_runs.preparation(scratch),

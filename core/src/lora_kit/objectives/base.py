@@ -39,6 +39,8 @@ class Step:
     """Given the token counts of the step's sequences, the indices that this process runs in each pass."""
     backward: Callable[[Tensor], None]
     """Call it on each pass's share of the step's loss. It does nothing for held-out data."""
+    token_budget: int = 0
+    """How many tokens' activations a process may hold at once."""
 
     def rng(self, index: int) -> np.random.Generator:
         """Random numbers for one example, that depend only on the seed and the example's place in the run."""

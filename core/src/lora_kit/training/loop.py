@@ -94,6 +94,7 @@ class Loop:
             first_place=state.place,
             passes=functools.partial(self.model.group, budget=self.settings.token_budget),
             backward=self._backward,
+            token_budget=self.settings.token_budget,
         )
         # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
         torch.manual_seed(int(np.random.default_rng([self.settings.seed, 3, state.step]).integers(2**63)))

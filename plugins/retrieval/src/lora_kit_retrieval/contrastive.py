@@ -91,9 +91,12 @@ class Contrastive(Objective):
         def represent(side: int, group: list[int]) -> list[Tensor]:
             return [part.to(model.device) for part in self._encoder.represent([sides[side][i] for i in group], tokens)]
 
-        with torch.no_grad(), step.replayable():
-            for side, group in passes:
-                cached[side][0][group], cached[side][1][group] = represent(side, group)
+        count = sum(len(each.segment) for side in sides for each in side)
+        keeps_graphs = step.training and count <= step.token_budget  # a step this small needs no replay
+        with torch.set_grad_enabled(keeps_graphs), step.replayable():
+            first = [represent(side, group) for side, group in passes]
+        for (side, group), (dense, sparse) in zip(passes, first, strict=True):
+            cached[side][0][group], cached[side][1][group] = dense.detach(), sparse.detach()
         queries, texts = (
             (dense.requires_grad_(step.training), sparse.requires_grad_(step.training)) for dense, sparse in cached
         )
@@ -102,11 +105,10 @@ class Contrastive(Objective):
         )
         if step.training:
             slopes = torch.autograd.grad(metrics["loss"].mean(), [*queries, *texts])
-            for side, group in passes:
-                dense, sparse = represent(side, group)
+            for (side, group), kept in zip(passes, first, strict=True):
+                dense, sparse = kept if keeps_graphs else represent(side, group)
                 step.backward((dense * slopes[2 * side][group]).sum() + (sparse * slopes[2 * side + 1][group]).sum())
-        count = Mean(sum(len(each.segment) for side in sides for each in side), 1)
-        return {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()} | {"tokens": count}
+        return {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()} | {"tokens": Mean(count, 1)}
 
     def _choose_passages(self, step: Step) -> tuple[list[str], Tensor, Tensor]:
         """The step's passages, each once; each query's positive among them; and its other known positives."""

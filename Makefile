@@ -11,7 +11,7 @@ $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard pl
 	touch $@
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from lora_kit.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
-SLOW = ("growth", "estimate", "preparation", "dpo", "full-size")
+SLOW = ("growth", "estimate", "preparation", "dpo", "split", "full-size")
 
 
 def main() -> None:
@@ -41,6 +41,7 @@ def main() -> None:
             "estimate": lambda: [whole_runs.train(scratch, f"{family}-quarter", 4) for family in ("dream", "llada2")],
             "preparation": lambda: whole_runs.preparation(scratch),
             "dpo": lambda: whole_runs.preference_memory(scratch),
+            "split": lambda: whole_runs.split_memory(scratch),
             "full-size": lambda: whole_runs.full_size(scratch),
         }
         if unknown := set(options.parts) - parts.keys():

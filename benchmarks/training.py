@@ -1,6 +1,7 @@
 """Training speed and memory, ours against the baseline's, on the same tokens and the same noise."""
 
 import concurrent.futures
+import contextlib
 import functools
 import multiprocessing
 import statistics
@@ -13,7 +14,7 @@ import torch
 
 import lora_kit
 from benchmarks.baseline import Baseline, Noise
-from benchmarks.measure import GIB, peak_memory, reset_peak_memory, timed
+from benchmarks.measure import GIB, WidenedProducts, peak_memory, reset_peak_memory, timed
 from lora_kit.objectives import Example, Step, Supervised
 from lora_kit.objectives.held_out import averages
 from lora_kit.settings import TrainSettings
@@ -48,16 +49,21 @@ class Ours:
             self.model.enable_checkpointing()
 
     def step(self, examples: Sequence[Example], _: Sequence[Noise]) -> float:
-        passes = functools.partial(self.model.group, budget=TrainSettings().token_budget)
-        loss = averages(Supervised().run(self.model, _step(examples, passes)))["loss"]
+        loss = averages(Supervised().run(self.model, _step(examples, self.model)))["loss"]
         self.optimizer.step(self.optimizer.gradients(), 1e-4, loss_is_finite=True)
         return loss
 
 
-def _step(examples: Sequence[Example], passes: Any = None) -> Step:
+def _step(examples: Sequence[Example], model: Any = None) -> Step:
     place = int(examples[0].ids[0])
     return Step(
-        examples=examples, training=True, seed=0, first_place=place, passes=passes, backward=torch.Tensor.backward
+        examples=examples,
+        training=True,
+        seed=0,
+        first_place=place,
+        model=model,
+        token_budget=TrainSettings().token_budget,
+        backward=torch.Tensor.backward,
     )
 
 
@@ -109,30 +115,28 @@ def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def _peak(
-    side: type, folder: Path, device: torch.device, checkpointing: bool, examples: list[Example]
-) -> tuple[float, float]:
+def _peak(side: type, folder: Path, device: torch.device, checkpointing: bool, examples: list[Example]) -> float:
     trainer = side(folder, torch.bfloat16, device, checkpointing)
     loaded = reset_peak_memory(device)
-    seconds, _ = timed(device, lambda: trainer.step(examples, _noise(examples)))
-    return (peak_memory(device) - loaded) / GIB, seconds
+    with WidenedProducts() if side is Baseline else contextlib.nullcontext():
+        trainer.step(examples, _noise(examples))
+    return (peak_memory(device) - loaded) / GIB
 
 
 def memory(folder: Path, device: torch.device) -> None:
     for checkpointing in (False, True):
-        (theirs, slow), (ours, fast) = (
+        theirs, ours = (
             in_new_process(_peak, side, folder, device, checkpointing, batch("equal", 0)) for side in (Baseline, Ours)
         )
         print(
             f"{folder.name}, bfloat16, checkpointing {'on' if checkpointing else 'off'}, peak above the weights: "
-            f"baseline {theirs:.2f} GiB, lora-kit {ours:.2f}, {ours / theirs:.0%} "
-            f"(that one step: {slow:.1f} s and {fast:.1f} s)"
+            f"baseline {theirs:.2f} GiB, lora-kit {ours:.2f}, {ours / theirs:.0%}"
         )
 
 
 def growth(folder: Path, device: torch.device) -> None:
     for length in (1024, 2048, 4096):
-        peak, _ = in_new_process(
+        peak = in_new_process(
             _peak, Ours, folder, device, False, synthetic([(32, length - 32)], np.random.default_rng(1))
         )
         print(f"{folder.name}, bfloat16, one example of {length} tokens: {peak:.2f} GiB above the weights")

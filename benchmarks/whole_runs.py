@@ -13,14 +13,15 @@ from benchmarks.checkpoints import TOYS, write_random
 from benchmarks.measure import GIB
 
 
-def run(scratch: Path, *arguments: object) -> tuple[float, float, str]:
+def run(scratch: Path, *arguments: object, processes: int = 1) -> tuple[float, float, str]:
     """The command's peak resident GiB, its seconds, and what it printed."""
     # A child inherits its parent's peak, so a small process in between starts it.
     launcher = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
-    command = [sys.executable, "-c", launcher, sys.executable, "-m", "lora_kit", *map(str, arguments)]
+    torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"] if processes > 1 else []
+    command = [sys.executable, "-c", launcher, sys.executable, *torchrun, "-m", "lora_kit", *map(str, arguments)]
     started = time.perf_counter()
     done = subprocess.run(
         command, env=os.environ | {"LORA_KIT_CACHE": str(scratch / "cache")}, capture_output=True, text=True
@@ -66,6 +67,20 @@ def preference_memory(scratch: Path) -> None:
     trained = run(scratch, "train", *shared, "--data", rows, "--batch-size", 2, "--steps", 2)[0]
     preferred = run(scratch, "dpo", *shared, "--data", scratch / "pairs.jsonl", "--batch-size", 1, "--steps", 2)[0]
     print(f"dream-quarter at a budget of 512 tokens: train peaks at {trained:.2f} GiB, dpo at {preferred:.2f}")
+
+
+def split_memory(scratch: Path) -> None:
+    """The larger of two processes' peaks, on examples so short that the weights are nearly all."""
+    data = _write_rows(scratch / "rows.jsonl", 4, 8)
+    for name in ("dream-even", "llada2-even"):
+        folder = write_random(name, scratch)
+        command = "train", folder, "--data", data, "--output", scratch / "run", "--overwrite", "--batch-size", 2
+        command += ("--dtype", "fp32", "--rank", 4, "--checkpointing", "--parallel")
+        peaks = ", ".join(
+            f"{mode} {run(scratch, *command, mode, processes=2)[0]:.2f}" for mode in ("ddp", "fsdp", "tp")
+        )
+        weights = 2 * sum(file.stat().st_size for file in folder.glob("*.safetensors")) / GIB
+        print(f"{name}, {weights:.2f} GiB of float32 weights, peak GiB of one of two processes: {peaks}")
 
 
 def full_size(scratch: Path) -> None:

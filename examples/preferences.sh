@@ -3,15 +3,15 @@
 set -eu
 model="HuggingFaceTB/SmolLM2-135M-Instruct --backbone dream --mask-token <empty_output> --template plain"
 data=runs/dates
-shared="--batch-size 8 --end-tail 4 --overwrite"
+shared="--end-tail 4 --adam-eps 1e-8 --overwrite"
 
 python examples/dates.py $data
-lora-kit train $model --data $data/train.jsonl --output runs/half --steps 55 --lr 1.5e-3 --end-tail 4 --overwrite
+lora-kit train $model --data $data/train.jsonl --output runs/half --steps 55 --lr 1.5e-3 $shared
 lora-kit eval runs/half --data $data/test.jsonl --draws 1
 
 lora-kit dpo runs/half --data $data/train-preferences.jsonl --eval-data $data/test-preferences.jsonl \
-    --output runs/dpo --steps 30 --lr 3e-4 --eval-every 30 --draws 2 $shared
+    --output runs/dpo --steps 30 --batch-size 8 --lr 3e-4 --eval-every 30 --draws 2 $shared
 
 head -n 64 $data/train.jsonl > $data/few.jsonl
-lora-kit spin runs/half --data $data/few.jsonl --output runs/spin --rounds 2 --lr 1e-4 --draws 1 $shared
+lora-kit spin runs/half --data $data/few.jsonl --output runs/spin --rounds 2 --batch-size 8 --lr 1e-4 --draws 1 $shared
 lora-kit eval runs/spin --data $data/test.jsonl --draws 1

@@ -16,6 +16,6 @@ measure() {
 
 python examples/beir_pairs.py "$beir" $out/pairs.jsonl
 lora-kit retrieval train $base --data $out/pairs.jsonl --output $out/run --max-length 128 --batch-size 24 --lr 5e-4 \
-    --temperature 0.02 --token-budget 6144 --save-every 20 --resume
+    --adam-eps 1e-8 --temperature 0.02 --token-budget 6144 --save-every 20 --resume
 measure $out/run trained
 measure $base zero-shot

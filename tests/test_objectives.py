@@ -20,7 +20,8 @@ def step(model, examples=EXAMPLES, budget=4096, first_place=0):
         seed=1,
         first_place=first_place,
         backward=torch.Tensor.backward,
-        passes=lambda lengths: model.group(lengths, budget),
+        model=model,
+        token_budget=budget,
     )
 
 

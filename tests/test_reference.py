@@ -52,7 +52,8 @@ def test_loss_and_gradients(family, checkpointing, budget):
         training=True,
         seed=0,
         first_place=0,
-        passes=lambda lengths: model.group(lengths, budget),
+        model=model,
+        token_budget=budget,
         backward=torch.Tensor.backward,
     )
     loss = FixedNoise().run(model, step)["loss"]

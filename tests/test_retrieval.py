@@ -110,7 +110,8 @@ def test_cached_gradients_equal_plain_ones_and_known_positives_are_no_negatives(
         training=True,
         seed=0,
         first_place=0,
-        passes=lambda n: model.group(n, budget),
+        model=model,
+        token_budget=budget,
         backward=torch.Tensor.backward,
     )
     loss = objective.run(model, step)["loss"]

@@ -13,6 +13,11 @@ _BART = {
 }
 TOYS = {
     "llama": ("CausalLM", {**_SIZES, "num_key_value_heads": 2, "tie_word_embeddings": True}),
+    **dict.fromkeys(
+        ("mistral", "qwen2", "qwen3", "gemma", "olmo2"),
+        ("CausalLM", {**_SIZES, "head_dim": 16, "num_key_value_heads": 2}),
+    ),
+    "bert": ("MaskedLM", _SIZES),
     "gpt2": ("CausalLM", {"n_embd": 64, "n_layer": 2, "n_head": 4}),
     "gemma2": ("CausalLM", {**_SIZES, "head_dim": 16, "num_key_value_heads": 2, "final_logit_softcapping": 2.0}),
     "roberta": ("MaskedLM", _SIZES),

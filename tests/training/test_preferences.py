@@ -45,7 +45,8 @@ def run_step(model, budget=4096, **options):
         seed=0,
         first_place=0,
         backward=torch.Tensor.backward,
-        passes=lambda lengths: model.group(lengths, budget),
+        model=model,
+        token_budget=budget,
     )
     return float(Preference(PreferenceSettings(**options)).run(model, step)["loss"].total) / len(PAIRS)
 

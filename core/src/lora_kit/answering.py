@@ -1,5 +1,6 @@
 """Generates an answer for each prompt in data files."""
 
+import collections
 import contextlib
 import itertools
 import json
@@ -14,6 +15,7 @@ from lora_kit.data.prepare import skipped_notices
 from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt
 from lora_kit.errors import LoraKitError
 from lora_kit.files import staged_file
+from lora_kit.launch import is_leader
 from lora_kit.model import Model
 from lora_kit.progress import log, progress
 from lora_kit.sampling import generate_ids
@@ -63,20 +65,25 @@ class Questions:
 def answer(
     model: Model, questions: Iterable[Question], count: int, settings: DecodeSettings
 ) -> Iterator[tuple[Question, str]]:
-    """In the order of the questions."""
-    numbered = enumerate(questions)
+    """In the order of the questions. The processes share the work, and each gets every answer."""
+    numbered, team = enumerate(questions), model.team
+    # Answers take different numbers of passes, which processes that share sharded weights cannot.
+    own, shares = (0, 1) if team.mode == "fsdp" else (team.replica, team.replicas)
     with progress("Generating", count) as advance:
-        while batch := dict(itertools.islice(numbered, settings.batch_size)):
-            prompts = [model.checked_ids(question.ids) for question in batch.values()]
-            for question, ids in zip(batch.values(), generate_ids(model, prompts, settings, list(batch)), strict=True):
-                yield question, model.chat.answer_text(ids)
+        while batch := dict(itertools.islice(numbered, settings.batch_size * shares)):
+            places = list(batch)[own::shares]
+            prompts = [model.checked_ids(batch[place].ids) for place in places]
+            found = dict(zip(places, generate_ids(model, prompts, settings, places) if places else [], strict=True))
+            answers = collections.ChainMap(*team.gather(found))
+            for place, question in batch.items():
+                yield question, model.chat.answer_text(answers[place])
             advance(len(batch))
 
 
 @contextlib.contextmanager
 def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
     """Yield a function that writes a line. The file appears when all are written. With no path, lines are dropped."""
-    if path is None:
+    if path is None or not is_leader():
         yield lambda _: None
         return
     is_stream = Path(path).exists() and not Path(path).is_file()  # such as /dev/stdout

@@ -59,11 +59,27 @@ class LoadRequest:
     dtype: torch.dtype
     device: torch.device
     """On the meta device, core wants only the model's structure: read no weights."""
+    runs_on: torch.device | None = None
+    """With the meta device: core will fill the module itself, and run it here. See `Fillable`."""
     device_map: tuple[torch.device, ...] | Mapping[str, torch.device] | None = None
     """Devices to spread the layers over in order, or a device for each module-name prefix."""
     quantize: Literal["nf4"] | None = None
     attention: str = "auto"
     trust_remote_code: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fillable:
+    """A promise that core can read this module's weights by their state-dict names, as fsdp and tp need.
+
+    For a request with `runs_on`, the module's attention must suit that device, and its buffers must be real unless the
+    checkpoint has them.
+    """
+
+    unused: tuple[str, ...] = ()
+    """Regular expressions that find the checkpoint's tensors for which the module has no use."""
+    check: Callable[[], None] | None = None
+    """Called in every process once the weights are in place."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +96,8 @@ class Loaded:
     """The longest sequence that the model takes. Default: the config's `max_position_embeddings`."""
     adjust_logits: Callable[[torch.Tensor], torch.Tensor] | None = None
     """Whatever the model does to its head's output, such as capping."""
+    fillable: Fillable | None = None
+    """Without it, every process loads the whole model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +111,32 @@ class LoraTargets:
 
     A module's layer is its place in the list of blocks that holds it. Core finds the head and the embedding itself.
     """
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelPlan:
+    """How tensor parallelism splits a model. Core splits the embedding and the head itself.
+
+    Modules go by the endings of their names, as regular expressions. Between `columns` and `rows`, the model must treat
+    each head or MLP unit by itself.
+    """
+
+    columns: tuple[str, ...]
+    """Split by outputs: query, key, value, gate and up, and any embedding with a value for each head."""
+    rows: tuple[str, ...]
+    """Split by inputs, with their results summed: the attention's output, and down."""
+    fused: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """For those of `columns` that hold several matrices one after another, their relative sizes."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """What the degree must divide, by its name for users, such as "key-value heads"."""
+    adjust: Callable[[int], None] | None = None
+    """Called with the degree after splitting, to tell the modules that count their heads."""
+
+    @classmethod
+    def from_roles(cls, roles: Mapping[str, str | tuple[str, ...]], **others: Any) -> ParallelPlan:
+        """The usual plan for modules with these roles, as `LoraTargets` takes them."""
+        rows = tuple(ending for ending, role in roles.items() if role in ("output", "cross_output", "down"))
+        return cls(columns=tuple(ending for ending in roles if ending not in rows), rows=rows, **others)
 
 
 class Command(NamedTuple):

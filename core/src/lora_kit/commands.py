@@ -6,6 +6,7 @@ from lora_kit.data.reading import Reader, Row, RowError
 from lora_kit.data.sources import as_sources
 from lora_kit.errors import import_extra
 from lora_kit.files import content_digest, read_json, staged_file, write_json
+from lora_kit.launch import process_count, rank
 from lora_kit.progress import log, progress
 from lora_kit.settings import Location, ModelSettings, Plan, ReadSettings, Settings, TrainSettings, split_options
 
@@ -32,7 +33,9 @@ __all__ = [
     "print_facts",
     "print_json",
     "print_run",
+    "process_count",
     "progress",
+    "rank",
     "read_json",
     "split_options",
     "staged_file",

@@ -1,7 +1,8 @@
 """Chooses devices and dtypes, and knows what each device is good at."""
 
+import ctypes
 import functools
-import os
+import platform
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 import torch
 
 from lora_kit.errors import LoraKitError
+from lora_kit.launch import local_count, local_rank
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -26,7 +28,7 @@ def choose_device(name: str | int) -> torch.device:
     if device.type == "cpu":
         return torch.device("cpu")
     count = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    index = local_rank() if device.index is None else device.index
     if index >= count:
         raise LoraKitError(
             f"The device {device.type}:{index} is not available: PyTorch sees {count} of that kind. "
@@ -83,7 +85,17 @@ def free_memory(device: torch.device) -> int:
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which the system's figures do not show
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
         free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return free
+    return free // local_count()
+
+
+def favour_memory(device: torch.device) -> None:
+    """Make this process hand each freed CPU tensor back to the system, at some cost in speed.
+
+    By default glibc keeps them in its heap, where the gaps between stored activations add half again to their size.
+    """
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+        mmap_threshold = -3
+        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
 
 
 def synchronize(device: torch.device) -> None:

@@ -14,6 +14,7 @@ from lora_kit.loading import inspect_then_load
 from lora_kit.model import Model
 from lora_kit.objectives import Supervised
 from lora_kit.objectives.held_out import held_out_metrics
+from lora_kit.processes import together
 from lora_kit.progress import progress
 from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, split_options
 
@@ -21,6 +22,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\
 _TOKENS_PER_PASS = 2048
 
 
+@together()
 def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) -> dict[str, float]:
     """Return `loss` (per answer token; for diffusion its bound), `exact_match` (0 to 1) and `examples`.
 

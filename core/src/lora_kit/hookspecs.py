@@ -14,7 +14,7 @@ import pluggy
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from lora_kit.backbone import Backbone, Command, Loaded, LoadRequest, LoraTargets, MaskFormat
+    from lora_kit.backbone import Backbone, Command, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan
 
 hookspec = pluggy.HookspecMarker("lora_kit")
 hookimpl = pluggy.HookimplMarker("lora_kit")
@@ -70,6 +70,11 @@ def checkpointing(backbone: Backbone, module: nn.Module, options: Mapping[str, A
     Pass `options` to `torch.utils.checkpoint.checkpoint`. They make it non-reentrant, and make a recomputation use the
     adapter that its forward pass used. Default: transformers' switch; failing that, each block is wrapped.
     """
+
+
+@hookspec(firstresult=True)
+def parallel_plan(backbone: Backbone, module: nn.Module) -> ParallelPlan | None:
+    """Say how `--parallel tp` splits the module, which is on the meta device. Default: that mode is refused."""
 
 
 @hookspec

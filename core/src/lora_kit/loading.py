@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from lora_kit import launch, parallel, processes
 from lora_kit.adapters.record import Record, read_record
 from lora_kit.adapters.stored import StoredAdapter, holds_adapter
 from lora_kit.backbone import Loaded, LoadRequest
-from lora_kit.devices import choose_device, choose_device_map, choose_dtype, dtype_name
+from lora_kit.devices import choose_device, choose_device_map, choose_dtype, dtype_name, favour_memory
 from lora_kit.errors import LoraKitError
 from lora_kit.layers.elementwise import use_compiler
 from lora_kit.layers.linear import NF4Linear
@@ -24,7 +25,9 @@ from lora_kit.settings import ModelSettings, split_options
 from lora_kit.sources import Source
 from lora_kit.sources.folder import CONFIG, FolderSource
 from lora_kit.sources.hub import locate
+from lora_kit.team import Team
 
+_META = torch.device("meta")
 _USAGE = ("mask_token", "template", "block_size", "full_attention")
 
 
@@ -79,12 +82,16 @@ class Blueprint:
 
     def skeleton(self, adapter_name: str = "default") -> Model:
         """The model and its adapter on the meta device: enough to check data, plans and memory."""
-        return self._build(torch.device("meta"), None, adapter_name)
+        return self._build(_META, None, adapter_name)
 
     def load(self, adapter_name: str = "default") -> Model:
+        if self.settings.quantize or Team.of(self.settings).shards > 1:
+            favour_memory(self.devices[0])
         model = self._build(self.devices[0], self.device_map, adapter_name)
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
         where = ", ".join(map(str, self.devices))
+        if (count := launch.process_count()) > 1:
+            where = f"{self.devices[0].type}, in {count} processes ({model.team.mode})"
         log.info(
             f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, "
             f"with {model.attention} attention" + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
@@ -97,10 +104,12 @@ class Blueprint:
 
     def _build(self, device: torch.device, device_map: Any, adapter_name: str) -> Model:
         settings, name = self.settings, self.installed.backbone.name
+        is_split = Team.of(settings).mode != "ddp"
         request = LoadRequest(
             source=self.source,
             dtype=self.dtype,
-            device=device,
+            device=_META if is_split else device,
+            runs_on=device if is_split and device != _META else None,
             device_map=device_map,
             quantize=settings.quantize,
             attention=settings.attention,
@@ -114,6 +123,11 @@ class Blueprint:
         if device.type != "meta":
             _check_request_was_honoured(request, loaded, name)
         model = Model(self.installed, self.source, loaded, settings, self.record)
+        if is_split:
+            model.sites.split = parallel.splitter(model, loaded.fillable).parameters
+        if request.runs_on:
+            with processes.together():
+                parallel.load_split(model, loaded.fillable, request.runs_on)
         if self.adapter:
             model.load_adapter(self.adapter, adapter_name, allow_different_base=settings.allow_different_base)
         return model

@@ -16,6 +16,7 @@ from lora_kit.adapters.record import read_record
 from lora_kit.devices import dtype_name
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import staged_folder, write_json
+from lora_kit.layers.filling import stored_name
 from lora_kit.loading import Blueprint, resolve
 from lora_kit.model import Model
 from lora_kit.progress import progress
@@ -90,14 +91,11 @@ def _check_destination(folder: Path, inputs: list[Path], overwrite: bool) -> Non
 
 
 def _stored_names(model: Model) -> dict[str, str]:
-    """Each parameter's name in the checkpoint, which may lack the model's prefix, or hold it under a tied name."""
-    stored, prefix = model.source.tensors(), f"{getattr(model.module, 'base_model_prefix', '')}."
+    """Each parameter's name in the checkpoint, which may hold it under a tied name."""
     found = {}
     for name in (*model.sites.parameter_shapes, *(f"{site}.weight" for site in model.sites.sites)):
-        spellings = (
-            spelt for alias in (name, *model.sites.tied_to(name)) for spelt in (alias, alias.removeprefix(prefix))
-        )
-        if match := next((spelt for spelt in spellings if spelt in stored), None):
+        spellings = (stored_name(model.module, model.source, alias) for alias in (name, *model.sites.tied_to(name)))
+        if match := next(filter(None, spellings), None):
             found[name] = match
     return found
 

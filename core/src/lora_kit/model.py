@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
-from torch import nn
+from torch import Tensor, nn
 
 from lora_kit.adapters import saving
 from lora_kit.adapters.merging import merge_in_place
@@ -19,6 +19,7 @@ from lora_kit.backbone import Loaded
 from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import staged_folder
+from lora_kit.layers.filling import stored_name
 from lora_kit.network import Network
 from lora_kit.progress import log
 from lora_kit.registry import Installed
@@ -73,7 +74,7 @@ class Model(Network):
         """Load an adapter folder or Hub id and make it active. It loads whole, or the model stays as it was."""
         self.adapters.check_new_name(name)
         stored = source if isinstance(source, StoredAdapter) else StoredAdapter(locate(os.fspath(source)))
-        layout, tensors = stored.fit(self.adapters, self.adapters.base_tensor)
+        layout, tensors = stored.fit(self.adapters, self.whole_tensor)
         if self.device.type != "meta":
             self.verify_base(stored, allow_different_base)
         self.adapters.attach(name, layout, tensors, trainable)
@@ -127,6 +128,8 @@ class Model(Network):
             raise LoraKitError(
                 "Merging into 4-bit weights would lose the adapter. Run `lora-kit merge`, then quantise."
             )
+        if self.sites.split:
+            raise LoraKitError("This model is split over processes. Merge with `lora-kit merge`, in one process.")
         if others := [other for other in self.adapters.layouts if other != name]:
             raise LoraKitError(
                 f"Merging would change the base under {name_some(others)}. Remove the other adapters first."
@@ -174,6 +177,13 @@ class Model(Network):
         }
         decoding = self.notes[None].decoding | self.notes[name].decoding
         return Record(backbone=self.backbone.name, usage=usage, decoding=decoding, training=self.notes[name].training)
+
+    def whole_tensor(self, parameter: str) -> Tensor:
+        """A base parameter. It comes from the checkpoint if this process holds only a part."""
+        if parameter not in self.sites.split or self.device.type == "meta":
+            return self.adapters.base_tensor(parameter)
+        names = (stored_name(self.module, self.source, alias) for alias in self.sites.tied_to(parameter))
+        return self.source.read(next(filter(None, names)))
 
     def identity(self) -> BaseRecord:
         """The base as its checkpoint holds it. The first call for a checkpoint reads all its weights."""

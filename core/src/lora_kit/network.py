@@ -1,7 +1,7 @@
 """Runs a loaded backbone on segments, whatever format it takes them in."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,10 @@ from torch import Tensor
 from lora_kit import hook_defaults
 from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.sites import SiteMap
-from lora_kit.backbone import Loaded, MaskFormat, Pattern
+from lora_kit.backbone import Loaded, MaskFormat, ParallelPlan, Pattern
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
+from lora_kit.devices import favour_memory
 from lora_kit.errors import LoraKitError
 from lora_kit.formats import padded_inputs, pattern_spans
 from lora_kit.layers.batch import KeyValueCache, Segment, pack
@@ -25,6 +26,7 @@ from lora_kit.layers.projection import is_observed
 from lora_kit.registry import Installed
 from lora_kit.settings import DataSettings, ModelSettings
 from lora_kit.sources import Source
+from lora_kit.team import Team
 
 _TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
 
@@ -45,16 +47,21 @@ class Network:
         self.sites = SiteMap(self.module, installed.ask("lora_config", module=self.module))
         self.adapters = Adapters(self.module, self.sites)
         self.vocabulary_size, self.width = self.sites.sites[self.sites.head].shape
-        embedding = self.adapters.base_tensor(f"{self.sites.embedding}.weight")
-        self.device, self.dtype = embedding.device, embedding.dtype
+        self.team = Team.of(settings)
+        self.dtype = self.adapters.base_tensor(f"{self.sites.embedding}.weight").dtype
         self.mask_token = self._find_mask_token() if self.backbone.is_diffusion else None
         self.chat = ChatFormat(self.tokenizer, self.backbone, settings.template, self.mask_token)
         self.mask_id = self.chat.vocabulary.ids[self.mask_token] if self.mask_token else None
         self.checkpointing = False
-        self._hidden = installed.ask("hidden_hook", module=self.module) or hook_defaults.capture_at_head(
-            self.module, self.sites.head
-        )
+        self.run_to_head: Callable[..., Tensor] = installed.ask(
+            "hidden_hook", module=self.module
+        ) or hook_defaults.capture_at_head(self.module, self.sites.head)
         self._check()
+
+    @property
+    def device(self) -> torch.device:
+        """Where the inputs go."""
+        return self.adapters.base_tensor(f"{self.sites.embedding}.weight").device
 
     def logits(self, sequences: Sequence[ArrayLike], sources: Sequence[ArrayLike] | None = None) -> list[Tensor]:
         """Lists of token ids -> one [length, vocabulary] tensor each, unshifted.
@@ -95,11 +102,10 @@ class Network:
             source = np.array([self.chat.end_id]) if self.pattern == "encoder-decoder" else None
             return self.states([self.segment([self.chat.end_id], source=source)])[:0]
         if self.mask_format == "packed":
-            return self._hidden(batch=pack(segments, cache).to(self.device))
+            return self.run_to_head(batch=pack(segments, cache).to(self.device))
         inputs = padded_inputs(segments, self.mask_format, self.backbone, self.tokenizer.pad_token_id, self.dtype)
-        states = self._hidden(
-            **{name: tensor.to(self.device) for name, tensor in inputs.items()}
-        )  # [batch, length, width]
+        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        states = self.run_to_head(**inputs)  # [batch, length, width]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
         return states.flatten(0, 1)[torch.from_numpy(rows).to(states.device)]
 
@@ -113,7 +119,8 @@ class Network:
         wanted = torch.as_tensor(tokens, dtype=torch.int64).to(self._head_device)
         head: Any = self.module.get_submodule(self.sites.head)
         whole = head.projection() if hasattr(head, "projection") else frozen_projection(head)
-        if whole is None or not isinstance(whole.weight, Tensor) or is_observed(head) or self._loaded.adjust_logits:
+        is_plain = not is_observed(head) and not self._loaded.adjust_logits
+        if whole is None or whole.split or not isinstance(whole.weight, Tensor) or not is_plain:
             return torch.cat([self.head(chunk)[:, wanted] for chunk in states.split(self.head_rows)])
         states = states.to(self._head_device)
         logits = F.linear(states, whole.weight[wanted], None if whole.bias is None else whole.bias[wanted])
@@ -160,12 +167,16 @@ class Network:
                 loads[place] += length
         return passes
 
+    def parallel_plan(self) -> ParallelPlan | None:
+        return self._installed.ask("parallel_plan", module=self.module)
+
     def enable_checkpointing(self) -> None:
         """From now on, recompute activations in the backward pass in place of storing them."""
         options = self._recompute_options
         if not self.checkpointing and not self._installed.ask("checkpointing", module=self.module, options=options):
             hook_defaults.checkpoint_blocks(self.module, self.sites.blocks, options)
         self.checkpointing = True
+        favour_memory(self.device)
 
     def encoder(self, settings: DataSettings) -> Encoder:
         limit = min(settings.max_length, self.max_length or settings.max_length)

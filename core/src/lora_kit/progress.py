@@ -7,7 +7,10 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from lora_kit.launch import is_leader
+
 log = logging.getLogger("lora_kit")
+log.addFilter(lambda record: is_leader() or record.levelno >= logging.ERROR)
 Advance = Callable[..., None]
 _SECONDS_BETWEEN_LINES = 15
 
@@ -19,7 +22,7 @@ def size_text(size: float) -> str:
 @contextlib.contextmanager
 def progress(title: str, total: int | None = None, done: int = 0) -> Iterator[Advance]:
     """Yield `advance(count=1, note="")`. It drives a bar on a terminal, and otherwise logs a line now and then."""
-    shows_bar = sys.stderr.isatty() and log.level <= logging.INFO
+    shows_bar = sys.stderr.isatty() and log.level <= logging.INFO and is_leader()
     with (_bar if shows_bar else _lines)(title, total, done) as advance:
         yield advance
 

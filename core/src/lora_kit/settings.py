@@ -153,6 +153,13 @@ class ModelSettings(Settings):
     device_map: str | dict[str, str | int] | None = Field(
         default=None, description="Spread the layers over devices: auto, or a list such as cuda:0,cuda:1."
     )
+    parallel: Literal["ddp", "fsdp", "tp"] | None = Field(
+        default=None,
+        description="Under torchrun: a model for each process (the default), its weights sharded, or split.",
+    )
+    tp_size: int | None = Field(
+        default=None, ge=1, description="With --parallel tp: processes that split one model. Default: all."
+    )
     quantize: Literal["nf4"] | None = Field(default=None, description="Hold the base's projections in 4 bits.")
     attention: Literal["auto", "flash3", "flash2", "varlen", "sdpa"] = Field(
         default="auto", description="Attention kernel. auto takes the first of these that can run."
@@ -269,6 +276,8 @@ class TrainSettings(Settings):
     warmup: float = Field(default=0.05, ge=0, description="Warm-up: a share of the run if below 1, else steps.")
     schedule: Literal["cosine", "linear", "constant"] = Field(default="cosine", description="Decay after the warm-up.")
     weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    # With PyTorch's 1e-8, a gradient that is mere rounding takes a full step, so the process count would show.
+    adam_eps: float = Field(default=1e-6, gt=0, description="AdamW's epsilon.")
     clip: float = Field(default=1.0, ge=0, description="Largest gradient norm. 0 turns clipping off.")
     seed: int = Field(
         default=0, ge=0, lt=2**63, description="Seed of the adapter, the order of the data and the noise."

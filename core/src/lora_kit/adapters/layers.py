@@ -13,15 +13,17 @@ from transformers.pytorch_utils import Conv1D
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.devices import product_dtype
 from lora_kit.layers.experts import GroupedLinear, grouped_product
-from lora_kit.layers.linear import frozen_projection
+from lora_kit.layers.linear import SplitLinear, frozen_projection
 from lora_kit.layers.projection import Projection, apply_projection, is_observed
 
 
 class _PeftLayer(lora.LoraLayer):
     """Manages a PEFT layer's adapters without `set_adapter`, which would change what is frozen."""
 
+    _active_adapter: list[str]
+
     def select(self, name: str | None) -> None:
-        self._active_adapter = [name] if name in self.r else []
+        self._active_adapter = [name] if name and name in self.r else []
 
     def holds(self) -> set[str]:
         return set(self.r)
@@ -53,13 +55,18 @@ class LoraLinear(_PeftLayer, lora.Linear):
         dropout = self.lora_dropout[name]
         if name in self.lora_variant or (dropout.training and isinstance(dropout, nn.Dropout)):
             return None
-        return Projection(
-            base.weight, base.bias, (self.lora_A[name].weight, self.lora_B[name].weight), self.scaling[name]
-        )
+        a, b = self.get(name)
+        return base._replace(factors=base.split.factors(a, b) if base.split else (a, b), scale=self.scaling[name])
 
     def forward(self, x: Tensor) -> Tensor:
-        projection = self.projection()
-        return lora.Linear.forward(self, x) if projection is None else apply_projection(projection, x)
+        if projection := self.projection():
+            return apply_projection(projection, x)
+        if not isinstance(self.base_layer, SplitLinear) or not self._active_adapter:
+            return lora.Linear.forward(self, x)
+        (name,), split = self._active_adapter, self.base_layer.split
+        a, b = split.factors(*self.get(name))
+        update = self.lora_dropout[name](split.enter(x).to(a.dtype)) @ a.T @ b.T * self.scaling[name]
+        return self.base_layer(x) + split.leave(update.to(x.dtype))
 
 
 class LoraEmbedding(_PeftLayer, lora.Embedding):
@@ -96,7 +103,7 @@ class _ExpertFactors(nn.Module):
 
     def __init__(self, base: GroupedLinear, experts: Mapping[int, AdaptedModule]) -> None:
         super().__init__()
-        count, outputs, inputs = base.weight.shape
+        (count, outputs, inputs), self._split = base.shape, base.split
         first, device = next(iter(experts.values())), base.weight.device
         rank, dtype = max(module.rank for module in experts.values()), getattr(torch, first.dtype)
         self.ranks = {expert: module.rank for expert, module in experts.items()}
@@ -108,7 +115,8 @@ class _ExpertFactors(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         dtype, spare = product_dtype(x), -self.a.shape[1] % 8  # grouped products want a multiple of 8
-        a, b = F.pad(self.a * self.scaling, (0, 0, 0, spare)).to(dtype), F.pad(self.b, (0, spare)).to(dtype)
+        a, b = self._split.factors(self.a, self.b) if self._split else (self.a, self.b)
+        a, b = F.pad(a * self.scaling, (0, 0, 0, spare)).to(dtype), F.pad(b, (0, spare)).to(dtype)
         return grouped_product(grouped_product(self.dropout(x).to(dtype), a.mT, ends), b.mT, ends).to(x.dtype)
 
 
@@ -117,6 +125,7 @@ class LoraExperts(nn.Module):
         super().__init__()
         self.base_layer = base_layer
         self.lora = nn.ModuleDict()
+        self.split = base_layer.split
         self._active: str | None = None
 
     def add(self, name: str, experts: Mapping[int, AdaptedModule]) -> None:

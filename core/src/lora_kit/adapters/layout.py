@@ -72,6 +72,26 @@ class Layout(Frozen):
         for whole in self.whole_modules:
             self._check_whole(whole, sites)
         self._check_sharing(sites)
+        if sites.split:
+            self._check_split(sites)
+
+    def _check_split(self, sites: SiteMap) -> None:
+        def is_split(name: str) -> bool:
+            return f"{sites.sites[name].path}.weight" in sites.split
+
+        if self.dora and any(map(is_split, self.modules)):
+            raise LoraKitError("DoRA needs whole weights in each process. Leave it out, or use --parallel ddp.")
+        tables = [n for n in self.modules if sites.sites[n].kind == "embedding" and not sites.sites[n].roles]
+        whole = [
+            name
+            for name in self.whole_parameters(sites)
+            if name in sites.split or any(name.startswith(f"{block}.") for block in sites.blocks)
+        ]
+        if unfit := [*whole, *filter(is_split, tables)]:
+            raise LoraKitError(
+                f"{name_some(unfit, 2)} cannot be trained whole or as a table, since it or its block is split over "
+                "processes. Leave it out, or use --parallel ddp."
+            )
 
     def _check_whole(self, whole: str, sites: SiteMap) -> None:
         inside = [site for site in sites.sites.values() if f"{site.path}.".startswith(f"{whole}.")]

@@ -46,6 +46,7 @@ class SiteMap:
         buffers = module.state_dict().keys() & dict(module.named_buffers())
         self.stateful = {name.rpartition(".")[0] for name in buffers}
         self.blocks = _blocks(module)
+        self.split: set[str] = set()  # the parameters of which a process holds only a part
         self._roles = [
             (re.compile(rf"(.*\.)?({end})"), roles) for end, roles in (targets.roles if targets else {}).items()
         ]

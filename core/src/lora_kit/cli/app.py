@@ -1,5 +1,6 @@
 """The `lora-kit` command. Nothing imported here loads torch."""
 
+import io
 import logging
 import os
 import pkgutil
@@ -12,6 +13,7 @@ import typer
 
 from lora_kit.backbone import Command
 from lora_kit.errors import LoraKitError
+from lora_kit.launch import is_leader
 from lora_kit.progress import log
 from lora_kit.registry import registry
 
@@ -77,6 +79,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if not is_leader():
+        sys.stdout = io.StringIO()
     try:
         app = build_app(only=(sys.argv[1:] if arguments is None else arguments)[:1])
         for problem in registry().problems:

@@ -27,13 +27,14 @@ def generate(
     model_settings, decoding, reading = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
     from lora_kit.answering import Questions, answer, check_destination, json_lines
     from lora_kit.loading import resolve
+    from lora_kit.processes import together
 
     blueprint = resolve(model, model_settings)
     if data is None:
         return print(*blueprint.load().generate([prompt or ""], **decoding.given()))
     check_destination(output, data)
     questions = Questions(blueprint.skeleton(), data, reading)
-    with json_lines(output) as write:
+    with together(), json_lines(output) as write:
         loaded = blueprint.load()
         for question, prediction in answer(loaded, questions, len(questions), loaded.decoding(**decoding.given())):
             write(question.line(prediction))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lora_kit.devices import product_dtype
 from lora_kit.layers.elementwise import swiglu, swiglu_gradient
 from lora_kit.layers.products import Weight, tiles
+from lora_kit.layers.split import Split
 
 
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
@@ -67,9 +68,11 @@ class GroupedLinear(nn.Module):
     """One frozen matrix for each expert."""
 
     weight: Weight  # [experts, outputs, inputs]
+    split: Split | None = None  # if that is one process's part of each matrix
 
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
         super().__init__()
+        self.shape = experts, outputs, inputs
         self.weight = nn.Parameter(torch.empty(experts, outputs, inputs), requires_grad=False)
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
@@ -97,6 +100,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x [tokens, width]; each token's experts and their weights [tokens, k] -> the sum [tokens, width]"""
+        if split := self.gate_proj.split:
+            x, weights = split.enter(x), split.enter(weights)
         experts, order = chosen.flatten().sort(stable=True)  # [tokens * k]
         # Not bincount, which would wait for the device to learn its output's size.
         ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
@@ -107,7 +112,8 @@ class Experts(nn.Module):
         inner = _WeightedGate.apply(
             self.gate_proj(rows, ends), self.up_proj(rows, ends), weights.flatten()[order, None]
         )
-        return _Route.apply(self.down_proj(inner, ends), *routes, True)
+        total = _Route.apply(self.down_proj(inner, ends), *routes, True)
+        return split.summed(total) if split else total
 
 
 class _Route(torch.autograd.Function):

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.projection import Projection, apply_projection, gated_mlp
+from lora_kit.layers.split import Split
 
 
 class Linear(nn.Linear):
@@ -39,13 +40,23 @@ class NF4Linear(Linear):
         return self.quantized.dequantize(self.quantized.dtype)
 
 
+class SplitLinear(Linear):
+    """One process's part of a frozen linear layer of `shape` [outputs, inputs]."""
+
+    def __init__(self, shape: tuple[int, int], weight: nn.Parameter, bias: nn.Parameter | None, split: Split) -> None:
+        nn.Module.__init__(self)
+        self.out_features, self.in_features = shape
+        self.weight, self.split = weight, split
+        self.register_parameter("bias", bias)
+
+
 def frozen_projection(layer: nn.Module) -> Projection | None:
     """What a plain linear layer computes, or None if it is another kind of layer or is being trained."""
     if not isinstance(layer, nn.Linear) or type(layer).forward not in (Linear.forward, nn.Linear.forward):
         return None
     weight = layer.quantized if isinstance(layer, NF4Linear) else layer.weight
     trained = weight.requires_grad or (layer.bias is not None and layer.bias.requires_grad)
-    return None if trained else Projection(weight, layer.bias)
+    return None if trained else Projection(weight, layer.bias, split=getattr(layer, "split", None))
 
 
 class GatedMLP(nn.Module):

@@ -15,6 +15,7 @@ from lora_kit.devices import product_dtype
 from lora_kit.layers import elementwise
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.products import Weight, multiply, multiply_back
+from lora_kit.layers.split import Split
 
 
 class Projection(NamedTuple):
@@ -24,6 +25,7 @@ class Projection(NamedTuple):
     bias: Tensor | None
     factors: tuple[Tensor, ...] = ()  # A [rank, inputs] and B [outputs, rank], or none
     scale: float = 1.0
+    split: Split | None = None  # if the weight and the factors are one process's parts
 
 
 class _Prologue(NamedTuple):
@@ -91,8 +93,12 @@ def _stack_a(adapted: list[Projection], dtype: torch.dtype) -> Tensor:
 
 def _run(prologue: _Prologue, projections: list[Projection], *inputs: Tensor) -> tuple[Tensor, ...]:
     flat = [x.reshape(-1, x.shape[-1]) for x in inputs]
+    if split := projections[0].split:
+        flat = [split.enter(x) for x in flat]
     with torch.autocast(inputs[0].device.type if inputs[0].is_cuda else "cpu", enabled=False):
         outputs = _Project.apply(prologue, projections, *flat, *(f for p in projections for f in p.factors))
+    if split:
+        outputs = tuple(map(split.leave, outputs))
     return outputs if inputs[0].dim() == 2 else tuple(y.view(*inputs[0].shape[:-1], y.shape[-1]) for y in outputs)
 
 
@@ -113,7 +119,7 @@ def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:
         if is_observed(module) or describe is None or (projection := describe()) is None:
             return None
         found.append(projection)
-    return found
+    return found if len({p.split and p.split.kind for p in found}) == 1 else None
 
 
 def project(x: Tensor, *modules: nn.Module, norm: RMSNorm | None = None) -> tuple[Tensor, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lora_kit.data.prepare import prepare_examples
 from lora_kit.data.store import ExampleStore
+from lora_kit.errors import LoraKitError
 from lora_kit.network import Network
 from lora_kit.settings import DataSettings, ReadSettings
 
@@ -31,16 +32,29 @@ class Step:
     """The examples of one optimiser step, or a batch of held-out ones, for which gradients are off."""
 
     examples: Sequence[Any]
+    """Every process gets them all."""
     training: bool
     seed: int
     first_place: int
     """How many examples the run saw before these."""
-    passes: Callable[[Sequence[int]], list[list[int]]]
-    """Given the token counts of the step's sequences, the indices that this process runs in each pass."""
+    token_budget: int
+    """How many tokens' activations a process may hold at once."""
     backward: Callable[[Tensor], None]
     """Call it on each pass's share of the step's loss. It does nothing for held-out data."""
-    token_budget: int = 0
-    """How many tokens' activations a process may hold at once."""
+    model: Network
+    _asked: list[Sequence[int]] = field(default_factory=list, init=False)
+
+    def passes(self, lengths: Sequence[int]) -> list[list[int]]:
+        """Given the token counts of the step's sequences, the indices that this process runs in each pass.
+
+        Under fsdp a pass can be empty, and must be run all the same.
+        """
+        self._asked.append(lengths)
+        return self.model.team.passes(lengths, lambda own: self.model.group(own, self.token_budget))
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum of what each process made of its own passes. No gradient flows through it."""
+        return self.model.team.total(tensor.detach(), self.model.device)
 
     def rng(self, index: int) -> np.random.Generator:
         """Random numbers for one example, that depend only on the seed and the example's place in the run."""
@@ -87,3 +101,15 @@ class Objective(ABC):
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
         """Decoding options that suit a model trained on these examples. Default: room for the longest answer."""
         return {"max_new_tokens": int(examples.lengths()[1].max())} if isinstance(examples, ExampleStore) else {}
+
+
+def run_step(model: Network, objective: Objective, **fields: Any) -> dict[str, Mean]:
+    """Run the step that has these fields. The metrics are summed over the processes."""
+    step = Step(model=model, **fields)
+    metrics = objective.run(model, step)
+    if model.team.replicas > 1 and not step._asked:
+        raise LoraKitError("With several processes, an objective must run only the sequences that `step.passes` gives.")
+    totals: dict[str, Mean] = {}
+    for share in model.team.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
+        totals |= {name: totals.get(name, Mean()).plus(*mean) for name, mean in share.items()}
+    return totals

@@ -64,7 +64,7 @@ class Preference(Objective):
             scores = torch.zeros(len(items), dtype=torch.float64)
             for group in passes:
                 scores[group] = _log_likelihoods(model, [items[index] for index in group]).cpu().double()
-            return scores.view(pairs, 2, draws).mean(-1)
+            return step.total(scores).view(pairs, 2, draws).mean(-1)
 
         with torch.no_grad():
             with model.adapters.using(self.settings.reference_name, dropout=False):

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import xxhash
+from filelock import FileLock
 
 from lora_kit.errors import LoraKitError
 from lora_kit.files import cache_folder, digest, read_json, write_json
@@ -41,11 +42,12 @@ def weights_digest(source: Source) -> str:
     stats = [(path.resolve(), path.stat()) for path in sorted({info.file for info in source.tensors().values()})]
     key = digest([(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats])
     cached = cache_folder("identities") / f"{key}.json"
-    with contextlib.suppress(LoraKitError, KeyError):  # absent or damaged: hash again
-        return read_json(cached)["weights"]
-    tensors = {name: (info.shape, _tensor_digest(source, name)) for name, info in source.tensors().items()}
-    weights = f"xxh3-128:{digest(tensors)}"
-    write_json(cached, {"weights": weights})
+    with FileLock(cached.with_suffix(".lock")):  # one process hashes, and the others wait for it
+        with contextlib.suppress(LoraKitError, KeyError):  # absent or damaged: hash again
+            return read_json(cached)["weights"]
+        tensors = {name: (info.shape, _tensor_digest(source, name)) for name, info in source.tensors().items()}
+        weights = f"xxh3-128:{digest(tensors)}"
+        write_json(cached, {"weights": weights})
     return weights
 
 

@@ -16,9 +16,11 @@ from lora_kit.data.store import ExampleStore
 from lora_kit.devices import dtype_name
 from lora_kit.errors import LoraKitError
 from lora_kit.files import content_digest, digest
+from lora_kit.launch import is_leader
 from lora_kit.loading import Blueprint, resolve
 from lora_kit.model import Model
 from lora_kit.objectives import Objective, Supervised
+from lora_kit.processes import agree, lead, together
 from lora_kit.progress import log
 from lora_kit.settings import (
     ModelSettings,
@@ -28,13 +30,14 @@ from lora_kit.settings import (
     split_options,
 )
 from lora_kit.training import reports
+from lora_kit.training.checkpoints import RunState
 from lora_kit.training.loop import Callback, Loop
 from lora_kit.training.memory import Workload, check_fit
-from lora_kit.training.run_folder import CARD, PLAN_FIELDS, RunFolder
+from lora_kit.training.run_folder import CARD, ONE_OFF, PLAN_FIELDS, RunFolder
 from lora_kit.training.schedule import Schedule
 
 # The training options that change the weights. The run's length is checked apart, since it may grow.
-_FIXED = ("batch_size", "lr", "warmup", "schedule", "weight_decay", "clip", "seed")
+_FIXED = ("batch_size", "lr", "warmup", "schedule", "weight_decay", "adam_eps", "clip", "seed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,7 @@ class TrainResult:
     """The lines of metrics.jsonl."""
 
 
+@together()
 def train(
     model: Model | str | os.PathLike[str],
     data: Data,
@@ -85,7 +89,7 @@ class _Job:
             options, ModelSettings, Plan, (objective or Supervised).data_options, NoiseSettings, TrainSettings
         )
         self.folder, self.model_name = folder, model
-        folder.check_vacancy(groups[-1])
+        lead(lambda: folder.check_vacancy(groups[-1]))
         reports.check_trackers(groups[-1].report_to)
         self.blueprint: Blueprint | None = None
         if isinstance(model, Model):
@@ -132,10 +136,10 @@ class _Job:
             self.model.verify_base(stored, allow_different_base=False)
         if self.settings.dry_run:
             if self.settings.resume and is_local:
-                self.folder.starting_state(self.schedule, self._fixed())
+                self._starting_state()
             return TrainResult(**summary)
         with self.folder.locked():
-            state = self.folder.starting_state(self.schedule, self._fixed())
+            state = self._starting_state()
             if self.blueprint:
                 self.model = self.blueprint.load(self.objective.adapter_name)
             if self.plan and not self.model.active_adapter:
@@ -154,15 +158,21 @@ class _Job:
                 f"Training {summary['trainable_parameters']:,} parameters on {len(self.examples):,} examples: "
                 f"{self.schedule}."
             )
-            self.folder.begin(state, config)
-            with reports.trackers(self.settings.report_to, self.folder.path, config, state.step) as trackers:
+            lead(lambda: self.folder.begin(state, config))
+            report_to = self.settings.report_to if is_leader() else ()
+            with reports.trackers(report_to, self.folder.path, config, state.step) as trackers:
                 every = [*callbacks, *trackers]
                 Loop(
                     self.model, self.objective, self.examples, self.held_out, self.schedule, self.folder, state, every
                 ).run()
-            if state.step > first_step or not (self.folder.path / CARD).exists():
+            if is_leader() and (state.step > first_step or not (self.folder.path / CARD).exists()):
                 reports.write_reports(self.folder, self.model)
-        return TrainResult(**summary, model=self.model, metrics=list(self.folder.metrics()))
+        return TrainResult(**summary, model=self.model, metrics=lead(lambda: list(self.folder.metrics())))
+
+    def _starting_state(self) -> RunState:
+        fixed = self._fixed()
+        agree(fixed | {"steps": self.schedule.steps, "token_budget": self.settings.token_budget})
+        return lead(lambda: self.folder.starting_state(self.schedule, fixed))
 
     def _settle_plan(self, plan: Plan, resume: bool) -> tuple[Plan | None, Layout]:
         """The plan, unless the run starts from a given adapter, and what will be trained. Changes no model."""
@@ -255,11 +265,7 @@ class _Job:
         return {name: value for name, value in config.items() if value is not None}
 
     def _recorded(self, config: Mapping[str, Any]) -> dict[str, Any]:
-        kept = {
-            name: value
-            for name, value in config.items()
-            if name not in ("model", "output", "resume", "overwrite", "dry_run")
-        }
+        kept = {name: value for name, value in config.items() if name not in ("model", "output", *ONE_OFF)}
         return {"objective": type(self.objective).__name__, **kept, "torch": str(torch.__version__)}
 
 

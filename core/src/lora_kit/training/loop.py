@@ -16,8 +16,10 @@ from torch import Tensor
 from lora_kit.devices import synchronize
 from lora_kit.errors import LoraKitError
 from lora_kit.model import Model
-from lora_kit.objectives import Objective, Step
+from lora_kit.objectives import Objective
+from lora_kit.objectives.base import run_step
 from lora_kit.objectives.held_out import averages, held_out_metrics
+from lora_kit.processes import gather, lead
 from lora_kit.progress import log, progress
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.interrupts import InterruptedRunError, deferred_signals
@@ -26,7 +28,7 @@ from lora_kit.training.run_folder import RunFolder
 from lora_kit.training.schedule import Schedule
 
 Callback = Callable[[Model, dict[str, Any]], bool | None]
-"""Called after each step with its metrics, to which it may add. Returning True saves and ends the run."""
+"""Called in every process after each step with its metrics, to which it may add. True saves and ends the run."""
 
 MOST_BAD_STEPS_IN_A_ROW = 5
 
@@ -54,8 +56,9 @@ class Loop:
         if self.settings.checkpointing:
             self.model.enable_checkpointing()
         if state.step:
-            self.optimizer.restore(self.folder.checkpoints.optimizer_state(state.step))
-            self._publish()  # a kill may have come between a checkpoint and its copies
+            self.optimizer.restore(lead(lambda: self.folder.checkpoints.optimizer_state(state.step)))
+            self._note_steps()
+            lead(self._publish)  # a kill may have come between a checkpoint and its copies
         at_start = self._evaluate("start_eval_") if self.held_out and not state.step else {}
         steps = state.step + math.ceil((state.total_examples - state.place) / self.settings.batch_size)
         eval_every = self.settings.eval_every or math.ceil(steps / 5)
@@ -67,14 +70,16 @@ class Loop:
                     line |= self._evaluate("eval_")
                     log.info(f"Step {state.step:,}: {_describe(line, 'eval_')}")
                 stop = any([callback(self.model, line) for callback in self.callbacks])  # noqa: C419 (call them all)
-                self.folder.log(line)
+                lead(functools.partial(self.folder.log, line))
                 advance(note=f"{_describe(line, '')}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
                 if self._bad_steps >= min(MOST_BAD_STEPS_IN_A_ROW, steps):
                     raise self._diverged()
-                received = signals[:1]
+                wishes = gather((stop, signals[:1]))  # any one process can end the run
+                stop, received = (max(wish) for wish in zip(*wishes, strict=True))
                 is_due = state.step % self.settings.save_every == 0 and not self._bad_steps
                 if self._is_best(line) or is_due or state.step == steps or stop or received:
-                    self._save()
+                    self._note_steps()
+                    lead(self._save)
                 if received and state.step < steps:
                     raise InterruptedRunError(
                         f"Stopped and saved after step {state.step:,}. Continue with --resume.", *received
@@ -87,25 +92,19 @@ class Loop:
         self._seconds.clear()
         with self._timed("data"):
             examples = [self.examples[index] for index in self.schedule.indices(state.place)]
-        step = Step(
-            examples=examples,
-            training=True,
-            seed=self.settings.seed,
-            first_place=state.place,
-            passes=functools.partial(self.model.group, budget=self.settings.token_budget),
-            backward=self._backward,
-            token_budget=self.settings.token_budget,
-        )
+        team, seed = self.model.team, self.settings.seed
+        same = {"training": True, "seed": seed, "token_budget": self.settings.token_budget, "backward": self._backward}
         # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
-        torch.manual_seed(int(np.random.default_rng([self.settings.seed, 3, state.step]).integers(2**63)))
+        torch.manual_seed(int(np.random.default_rng([seed, 3, state.step, team.replica]).integers(2**63)))
         with self._timed("forward"), torch.enable_grad(), self.model.adapters.using(self.adapter, dropout=True):
-            metrics = averages(self.objective.run(self.model, step))
-        if "loss" not in metrics or "backward" not in self._seconds:
+            metrics = averages(run_step(self.model, self.objective, examples=examples, first_place=state.place, **same))
+        if "loss" not in metrics or not any(team.gather("backward" in self._seconds)):
             raise LoraKitError("An objective's `run` must call `step.backward`, and return a metric named `loss`.")
         self._seconds["forward"] -= self._seconds["backward"]
         rate = self.schedule.learning_rate(min(state.step + 1, self.schedule.steps))
         with self._timed("optimizer"):
-            norm = self.optimizer.step(self.optimizer.gradients(), rate, math.isfinite(metrics["loss"]))
+            team.reduce_gradients(gradients := self.optimizer.gradients())
+            norm = self.optimizer.step(gradients, rate, math.isfinite(metrics["loss"]))
         state.step, state.place = state.step + 1, state.place + len(examples)
         line: dict[str, Any] = {"step": state.step, **metrics, "lr": rate, "grad_norm": norm}
         self._bad_steps = self._bad_steps + 1 if math.isnan(norm) else 0
@@ -145,15 +144,16 @@ class Loop:
             self.state.best_step, self.state.best_loss = self.state.step, line["eval_loss"]
         return improved
 
-    def _save(self) -> None:
+    def _note_steps(self) -> None:
         self.model.notes[self.adapter].training["trained_steps"] = self.state.step
+
+    def _save(self) -> None:
         save = functools.partial(self.model.save_adapter, name=self.adapter)
         self.folder.checkpoints.save(self.state, self.optimizer.state(), save)
         self._publish()
         self.folder.checkpoints.prune(self.state, self.settings.keep_checkpoints)
 
     def _publish(self) -> None:
-        self.model.notes[self.adapter].training["trained_steps"] = self.state.step
         save = functools.partial(self.model.save_adapter, name=self.adapter, dtype=self.settings.save_dtype)
         self.folder.publish(save)
         if self.state.best_step == self.state.step:

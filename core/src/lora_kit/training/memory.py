@@ -1,5 +1,6 @@
 """Estimates a run's peak memory from a model's structure, and stops a run that clearly cannot fit."""
 
+import collections
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ class Workload:
 
     @property
     def pass_tokens(self) -> int:
-        return max(self.longest, min(self.token_budget, self.step_tokens))
+        return max(self.longest, min(self.token_budget, self.step_tokens // self.skeleton.team.replicas))
 
     def parts(self) -> dict[str, float]:
         """Bytes, by what they hold."""
@@ -51,16 +52,20 @@ class Workload:
     def _weights(self) -> float:
         sites = self.skeleton.sites
         repeats = {name for names in sites.ties for name in names[1:]}
-        matrices = {f"{site.path}.weight" for site in sites.sites.values()}
+        matrices, team = {f"{site.path}.weight" for site in sites.sites.values()}, self.skeleton.team
         total = sum(
             torch.Size(s).numel() for name, s in sites.parameter_shapes.items() if name not in matrices | repeats
         )
         size: float = total * self.dtype.itemsize
+        blocks: dict[object, float] = collections.defaultdict(float)
         for site in sites.sites.values():
             if f"{site.name}.weight" not in repeats:
                 shrinks = self.quantized and site.layer is not None
-                size += site.shape[0] * site.shape[1] * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
-        return size
+                whole = site.shape[0] * site.shape[1] * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
+                size += whole / team.shards if f"{site.path}.weight" in sites.split else whole
+                blocks[site.stack, site.layer] += whole * (site.layer is not None)
+        # FSDP runs one block while it gathers the next, which arrives in a buffer of its own.
+        return size + (2 * max(blocks.values()) if team.mode == "fsdp" else 0)
 
     def _activations(self) -> float:
         model = self.skeleton
@@ -75,18 +80,18 @@ class Workload:
         model = self.skeleton
         sites = [site for site in model.sites.sites.values() if site.path.startswith(f"{block}.") and not site.expert]
         if model.mask_format != "packed":  # every projection's input and output, and the steps between them
-            return 1.2 * sum(sum(site.shape) for site in sites)
+            return 1.2 * sum(min(site.shape) + max(site.shape) / model.team.degree for site in sites)
         per_token = max(
             (m.per_token for m in model.module.get_submodule(block).modules() if isinstance(m, Experts)), default=0
         )
-        kept = 2.0 * model.width
+        kept = 0.0
         for site in sites:
             outputs, inputs = site.shape
             if site.kind == "expert":
                 kept += per_token * (min(site.shape) * 2 / 3 + inputs * (site.name in self.layout.modules))
             elif "down" not in site.roles:
                 kept += inputs if "output" in site.roles else outputs
-        return kept
+        return 2 * model.width + kept / model.team.degree
 
 
 def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
@@ -105,7 +110,9 @@ def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
         "--quantize nf4": {"quantized": True},
         "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
     }
-    advice = "No option makes it fit: use a smaller model, more devices or a larger one."
+    if workload.skeleton.sites.split:
+        del cures["--quantize nf4"]
+    advice = "No option makes it fit: use a smaller model, or split it over more devices with --parallel fsdp."
     taken: list[str] = []
     cured = workload
     for name, change in cures.items():

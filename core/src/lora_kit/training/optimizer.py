@@ -28,7 +28,11 @@ class Optimizer:
         self.loss_scale, self._good_steps = 1024.0 if self._scales_loss else 1.0, 0
         fused = all(master.device.type in ("cpu", "cuda", "mps", "xpu") for master in self._masters.values())
         self._adam = torch.optim.AdamW(
-            self._masters.values(), lr=settings.lr, weight_decay=settings.weight_decay, fused=fused
+            self._masters.values(),
+            lr=settings.lr,
+            weight_decay=settings.weight_decay,
+            eps=settings.adam_eps,
+            fused=fused,
         )
         self.zero_gradients()
 

@@ -22,7 +22,7 @@ class DPO(Preference):
         if self.settings.reference is None:
             return {}
         stored = StoredAdapter(locate(self.settings.reference))
-        return {"reference_adapter": content_digest(stored.fit(model.adapters, model.adapters.base_tensor)[1])}
+        return {"reference_adapter": content_digest(stored.fit(model.adapters, model.whole_tensor)[1])}
 
     def prepare(self, model: Model) -> None:
         settings = self.settings

@@ -15,6 +15,7 @@ from lora_kit.adapters import saving
 from lora_kit.adapters.record import RECORD
 from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import remove, remove_partial_writes, write_text
+from lora_kit.processes import lead
 from lora_kit.progress import log
 from lora_kit.settings import CONFIG_VERSION, TrainSettings, flag
 from lora_kit.sources.identity import config_changes
@@ -25,7 +26,7 @@ METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", "config.toml", "README.md"
 PLAN_FIELDS = ("rank", "alpha", "dropout", "targets", "layers")  # kept to say how a plan has changed
 SELF_PLAY = "self-play.json"
 _LOCK, _MARK, _NEXT = ".lock", ".lora-kit-run", ".next-adapter"
-_ONE_OFF = ("resume", "overwrite", "dry_run")
+ONE_OFF = ("resume", "overwrite", "dry_run", "parallel", "tp_size")  # of one start of a run, so never recorded
 _RUN_FILES = (*saving.FILES, METRICS, CONFIG, CARD, CURVE, BEST, "checkpoints", "tensorboard", "wandb")
 
 
@@ -38,6 +39,13 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """The system drops the lock when its process dies, however it dies."""
         lock = FileLock(self.path / _LOCK)
+        lead(lambda: self._acquire(lock))
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _acquire(self, lock: FileLock) -> None:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire(blocking=False)
@@ -45,10 +53,6 @@ class RunFolder:
             raise LoraKitError(f"Another run is using {self.path}. Wait for it, or choose another --output.") from None
         except OSError as error:
             raise LoraKitError(f"Cannot write to {self.path}: {error}. Choose another --output.") from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     def check_vacancy(self, settings: TrainSettings) -> None:
         """Only a run of ours is ever resumed or replaced: other tools use the same file names."""
@@ -69,7 +73,7 @@ class RunFolder:
     def write_config(self, config: Mapping[str, Any]) -> None:
         """The first thing that a run writes. It marks the folder as a run's."""
         write_text(self.path / _MARK, "")
-        kept = {name: value for name, value in config.items() if value is not None and name not in _ONE_OFF}
+        kept = {name: value for name, value in config.items() if value is not None and name not in ONE_OFF}
         write_text(self.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **kept}))
 
     def clear(self) -> None:

@@ -12,8 +12,10 @@ from lora_kit.data.reading import Reader
 from lora_kit.data.sources import Data, absolute, as_sources
 from lora_kit.errors import LoraKitError
 from lora_kit.files import read_json, write_json, write_text
+from lora_kit.launch import is_leader
 from lora_kit.loading import inspect_then_load
 from lora_kit.model import Model
+from lora_kit.processes import gather, lead, together
 from lora_kit.progress import log
 from lora_kit.settings import (
     DataSettings,
@@ -34,6 +36,7 @@ from lora_kit.training.run_folder import CONFIG, METRICS, SELF_PLAY, RunFolder
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
 
 
+@together()
 def spin(
     model: Model | str | os.PathLike[str],
     data: Data,
@@ -47,7 +50,7 @@ def spin(
     groups = split_options(options, ModelSettings, DataSettings, PreferenceSettings, SelfPlaySettings, TrainSettings)
     model_settings, data_settings, preference, play, settings = groups
     folder = RunFolder(output)
-    folder.check_vacancy(settings)
+    lead(lambda: folder.check_vacancy(settings))
     skeleton, load = inspect_then_load(model, model_settings)
     if skeleton.active_adapter is None:
         raise LoraKitError("Self-play starts from an adapter. Make one with `lora-kit train`, and give it as MODEL.")
@@ -78,7 +81,7 @@ def spin(
         if name in group.given() or group is not model_settings
     }
     with folder.locked():
-        _begin(folder, settings, fixed, config, play.rounds)
+        lead(lambda: _begin(folder, settings, fixed, config, play.rounds))
         player = load()
         metrics: list[dict[str, Any]] = []
         for number in range(1, play.rounds + 1):
@@ -86,18 +89,21 @@ def spin(
             log.info(f"Round {number} of {play.rounds}.")
             files = {name: place / _FILES[name] for name in questions}
             for name, path in files.items():
-                if not path.exists():
+                if not lead(path.exists):
                     _play(player, questions[name], play, settings.seed + number, path)
+                if not all(gather(lead(path.exists) and path.exists())):
+                    raise LoraKitError(f"Not every machine sees {path}. Self-play needs an --output that they share.")
             shared["seed"] = settings.seed + number
             run = dpo(player, files["data"], place, eval_data=files.get("eval_data"), callbacks=callbacks, **shared)
             player.remove_adapter(preference.reference_name)  # the next round copies the policy
             shared.pop("reference", None)
             metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
-            write_text(folder.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
-            folder.publish(lambda path: player.save_adapter(path, dtype=settings.save_dtype))
+            if is_leader():
+                write_text(folder.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
+                folder.publish(lambda path: player.save_adapter(path, dtype=settings.save_dtype))
             if len(run.metrics) < run.steps:  # a callback ended it
                 break
-        reports.write_reports(folder, player)
+        lead(lambda: reports.write_reports(folder, player))
     return dataclasses.replace(run, output=folder.path, steps=len(metrics), metrics=metrics)
 
 
@@ -138,13 +144,14 @@ def _play(model: Model, questions: Questions, play: SelfPlaySettings, seed: int,
         for question, own in answer(model, questions, len(questions), decoding):
             if own.strip() == (question.reference or "").strip():
                 same += 1
-            elif not own.strip():
+            elif not own.strip() or "\0" in own:  # which no data file may hold
                 empty += 1
             else:
                 row = {"prompt": question.conversation.messages, "chosen": question.reference, "rejected": own}
                 write(row | ({"tools": tools} if (tools := question.conversation.tools) else {}))
         log.warning(
-            f"Left out {same:,} of {len(questions):,} pairs whose answers are the same, and {empty:,} empty answers."
+            f"Left out {same:,} of {len(questions):,} pairs whose answers are the same, "
+            f"and {empty:,} that are empty or not text."
         )
         if same + empty == len(questions):
             raise LoraKitError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, hookimpl
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan, hookimpl
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,3 +78,8 @@ def hidden_hook(module: PackedModel) -> Callable[..., Tensor]:
 @hookimpl
 def checkpointing(module: PackedModel, options: Mapping[str, Any]) -> bool:
     return module.checkpoint_blocks(options)
+
+
+@hookimpl
+def parallel_plan(module: PackedModel) -> ParallelPlan:
+    return ParallelPlan.from_roles(ROLES, counts={"key-value heads": module.shape.key_heads})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, hookimpl
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan, hookimpl
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -89,3 +89,10 @@ def hidden_hook(module: PackedModel) -> Callable[..., Tensor]:
 @hookimpl
 def checkpointing(module: PackedModel, options: Mapping[str, Any]) -> bool:
     return module.checkpoint_blocks(options)
+
+
+@hookimpl
+def parallel_plan(module: PackedModel) -> ParallelPlan:
+    heads, key_heads = module.shape.heads, module.shape.key_heads
+    fused = {"query_key_value": (heads, key_heads, key_heads)}
+    return ParallelPlan.from_roles(ROLES, fused=fused, counts={"key-value heads": key_heads})

@@ -23,8 +23,8 @@ class Attention(nn.Module):
     def __init__(self, shape: LLaDA2Shape) -> None:
         super().__init__()
         self.head_size = shape.head_size
-        self.head_counts = [shape.heads, shape.key_heads, shape.key_heads]
-        self.query_key_value = Linear(shape.width, sum(self.head_counts) * shape.head_size)
+        self.group = shape.heads // shape.key_heads
+        self.query_key_value = Linear(shape.width, (shape.heads + 2 * shape.key_heads) * shape.head_size)
         self.query_layernorm = RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.key_layernorm = RMSNorm(shape.head_size, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.dense = Linear(shape.heads * shape.head_size, shape.width)
@@ -33,7 +33,9 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, norm: RMSNorm, batch: Batch, rows: Tensor | None) -> Tensor:
         (fused,) = project(x, self.query_key_value, norm=norm)
-        query, key, value = fused.unflatten(1, (-1, self.head_size)).split(self.head_counts, 1)  # [tokens, heads, size]
+        heads = fused.unflatten(1, (-1, self.head_size))  # [tokens, heads, size]: this process's, if they are split
+        key_heads = heads.shape[1] // (self.group + 2)
+        query, key, value = heads.split([self.group * key_heads, key_heads, key_heads], 1)
         query, key = self.rotary(self.query_layernorm(query), batch), self.rotary(self.key_layernorm(key), batch)
         mixed = self.attend(query, key, value, batch)
         return self.dense(mixed if rows is None else mixed[rows])

@@ -89,7 +89,8 @@ class Contrastive(Objective):
         ]
 
         def represent(side: int, group: list[int]) -> list[Tensor]:
-            return [part.to(model.device) for part in self._encoder.represent([sides[side][i] for i in group], tokens)]
+            inputs = [sides[side][index] for index in group or [0]]  # an empty pass must run too
+            return [part[: len(group)].to(model.device) for part in self._encoder.represent(inputs, tokens)]
 
         count = sum(len(each.segment) for side in sides for each in side)
         keeps_graphs = step.training and count <= step.token_budget  # a step this small needs no replay
@@ -98,7 +99,8 @@ class Contrastive(Objective):
         for (side, group), (dense, sparse) in zip(passes, first, strict=True):
             cached[side][0][group], cached[side][1][group] = dense.detach(), sparse.detach()
         queries, texts = (
-            (dense.requires_grad_(step.training), sparse.requires_grad_(step.training)) for dense, sparse in cached
+            (step.total(dense).requires_grad_(step.training), step.total(sparse).requires_grad_(step.training))
+            for dense, sparse in cached
         )
         metrics = contrastive_losses(
             queries, texts, positives.to(model.device), excluded.to(model.device), self._settings
@@ -108,7 +110,9 @@ class Contrastive(Objective):
             for (side, group), kept in zip(passes, first, strict=True):
                 dense, sparse = kept if keeps_graphs else represent(side, group)
                 step.backward((dense * slopes[2 * side][group]).sum() + (sparse * slopes[2 * side + 1][group]).sum())
-        return {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()} | {"tokens": Mean(count, 1)}
+        return {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()} | {
+            "tokens": Mean(count, 1)
+        }
 
     def _choose_passages(self, step: Step) -> tuple[list[str], Tensor, Tensor]:
         """The step's passages, each once; each query's positive among them; and its other known positives."""

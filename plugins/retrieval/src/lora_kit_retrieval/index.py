@@ -19,7 +19,9 @@ from lora_kit.commands import (
     ReadSettings,
     as_sources,
     content_digest,
+    process_count,
     progress,
+    rank,
     read_json,
     split_options,
     staged_file,
@@ -115,6 +117,8 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
     loading, encoding, reading, settings = split_options(
         options, ModelSettings, EncoderSettings, ReadSettings, IndexSettings
     )
+    if loading.parallel not in (None, "ddp"):
+        raise LoraKitError("Each process encodes its own shards, with a whole model. Leave out --parallel.")
     folder, sources, (part, parts) = Path(output), as_sources(data), _share(settings.part)
     if (folder / MANIFEST).exists() and not settings.resume and parts == 1:
         raise LoraKitError(f"{folder} already holds an index. Use --resume to finish it, or another --output.")
@@ -155,7 +159,7 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
 def _share(part: str | None) -> tuple[int, int]:
     """This process's number from 0, and how many there are: as given, or as a launcher set them."""
     if part is None:
-        return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        return rank(), process_count()
     number, count = map(int, part.split("/"))
     if not 1 <= number <= count:
         raise LoraKitError(f"--part {part} is out of range. Count from 1/{count} to {count}/{count}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, hookimpl
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl
 from lora_kit_transformers.kinds import is_kind
 
 if TYPE_CHECKING:
@@ -67,3 +67,10 @@ def lora_config(backbone: Backbone, module: nn.Module) -> LoraTargets:
     from lora_kit_transformers.roles import lora_targets
 
     return lora_targets(backbone, module)
+
+
+@hookimpl
+def parallel_plan(module: nn.Module) -> ParallelPlan | None:
+    from lora_kit_transformers.splitting import plan
+
+    return plan(module)

@@ -1,14 +1,16 @@
 """Loads a model through transformers, strictly."""
 
+import functools
 from typing import Any
 
+import accelerate
 import torch
 import transformers
 from torch import nn
 
 from lora_kit import LoraKitError
 from lora_kit.layers import NF4Linear, NF4Weight, check_tensor_problems
-from lora_kit.plugin import Backbone, Loaded, LoadRequest
+from lora_kit.plugin import Backbone, Fillable, Loaded, LoadRequest
 from lora_kit.sources import load_tokenizer
 from lora_kit_transformers.head import check_model, logit_adjustment
 from lora_kit_transformers.kinds import AUTO_CLASSES
@@ -43,8 +45,9 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
             f"transformers cannot load {source.name} as {backbone.name}: {reason} Check --backbone and --attention."
         ) from error
     adjust = logit_adjustment(module)
+    check = functools.partial(check_model, module.eval(), backbone, adjust, source.name)
     if request.device.type != "meta":
-        check_model(module.eval(), backbone, adjust, source.name)
+        check()
     if backbone.pattern == "encoder-decoder":
         source.config.setdefault("decoder_start_token_id", getattr(module.config, "decoder_start_token_id", None) or 0)
     implementation = module.config._attn_implementation
@@ -57,6 +60,7 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
         # RoBERTa's table of positions has two rows that no token can use; its tokenizer knows.
         max_length=limits[1] if limits[0] and 0 < limits[0] - limits[1] <= 2 else limits[0],
         adjust_logits=adjust,
+        fillable=Fillable(unused=(*_HARMLESS_SURPLUS, *(module._keys_to_ignore_on_load_unexpected or ())), check=check),
     )
 
 
@@ -72,9 +76,14 @@ def _build(auto: Any, request: LoadRequest) -> Any:
     config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=request.trust_remote_code)
     options: dict[str, Any] = {"dtype": request.dtype, "trust_remote_code": request.trust_remote_code}
     if request.device.type == "meta":
-        with torch.device("meta"):
-            module = auto.from_config(config, **options)
-        if source.is_downloaded:
+        if request.runs_on:  # core fills the parameters, but only the model can compute its buffers
+            with accelerate.init_empty_weights(include_buffers=False):
+                module = auto.from_config(config, attn_implementation=_IMPLEMENTATIONS[request.attention], **options)
+            module.tie_weights()
+        else:
+            with torch.device("meta"):
+                module = auto.from_config(config, **options)
+        if source.is_downloaded or request.runs_on:
             _untie_as_stored(module, request)
         return module
     if request.quantize:

@@ -1,0 +1,96 @@
+"""Work that runs the same in one process or in many. As a script: python jobs.py JOBS.json FOLDER"""
+
+import json
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import lora_kit
+from lora_kit.launch import is_leader
+from lora_kit.layers import Experts
+from lora_kit.objectives import Supervised
+from lora_kit.training.optimizer import Optimizer
+from lora_kit_retrieval import contrastive
+from support import cli, load, logits, randomize
+
+MODEL_OPTIONS = ("parallel", "tp_size", "adapter")
+TRAINERS = {"train": lora_kit.train, "dpo": lora_kit.dpo, "spin": lora_kit.spin, "retrieval": contrastive.train}
+
+
+def training(folder, source, data, command="train", plan=None, stop_after=None, **options):
+    """The first step's gradients before clipping, the saved weights, and the metrics."""
+    model = load(source, **{name: options.pop(name) for name in MODEL_OPTIONS if name in options})
+    if not model.active_adapter:
+        model.add_adapter(**plan or {})
+        randomize(model)  # or the first gradient of A would be zero
+    first, step, used = [], Optimizer.step, []
+
+    def spy(self, gradients, *arguments):
+        first.append(None if first else [gradient.clone() for gradient in gradients])
+        return step(self, gradients, *arguments)
+
+    for experts in (module for module in model.module.modules() if isinstance(module, Experts)):
+        experts.register_forward_pre_hook(lambda _, inputs: used.append(set(inputs[1].flatten().tolist())))
+    options = {
+        "steps": 10,
+        "lr": 1e-3,
+        "batch_size": 3,
+        "callbacks": [lambda _, line: line["step"] == stop_after],
+    } | options
+    with mock.patch.object(Optimizer, "step", spy):
+        run = TRAINERS[command](model, data, options.pop("output", folder), **options)
+    reloaded = load(run.output)
+    return {
+        "gradients": first[0],
+        "weights": {key: tensor.detach() for key, tensor in reloaded.adapters.tensors("default").items()},
+        "parameters": len(reloaded.adapter_parameters()),
+        "metrics": [{k: v for k, v in line.items() if k != "seconds"} for line in run.metrics],
+        "experts": used[:1],
+    }
+
+
+def forward(folder, source, **options):
+    model = load(source, **options)
+    held = (getattr(parameter, "to_local", lambda p=parameter: p)() for parameter in model.module.parameters())
+    answers = model.generate(["say 1", "say 2 now"], max_new_tokens=6)
+    blocks = [model.module.get_submodule(name) for name in model.sites.blocks]
+    in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
+    return {
+        "logits": logits(model),
+        "in blocks": in_blocks,
+        "held": sum(tensor.numel() for tensor in held),
+        "answers": answers,
+    }
+
+
+def command_line(folder, arguments):
+    """What it printed, and the file that it wrote in place of OUT."""
+    printed = cli(*[folder if argument == "OUT" else argument for argument in arguments]).out
+    return {"printed": printed, "file": folder.read_text() if is_leader() and folder.is_file() else None}
+
+
+def greedy_objective(folder, source, data):
+    class Greedy(Supervised):
+        def run(self, model, step):
+            return super().run(model, mock.Mock(wraps=step, **vars(step), passes=lambda n: [list(range(len(n)))]))
+
+    lora_kit.train(source, data, folder, objective=Greedy(), steps=1)
+
+
+def perform(job, folder):
+    job = dict(job)
+    try:
+        return globals()[job.pop("do", "training")](folder, **job)
+    except lora_kit.LoraKitError as error:
+        return {"error": str(error)}
+
+
+if __name__ == "__main__":
+    from lora_kit.processes import gather
+
+    jobs, root = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
+    results = {name: gather(perform(job, root / name)) for name, job in jobs.items()}
+    if is_leader():
+        torch.save(results, root / "results.pt")

@@ -1,0 +1,252 @@
+"""Real processes against one. Starting them takes longer than the work, so one launch runs every job."""
+
+import functools
+import json
+import signal
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from lora_kit_transformers.splitting import MODEL_TYPES
+from parallel.jobs import perform
+from parallel.launching import HERE, torchrun, unsupervised
+from support import COMMAND, FAMILIES, REFERENCE, base, cli, close, load, read_rows, toy_data, write_rows
+
+pytestmark = pytest.mark.xdist_group("parallel")
+MODES = ("ddp", "fsdp", "tp")
+BACKBONES = (*FAMILIES, "llama", "gpt2", "roberta", "t5", "bart")
+EVERYWHERE = {"targets": "all,head"}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    root = tmp_path_factory.mktemp("parallel")
+    pairs = [{"prompt": f"say {n}", "chosen": f"it is {n}", "rejected": "no" + " way" * n} for n in range(9)]
+    queries = [
+        {"query": f"topic {n}", "positive": f"on topic {n}" + " more" * n, "negative": f"not {n}"} for n in range(9)
+    ]
+    return {
+        "root": root,
+        "train": str(toy_data(root / "train.jsonl", 7)),
+        "dpo": str(write_rows(root / "pairs.jsonl", pairs)),
+        "retrieval": str(write_rows(root / "queries.jsonl", queries)),
+        "tiny": str(
+            write_rows(root / "tiny.jsonl", [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "dog"}])
+        ),
+    }
+
+
+@pytest.fixture(scope="module")
+def jobs(toys, files):
+    """By name: a job, and the modes to run it in."""
+
+    def job(name, command="train", **options):
+        return {"source": str(toys(name)), "data": files[command], "command": command, **options}
+
+    def command_line(*arguments):
+        return {"do": "command_line", "arguments": [*arguments, str(base("dream")), "--data", files["train"]]}
+
+    adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
+    tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
+    return {
+        **{name: (job(name, plan=EVERYWHERE if name in ("llada", "t5", "bart") else {}), MODES) for name in BACKBONES},
+        **{
+            f"{name} logits": ({"do": "forward", "source": str(toys(name))}, MODES[1:])
+            for name in (*FAMILIES, *MODEL_TYPES)
+        },
+        "dpo": (job("dream", "dpo", eval_data=files["dpo"], eval_every=10, token_budget=200), MODES),
+        "dpo experts": (
+            job("llada2", "dpo", plan={"targets": "all,experts"}, checkpointing=True, batch_size=2),
+            ["fsdp"],
+        ),
+        "retrieval": (job("dream", "retrieval", token_budget=300), MODES),
+        "retrieval alone": (job("roberta", "retrieval", batch_size=1), ddp_and_fsdp),
+        "experts": (job("llada2", plan={"targets": "experts"}, data=files["tiny"], batch_size=1), MODES),
+        "idle": (job("dream", batch_size=1, eval_data=files["train"]), ddp_and_fsdp),
+        "unmasked": (job("llada", data=files["tiny"], batch_size=2, end_tail=0, max_noise=0.3), ddp_and_fsdp),
+        "tied": (job("dream", plan=tied, checkpointing=True, token_budget=60), MODES),
+        "recomputed": (job("t5", checkpointing=True), MODES[1:]),
+        "dropout": (job("dream", plan={"targets": "query,up,head", "dropout": 0.2}), ["tp"]),
+        # A split input gets other masks than a whole one, so here dropout's path is taken with nothing dropped.
+        "rare dropout": (job("dream", plan={"dropout": 1e-12}), ["tp"]),
+        "whole head": (job("dream", plan={"modules_to_save": "head"}), ddp_and_fsdp),
+        "spin": (job("dream", adapter=adapter, steps=2, max_new_tokens=6) | {"command": "spin"}, ddp_and_fsdp),
+        "eval": (command_line("eval", "--json", "--max-new-tokens", "4", "--predictions", "OUT"), MODES),
+        "generate": (
+            command_line(
+                "generate", "--temperature", "1", "--max-new-tokens", "4", "--batch-size", "3", "--output", "OUT"
+            ),
+            ["ddp"],
+        ),
+    }
+
+
+def in_mode(job, mode):
+    return job | ({"arguments": [*job["arguments"], "--parallel", mode]} if "arguments" in job else {"parallel": mode})
+
+
+def launch(count, jobs, folder):
+    folder.mkdir()
+    (folder / "jobs.json").write_text(json.dumps(jobs))
+    torchrun(count, HERE / "jobs.py", folder / "jobs.json", folder)
+    return torch.load(folder / "results.pt")
+
+
+@pytest.fixture(scope="module")
+def alone(jobs, files):
+    return functools.cache(lambda name: perform(jobs[name][0], files["root"] / name))
+
+
+@pytest.fixture(scope="module")
+def two(jobs, files, toys):
+    every = {f"{name} {mode}": in_mode(job, mode) for name, (job, modes) in jobs.items() for mode in modes}
+    tied, relay = jobs["tied"][0], {"output": str(files["root"] / "relay"), "resume": True}
+    perform(tied | relay | {"stop_after": 2}, None)
+    every |= {
+        f"relay {mode}": tied | relay | {"parallel": mode, "stop_after": 4 + 2 * n} for n, mode in enumerate(MODES)
+    }
+    dream = jobs["dream"][0]
+    every |= {
+        "dora": dream | {"parallel": "fsdp", "plan": {"dora": True}},
+        "norm": dream | {"parallel": "tp", "plan": {"modules_to_save": "input_layernorm"}},
+        "no plan": {"do": "forward", "source": str(toys("olmo2")), "parallel": "tp"},
+        "greedy": {"do": "greedy_objective", "source": dream["source"], "data": dream["data"]},
+    }
+    return launch(2, every, files["root"] / "two")
+
+
+def same_training(many, one):
+    for result in many:
+        assert "error" not in result, result["error"]
+        assert max(float(gradient.abs().max()) for gradient in one["gradients"]) > 1e-3
+        close(result["gradients"], one["gradients"], 1e-5)
+        close(result["weights"], one["weights"], 1e-5)
+        assert result["parameters"] == one["parameters"]
+        for ours, theirs in zip(result["metrics"], one["metrics"], strict=True):
+            assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", [*BACKBONES, "dpo", "retrieval", "experts", "tied"])
+def test_two_processes_train_as_one(two, alone, name, mode):
+    same_training(two[f"{name} {mode}"], alone(name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dpo experts",
+        "retrieval alone",
+        "idle",
+        "unmasked",
+        "recomputed",
+        "dropout",
+        "rare dropout",
+        "whole head",
+        "spin",
+    ],
+)
+def test_awkward_runs(two, alone, jobs, name):
+    for mode in jobs[name][1]:
+        same_training(two[f"{name} {mode}"], alone(name))
+
+
+def test_an_expert_had_no_token_in_one_process(two):
+    first, second = (result["experts"][0] for result in two["experts fsdp"])
+    assert first - second
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("name", [*FAMILIES, *MODEL_TYPES])
+def test_split_models_compute_the_same_from_less(two, alone, name, mode):
+    one = alone(f"{name} logits")
+    for result in two[f"{name} logits {mode}"]:
+        close(result["logits"], one["logits"])
+        assert result["answers"] == one["answers"]
+        assert one["held"] - result["held"] > 0.45 * one["in blocks"]
+
+
+@pytest.mark.parametrize("job", ["eval ddp", "eval fsdp", "eval tp", "generate ddp"])
+def test_answers_are_the_same_and_printed_once(two, alone, job):
+    (leader, other), one = two[job], alone(job.split()[0])
+    assert leader["file"] == one["file"]
+    assert json.loads(leader["printed"] or "{}") == pytest.approx(json.loads(one["printed"] or "{}"), abs=1e-5)
+    assert other["printed"] == ""
+
+
+def test_a_run_passes_from_mode_to_mode(two, alone, jobs, files):
+    assert [len(two[f"relay {mode}"][0]["metrics"]) for mode in MODES] == [4, 6, 8]
+    last = perform(jobs["tied"][0] | {"output": files["root"] / "relay", "resume": True}, None)
+    close(last["weights"], alone("tied")["weights"], 1e-5)
+    assert last["parameters"] < len(last["weights"])
+
+
+@pytest.mark.parametrize(
+    ("job", "cause"), [("dora", "DoRA"), ("norm", "trained whole"), ("no plan", "no plan"), ("greedy", "step.passes")]
+)
+def test_refusals_reach_every_process(two, job, cause):
+    assert all(cause in result["error"] for result in two[job])
+
+
+def test_two_by_two(jobs, alone, files):
+    names = "llada2", "t5", "dpo"
+    results = launch(
+        4, {name: jobs[name][0] | {"parallel": "tp", "tp_size": 2} for name in names}, files["root"] / "four"
+    )
+    for name in names:
+        same_training(results[name], alone(name))
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "cause"),
+    [
+        (None, {"parallel": "fsdp"}, "torchrun"),
+        (4, {"parallel": "tp"}, "does not divide the 2 key-value heads"),
+        (3, {"parallel": "tp", "tp_size": 2}, "does not divide the 3 processes"),
+        (2, {"tp_size": 2}, "is for --parallel tp"),
+        (2, {"parallel": "fsdp", "quantize": "nf4"}, "4-bit"),
+        (2, {"device_map": "auto"}, "one device"),
+    ],
+)
+def test_refused_before_loading(monkeypatch, toys, count, options, cause):
+    from lora_kit import LoraKitError
+    from lora_kit.sources.folder import FolderSource
+
+    source = toys("qwen2")
+    monkeypatch.setattr(FolderSource, "read", None)
+    if count:
+        monkeypatch.setenv("RANK", "0")
+        monkeypatch.setenv("WORLD_SIZE", str(count))
+    with pytest.raises(LoraKitError, match=cause):
+        load(source, backbone="dream", **options)
+
+
+def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
+    def train(output):
+        return ["train", base("dream"), "--data", files["train"], "--output", output, "--dtype", "fp32", *options]
+
+    options = ["--steps", 30, "--batch-size", 3, "--save-every", 2, "--lr", 1e-3, "--resume"]
+    metrics = tmp_path / "killed/metrics.jsonl"
+    leader, worker = unsupervised(*[[*COMMAND, *train(metrics.parent), "--parallel", "fsdp"]] * 2)
+    while not (metrics.exists() and metrics.read_text().count("\n") >= 3):
+        assert leader.poll() is None, leader.stderr.read()
+        time.sleep(0.01)
+    worker.send_signal(signal.SIGKILL)
+    worker.communicate()
+    message = leader.communicate(timeout=60)[1]
+    assert leader.returncode == 1 and "--resume" in message and "Traceback" not in message
+    assert len(read_rows(metrics)) < 30
+    assert torchrun(2, "-m", "lora_kit", *train(metrics.parent), "--parallel", "fsdp").stdout.count("examples") == 1
+    cli(*train(tmp_path / "whole"))
+    close(*(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("killed", "whole")), 1e-5)
+
+
+@pytest.mark.parametrize(("other", "cause"), [("tiny", "differ in: data"), ("missing", "Another process")])
+def test_machines_with_different_files(files, tmp_path, other, cause):
+    command = [*COMMAND, "train", base("dream"), "--output", tmp_path / "run", "--steps", 1, "--data"]
+    started = unsupervised([*command, files["train"]], [*command, files.get(other, tmp_path / "absent.jsonl")])
+    messages = [process.communicate(timeout=300)[1] for process in started]
+    assert cause in messages[0] and "Traceback" not in "".join(messages)
+    assert [process.returncode for process in started] == [1, 1]

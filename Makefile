@@ -3,11 +3,11 @@ BIN := .venv/bin
 READY := .venv/ready
 SOURCES := core/src $(wildcard plugins/*/src)
 
-.PHONY: test lint format demo bench
+.PHONY: test lint format docs dist demo bench
 
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt
 	touch $@
 
 test: $(READY)
@@ -22,6 +22,13 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+docs: $(READY)
+	$(BIN)/python docs/write_commands.py
+
+dist: $(READY)
+	rm -rf dist
+	for package in core plugins/*; do $(BIN)/python -m build --quiet --no-isolation --outdir dist $$package || exit 1; done
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh

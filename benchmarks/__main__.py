@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, retrieval, training, whole_runs
+from benchmarks import decoding, estimates, retrieval, training, whole_runs
 from benchmarks.checkpoints import write_random
 from lora_kit.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
-SLOW = ("growth", "estimate", "preparation", "dpo", "split", "full-size")
+SLOW = ("growth", "estimate", "preparation", "dpo", "split", "table", "full-size")
 
 
 def main() -> None:
@@ -42,6 +42,7 @@ def main() -> None:
             "preparation": lambda: whole_runs.preparation(scratch),
             "dpo": lambda: whole_runs.preference_memory(scratch),
             "split": lambda: whole_runs.split_memory(scratch),
+            "table": lambda: estimates.table(scratch),
             "full-size": lambda: whole_runs.full_size(scratch),
         }
         if unknown := set(options.parts) - parts.keys():

@@ -1,18 +1,12 @@
 """Random checkpoints at the real models' sizes, and at a quarter of their widths."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from lora_kit.loading import resolve
-from lora_kit.settings import ModelSettings
-from lora_kit.sources.writing import write_checkpoint
+import lora_kit
 
 TOYS = Path(__file__).parents[1] / "tests/reference"
-_SHARD_VALUES = 2 * 10**9
 
 
 def _sizes(width: int, inner: int, layers: int, heads: int, key_heads: int, vocabulary: int) -> dict[str, int]:
@@ -47,32 +41,17 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def write_random(name: str, parent: Path) -> Path:
+def write_config(name: str, parent: Path) -> tuple[Path, Path]:
+    """The family's toy checkpoint, whose tokenizer serves, and this size's config."""
     family, sizes = MODELS[name]
-    folder = parent / name
-    if folder.exists():
-        return folder
-    shutil.copytree(TOYS / family / "model", folder, ignore=shutil.ignore_patterns("model*"))
-    config = folder / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | sizes))
-    shapes = {
-        key: tensor.shape for key, tensor in resolve(folder, ModelSettings()).skeleton().module.state_dict().items()
-    }
-    generator = torch.Generator().manual_seed(0)
-    pool = (0.02 * torch.randn(1 << 24, generator=generator)).bfloat16()  # drawing billions would take minutes
+    toy, config = TOYS / family / "model", parent / f"{name}.json"
+    config.write_text(json.dumps(json.loads((toy / "config.json").read_text()) | sizes))
+    return toy, config
 
-    def tensor(key: str) -> torch.Tensor:
-        shape = shapes[key]
-        if len(shape) == 1:
-            return torch.full(shape, float(key.endswith("weight")), dtype=torch.bfloat16)
-        size = min(shape.numel(), len(pool) // 2 - 1)
-        start = int(torch.randint(len(pool) - size, (), generator=generator))
-        return pool[start : start + size].repeat(-(-shape.numel() // size))[: shape.numel()].view(shape)
 
-    shards: dict[str, list[str]] = {}
-    written = 0
-    for key, shape in shapes.items():
-        shards.setdefault(f"model-{written // _SHARD_VALUES:05d}.safetensors", []).append(key)
-        written += shape.numel()
-    write_checkpoint(folder, shards, tensor)
-    return folder
+def write_random(name: str, parent: Path) -> Path:
+    if not (parent / name).exists():
+        toy, config = write_config(name, parent)
+        backbone = {"llada": "llada1"}.get(toy.parent.name, toy.parent.name)
+        lora_kit.init(backbone, parent / name, model_config=config, tokenizer=toy)
+    return parent / name

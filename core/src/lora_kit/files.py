@@ -102,6 +102,20 @@ def staged_folder(path: Path) -> Iterator[Path]:
             staging.rename(path)
 
 
+@contextlib.contextmanager
+def new_folder(name: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a folder to fill. If the block succeeds, its contents move to `name`, which must be new or empty."""
+    path = Path(name).expanduser()
+    if path.is_file() or any(path.glob("*")):
+        raise LoraKitError(f"{path} is not empty. Choose a new or empty folder for --output.")
+    path.mkdir(parents=True, exist_ok=True)
+    with _staging(path / "new") as staging:
+        staging.mkdir()
+        yield staging
+        for written in list(staging.iterdir()):  # the folder itself stays: it may be the shell's own
+            written.rename(path / written.name)
+
+
 def remove(path: Path) -> None:
     """Delete a file or folder, if there is one. A crash never leaves half a folder under its own name."""
     if path.is_dir() and not path.is_symlink():

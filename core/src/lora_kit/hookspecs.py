@@ -12,9 +12,12 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from torch import Tensor, nn
 
     from lora_kit.backbone import Backbone, Command, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan
+    from lora_kit.sources import Source
 
 hookspec = pluggy.HookspecMarker("lora_kit")
 hookimpl = pluggy.HookimplMarker("lora_kit")
@@ -75,6 +78,14 @@ def checkpointing(backbone: Backbone, module: nn.Module, options: Mapping[str, A
 @hookspec(firstresult=True)
 def parallel_plan(backbone: Backbone, module: nn.Module) -> ParallelPlan | None:
     """Say how `--parallel tp` splits the module, which is on the meta device. Default: that mode is refused."""
+
+
+@hookspec(firstresult=True)
+def sources(path: Path, config: Mapping[str, Any]) -> Source | None:
+    """Present a model file as a config, a tokenizer and tensors in the Hub's names, or return None for other formats.
+
+    Every plugin is asked when MODEL is a file. `config` is from --model-config, and overrules what the file says.
+    """
 
 
 @hookspec

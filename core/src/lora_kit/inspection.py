@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from lora_kit.adapters.stored import StoredAdapter, holds_adapter
@@ -21,7 +22,12 @@ def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     try:
         blueprint = resolve(path, settings)
     except LoraKitError as error:
-        if os.fspath(path) in registry() or not holds_adapter(repository := locate(os.fspath(path), settings.revision)):
+        name = os.fspath(path)
+        if (
+            name in registry()
+            or Path(name).is_file()
+            or not holds_adapter(repository := locate(name, settings.revision))
+        ):
             raise
         return {"adapter": _describe_adapter(StoredAdapter(repository), None), "base_problem": str(error)}
     model = blueprint.skeleton()

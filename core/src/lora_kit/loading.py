@@ -13,6 +13,7 @@ from lora_kit import launch, parallel, processes
 from lora_kit.adapters.record import Record, read_record
 from lora_kit.adapters.stored import StoredAdapter, holds_adapter
 from lora_kit.backbone import Loaded, LoadRequest
+from lora_kit.data.sources import absolute
 from lora_kit.devices import choose_device, choose_device_map, choose_dtype, dtype_name, favour_memory
 from lora_kit.errors import LoraKitError
 from lora_kit.layers.elementwise import use_compiler
@@ -23,8 +24,8 @@ from lora_kit.progress import log
 from lora_kit.registry import Installed, registry
 from lora_kit.settings import ModelSettings, split_options
 from lora_kit.sources import Source
-from lora_kit.sources.folder import CONFIG, FolderSource
-from lora_kit.sources.hub import locate
+from lora_kit.sources.folder import CONFIG, FolderSource, read_model_config
+from lora_kit.sources.hub import Repository, locate, locate_tokenizer
 from lora_kit.team import Team
 
 _META = torch.device("meta")
@@ -42,7 +43,7 @@ def load(
     quantize: str | None = None,
     **options: Any,
 ) -> Model:
-    """Load a Hub id, a model folder, a backbone's default checkpoint, or an adapter folder with the base that it names.
+    """Load a Hub id, a model folder or file, a backbone's default checkpoint, or an adapter folder with its base.
 
     `options` are the other model options of the command line, such as `revision` and `mask_token`.
     """
@@ -161,18 +162,24 @@ def resolve(model: str | os.PathLike[str], settings: ModelSettings) -> Blueprint
         registry().get(backbone)
     if name in registry() and not Path(name).exists():
         backbone, name = backbone or name, _hub_default(name)
-    repository = locate(name, settings.revision)
+    place = _locate_model(name, settings.revision)
     inside = None
-    if holds_adapter(repository):
-        is_only_adapter = not (repository.folder / CONFIG).exists()
+    if isinstance(place, Repository) and holds_adapter(place):
+        is_only_adapter = not (place.folder / CONFIG).exists()
         if is_only_adapter or not (settings.adapter or settings.no_adapter):
-            inside = StoredAdapter(repository)
+            inside = StoredAdapter(place)
         if inside and is_only_adapter:
-            repository = _locate_base(inside)
+            place = _locate_base(inside)
+            settings = settings.with_defaults(
+                inside.record.base.supplied if inside.record and inside.record.base else {}
+            )
         elif inside:
             log.warning(f"{name} also holds an adapter, which is loaded. --no-adapter leaves it off.")
-    source = FolderSource(repository)
-    own = read_record(source.folder)
+    settings = settings.replace(**{name: absolute(value) for name, value in settings.supplied().items()})
+    config = read_model_config(settings.config_file)
+    source = FolderSource(place, config) if isinstance(place, Repository) else registry().open_file(place, config)
+    source.given_tokenizer = locate_tokenizer(settings.tokenizer)
+    own = read_record(source.folder) if source.folder else None
     own = own if own and own.adapter is None else None
     adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
     record = (adapter.record if adapter else None) or own
@@ -183,18 +190,25 @@ def resolve(model: str | os.PathLike[str], settings: ModelSettings) -> Blueprint
     return Blueprint(source, installed, settings, own, None if settings.no_adapter else adapter)
 
 
+def _locate_model(name: str, revision: str | None) -> Repository | Path:
+    path = Path(name).expanduser()
+    if path.is_file() and revision:
+        raise LoraKitError(f"--revision is for Hub ids, and {name} is a file. Leave it out.")
+    return path.resolve() if path.is_file() else locate(name, revision)
+
+
 def _hub_default(backbone: str) -> str:
     if hub_id := registry().get(backbone).backbone.hub_id:
         return hub_id
     raise LoraKitError(f"The {backbone} backbone has no default checkpoint. Name a model, with --backbone {backbone}.")
 
 
-def _locate_base(adapter: StoredAdapter) -> Any:
+def _locate_base(adapter: StoredAdapter) -> Repository | Path:
     base, revision = adapter.base
     advice = f"Give the base as MODEL, with --adapter {adapter.name}."
     if not base:
         raise LoraKitError(f"{adapter.name} is an adapter that names no base. {advice}")
     try:
-        return locate(base, revision)
+        return _locate_model(base, revision)
     except LoraKitError as error:
         raise LoraKitError(f"The base that {adapter.name} names cannot be found. {error} {advice}") from error

@@ -24,6 +24,7 @@ from lora_kit.settings import MergeSettings, ModelSettings, split_options
 from lora_kit.sources.folder import CONFIG, WEIGHTS, FolderSource
 from lora_kit.sources.hub import locate
 from lora_kit.sources.identity import config_changes
+from lora_kit.sources.tokenizer import copy_tokenizer, is_tokenizer_file
 from lora_kit.sources.writing import write_checkpoint
 
 _NOT_COPIED = (
@@ -62,7 +63,9 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     blueprint, folder = resolve(model, model_settings), Path(output).expanduser().resolve()
     if (stored := blueprint.adapter) is None:
         raise LoraKitError(f"There is no adapter to merge into {model}. Give one with --adapter.")
-    _check_destination(folder, [blueprint.source.folder, stored.folder], settings.overwrite)
+    _check_destination(
+        folder, [blueprint.source.folder or Path(blueprint.source.name), stored.folder], settings.overwrite
+    )
     skeleton = blueprint.skeleton()
     skeleton.verify_base(stored, model_settings.allow_different_base)
     names = _stored_names(skeleton)
@@ -70,7 +73,7 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     dtype = None if model_settings.dtype == "auto" else getattr(torch, model_settings.dtype)
     with staged_folder(folder) as staging:
         _write_small_files(staging, skeleton, merger.unties, dtype)
-        merged = Blueprint(FolderSource(locate(str(staging))), blueprint.installed, blueprint.settings, None, None)
+        merged = Blueprint(FolderSource(locate(str(staging)), {}), blueprint.installed, blueprint.settings, None, None)
         _check_same_maths(skeleton, merged.skeleton())
         _write_weights(staging, skeleton, merger, names, dtype)
         logit_drift = float((_probe(blueprint) - _probe(merged)).abs().max()) if settings.verify else None
@@ -102,14 +105,15 @@ def _stored_names(model: Model) -> dict[str, str]:
 
 def _write_small_files(folder: Path, model: Model, unties: bool, dtype: torch.dtype | None) -> None:
     source = model.source
-    is_run = (source.folder / saving.CONFIG).exists()
-    for file in source.folder.iterdir():
-        if file.is_file() and not any(map(file.match, _NOT_COPIED)) and not (is_run and file.name == "README.md"):
+    for file in source.folder.iterdir() if source.folder else ():
+        is_runs_card = file.name == "README.md" and file.with_name(saving.CONFIG).exists()
+        if file.is_file() and not (is_runs_card or is_tokenizer_file(file) or any(map(file.match, _NOT_COPIED))):
             shutil.copyfile(file, folder / file.name)
+    copy_tokenizer(source, folder)
     changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
     if dtype:
         changes |= dict.fromkeys({"dtype", "torch_dtype"} & source.config.keys() or ["dtype"], dtype_name(dtype))
-    if changes:
+    if changes or not source.folder or model.settings.config_file:
         write_json(folder / CONFIG, source.config | changes)
     model.record(model.active_adapter).write(folder)
 

@@ -193,6 +193,7 @@ class Model(Network):
             layers=self.sites.layer_count,
             weights="merged in memory" if self._merged else weights_digest(self.source),
             config=self.config_values,
+            supplied=self.settings.supplied(),
         )
 
     @property

@@ -59,3 +59,14 @@ def _lines(title: str, total: int | None, done: int) -> Iterator[Advance]:
         log.info("  ".join(filter(None, parts)))
 
     yield advance
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """A block with neither notices nor progress."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

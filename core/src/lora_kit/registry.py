@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import pluggy
@@ -33,6 +34,7 @@ class Registry:
     def __init__(self) -> None:
         self.problems: list[str] = []
         self.commands: list[tuple[str, Command]] = []  # with their packages
+        self._readers: list[pluggy.HookCaller] = []
         self._claims: dict[str, list[Installed]] = {}
 
     def add(self, plugin: object, package: str, version: str) -> None:
@@ -47,6 +49,7 @@ class Registry:
         if declared and not manager.hook.load.get_hookimpls():
             raise TypeError("it declares backbones but has no `load` hook")
         self.commands += [(package, Command(*each)) for answer in manager.hook.commands() for each in answer]
+        self._readers.append(manager.hook.sources)
         for backbone in declared:
             claims = self._claims.setdefault(backbone.name, [])
             claims.append(Installed(backbone, package, version, manager.hook))
@@ -98,6 +101,14 @@ class Registry:
             names = ", ".join(f"{entry.backbone.name} ({entry.package})" for entry in takers)
             raise LoraKitError(f"Several plugins claim model_type '{model_type}': {names}. Choose one with --backbone.")
         return first
+
+    def open_file(self, path: Path, config: Mapping[str, Any]) -> Any:
+        """The `Source` of the first plugin that reads this file."""
+        for reader in self._readers:
+            if source := reader(path=path, config=config):
+                return source
+        advice = "Give the folder that holds it, or install the plugin for its format."
+        raise LoraKitError(" ".join([f"{path} is a file that no installed plugin reads. {advice}", *self.problems]))
 
     def _offer(self) -> str:
         names = ", ".join(entry.backbone.name for entry in self.installed) or "none; install a backbone plugin"

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
+from pydantic.fields import FieldInfo
 
 from lora_kit.errors import LoraKitError, suggest
 
@@ -75,7 +76,7 @@ class Settings(pydantic.BaseModel):
     """A group of options. A field's name is its config key and, with dashes, its flag."""
 
     model_config = pydantic.ConfigDict(
-        extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False, validate_by_name=True
+        extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False, serialize_by_alias=True
     )
 
     def __init__(self, **values: Any) -> None:
@@ -87,26 +88,29 @@ class Settings(pydantic.BaseModel):
             raise LoraKitError(f"An option is malformed ({error}). Write each as a name and a value.") from None
 
     @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """The fields, by their names for users."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:
             return f"{reason}."
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            return (
-                f"Unknown option '{name}'.{suggest(name, cls.model_fields)} Choose from: {', '.join(cls.model_fields)}."
-            )
+            return f"Unknown option '{name}'.{suggest(name, cls.options())} Choose from: {', '.join(cls.options())}."
         if problem["type"] == "missing":
             return f"{flag(name)} is required. Give it as a flag or in --config."
         return f"{flag(name)} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
 
     def given(self) -> dict[str, Any]:
         """The options that were set, as opposed to left at their defaults."""
-        return {name: getattr(self, name) for name in self.model_fields_set}
+        return {type(self).model_fields[name].alias or name: getattr(self, name) for name in self.model_fields_set}
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy in which `defaults` fill the options that were not set. Keys of other groups are ignored."""
-        own = {name: value for name, value in defaults.items() if name in type(self).model_fields}
+        own = {name: value for name, value in defaults.items() if name in self.options()}
         return type(self)(**{**own, **self.given()})
 
     def plain(self) -> dict[str, Any]:
@@ -127,13 +131,13 @@ class Settings(pydantic.BaseModel):
 
 def split_options(options: Mapping[str, Any], *groups: type[Settings]) -> list[Any]:
     """One settings object for each group, from keyword options. None stands for an option left out."""
-    known = [name for group in groups for name in group.model_fields]
+    known = [name for group in groups for name in group.options()]
     if unknown := [name for name in options if name not in known]:
         raise LoraKitError(
             f"Unknown option '{unknown[0]}'.{suggest(unknown[0], known)} Choose from: {', '.join(known)}."
         )
     given = {name: value for name, value in options.items() if value is not None}
-    return [group(**{name: given[name] for name in group.model_fields if name in given}) for group in groups]
+    return [group(**{name: given[name] for name in group.options() if name in given}) for group in groups]
 
 
 class ModelSettings(Settings):
@@ -146,6 +150,14 @@ class ModelSettings(Settings):
         default=False, description="Accept an adapter trained on another base of this shape."
     )
     revision: str | None = Field(default=None, description="Hub branch, tag or commit.")
+    config_file: Location | None = Field(
+        default=None,
+        alias="model_config",  # which pydantic keeps for itself
+        description="A config.json whose values add to the model's own, and overrule them.",
+    )
+    tokenizer: Location | None = Field(
+        default=None, description="Folder, Hub id or tokenizer.json to use in place of the model's own tokenizer."
+    )
     dtype: DtypeOrAuto = Field(
         default="auto", description="bf16, fp16, fp32, or auto for one that is fast on the device."
     )
@@ -177,6 +189,10 @@ class ModelSettings(Settings):
     trust_remote_code: bool = Field(
         default=False, description="Let transformers run code that comes with the checkpoint."
     )
+
+    def supplied(self) -> dict[str, str]:
+        """The options that supply parts of the model."""
+        return {name: value for name, value in self.plain().items() if name in ("model_config", "tokenizer")}
 
 
 class Selection(Settings):
@@ -347,6 +363,20 @@ class MergeSettings(Settings):
         default=False, description="Also load both models in float32, one at a time, and compare their logits."
     )
     overwrite: bool = Field(default=False, description="Replace the model in the output folder.")
+
+
+class InitSettings(Settings):
+    """What random model to write."""
+
+    config_file: Location | None = Field(
+        default=None, alias="model_config", description="The model's config.json. Default: the backbone's toy size."
+    )
+    tokenizer: Location | None = Field(
+        default=None, description="Folder, Hub id or tokenizer.json. Default: one with a token for each byte."
+    )
+    dtype: Dtype = Field(default="bfloat16", description="Precision of the stored weights.")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the weights.")
+    shard_megabytes: float = Field(default=4000, gt=0, description="Size at which a new shard begins.")
 
 
 class EvalSettings(Settings):

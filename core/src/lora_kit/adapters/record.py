@@ -20,6 +20,7 @@ class BaseRecord(Frozen):
     layers: int
     weights: str
     config: dict[str, Any]
+    supplied: dict[str, str] = pydantic.Field(default={})  # where any --model-config and --tokenizer were
 
 
 class Record(Frozen):

@@ -27,6 +27,9 @@ _COMMANDS = (
     Command("eval", "lora_kit.cli.running:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
     Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
     Command("inspect", "lora_kit.cli.models:inspect", "Describe a model or an adapter without loading it."),
+    Command("init", "lora_kit.cli.models:init", "Write a random model, to try any command offline."),
+    Command("new-plugin", "lora_kit.cli.backbones:new_plugin", "Write a plugin package with a working backbone."),
+    Command("check-backbone", "lora_kit.cli.backbones:check_backbone", "Check that a backbone keeps the contract."),
 )
 
 

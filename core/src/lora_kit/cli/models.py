@@ -8,7 +8,7 @@ import lora_kit
 from lora_kit.cli.options import Json, ModelArgument, command
 from lora_kit.cli.printing import print_facts, print_json, print_table, ranges
 from lora_kit.progress import log, size_text
-from lora_kit.settings import MergeSettings, ModelSettings
+from lora_kit.settings import InitSettings, MergeSettings, ModelSettings
 
 
 @command(ModelSettings, MergeSettings)
@@ -44,6 +44,15 @@ def inspect(
         print()
         print_table([[column.upper() for column in ("module", "layers", *columns)], *rows])
         print()
+
+
+@command(InitSettings)
+def init(
+    backbone: Annotated[str, typer.Argument(metavar="BACKBONE", help="A name from list-backbones.")],
+    output: Annotated[str, typer.Option(help="New or empty folder for the model.")],
+    **options: Any,
+) -> None:
+    print(f"Wrote {lora_kit.init(backbone, output, **options)}.")
 
 
 def _cell(value: object) -> object:

@@ -16,7 +16,9 @@ from lora_kit.settings import CONFIG_VERSION, Settings, flag
 
 ModelArgument = Annotated[
     str,
-    typer.Argument(metavar="MODEL", help="Hub id, model folder, backbone name, or adapter folder.", show_default=False),
+    typer.Argument(
+        metavar="MODEL", help="Hub id, model folder or file, backbone, or adapter folder.", show_default=False
+    ),
 ]
 DataOption = Annotated[
     list[str], typer.Option(help="File, folder or Hub data set (owner/name:split). Can be repeated.")
@@ -37,7 +39,7 @@ def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable
 
     def decorate(function: Callable[..., None]) -> Callable[..., None]:
         own = {p.name: p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD}
-        fields = {name: field for group in groups for name, field in group.model_fields.items()}
+        fields = {name: field for group in groups for name, field in group.options().items()}
 
         def run(config: Path | None, **flags: Any) -> None:
             given = {name: value for name, value in flags.items() if value is not None and value != []}
@@ -78,7 +80,7 @@ def _option(name: str, field: FieldInfo) -> Any:
     default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
     text = " ".join(filter(None, [field.description, metavar and f"One of: {metavar.replace('|', ', ')}."]))
     text += f" Default: {default}." if default not in (None, "") and default is not False else ""
-    spelt = flag(field.alias or name)
+    spelt = flag(name)
     if kind is bool and not name.startswith("no_"):
         spelt += f"/--no-{spelt[2:]}"  # to overrule a config file
     option = typer.Option(

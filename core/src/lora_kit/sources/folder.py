@@ -30,13 +30,26 @@ def open_safetensors(path: Path) -> Any:
         raise LoraKitError(f"Cannot read {path}: {error}. Restore the file or download it again.") from error
 
 
+def read_model_config(name: str | None) -> dict[str, Any]:
+    """What --model-config names: a file, or a folder that holds one."""
+    if name is None:
+        return {}
+    path = Path(name).expanduser()
+    if not (path := path / CONFIG if path.is_dir() else path).exists():
+        raise LoraKitError(f"There is no file {path}. Give --model-config a {CONFIG}.")
+    return read_json(path)
+
+
 class FolderSource(Source):
-    def __init__(self, repository: Repository) -> None:
+    folder: Path
+
+    def __init__(self, repository: Repository, given_config: Mapping[str, Any]) -> None:
         self._repository = repository
         self.name, self.folder, self.revision = repository.name, repository.folder, repository.revision
-        if not (self.folder / CONFIG).exists():
-            raise LoraKitError(f"{self.name} has no {CONFIG}, so it is not a model. Give a model or an adapter folder.")
-        self.config = read_json(self.folder / CONFIG)
+        own = self.folder / CONFIG
+        if not own.exists() and not given_config:
+            raise LoraKitError(f"{self.name} has no {CONFIG}. Give a model or an adapter folder, or --model-config.")
+        self.config = {**(read_json(own) if own.exists() else {}), **given_config}
         self._open = functools.cache(open_safetensors)
 
     def tensors(self) -> Mapping[str, TensorInfo]:

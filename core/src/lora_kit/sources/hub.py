@@ -27,14 +27,26 @@ def locate(name: str, revision: str | None = None) -> Repository:
     path = Path(name).expanduser()
     if path.exists():
         if not path.is_dir():
-            raise LoraKitError(f"{name} is a file that no installed plugin reads. Give the folder that holds it.")
+            raise LoraKitError(f"{name} is a file. Give the folder that holds it.")
         if revision:
             raise LoraKitError(f"--revision is for Hub ids, and {name} is a local folder. Leave it out.")
         return Repository(str(path.resolve()), path.resolve())
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.parent.is_dir():
-        raise LoraKitError(f"There is no folder {name}. Give a folder, a Hub id (owner/name) or a backbone's name.")
+        raise LoraKitError(f"There is no file or folder {name}. Give one, a Hub id (owner/name) or a backbone's name.")
     folder = _download(name, revision, _SMALL_FILES)
     return Repository(name, folder, revision=folder.name)
+
+
+def locate_tokenizer(name: str | None) -> Path | None:
+    """What --tokenizer names: a file or a folder."""
+    if name is None:
+        return None
+    try:
+        return Path(name).expanduser() if Path(name).expanduser().is_file() else locate(name).folder
+    except LoraKitError as error:
+        raise LoraKitError(
+            f"--tokenizer {name} cannot be found. Give a folder, a Hub id or a tokenizer.json."
+        ) from error
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lora_kit.files import read_json
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -25,8 +27,12 @@ class Source(ABC):
     """The Hub commit, if it came from the Hub."""
     config: dict[str, Any]
     """As in config.json."""
-    folder: Path
-    """Holds the config and the tokenizer in the Hub's layout."""
+    folder: Path | None = None
+    """Its own folder in the Hub's layout, if it has one. A merge copies the small files there."""
+    decoding: object = None
+    """Anything besides its files that decides its tensors' values. Their hash is cached under both."""
+    given_tokenizer: Path | None = None
+    """Set by core, from --tokenizer."""
 
     @abstractmethod
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -35,6 +41,15 @@ class Source(ABC):
     @abstractmethod
     def read(self, name: str) -> Tensor:
         """One tensor, on the CPU, in its stored dtype."""
+
+    def tokenizer_folder(self) -> Path | None:
+        """Its own tokenizer in the Hub's layout. `tokenizer_as_folder` can make one."""
+        return self.folder
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """As in tokenizer_config.json: the special tokens and the chat template that go with a bare tokenizer.json."""
+        path = self.folder and self.folder / "tokenizer_config.json"
+        return read_json(path) if path and path.exists() else {}
 
     @property
     def is_downloaded(self) -> bool:

@@ -41,7 +41,13 @@ def describe(encoder: Encoder) -> dict[str, Any]:
     model, adapter = encoder.model, encoder.model.active_adapter
     base, folder = model.identity(), model.notes[adapter].folder
     given = {name: getattr(model.settings, name) for name in ("quantize", "trust_remote_code", "allow_different_base")}
-    options = {"backbone": model.backbone.name, "revision": base.revision, "dtype": str(model.dtype), **given}
+    options = {
+        "backbone": model.backbone.name,
+        "revision": base.revision,
+        "dtype": str(model.dtype),
+        **given,
+        **base.supplied,
+    }
     options |= {"adapter": folder and str(folder), "no_adapter": adapter is None, **model.record(adapter).usage}
     return {
         "model": base.source,

@@ -1,5 +1,6 @@
 """Loads a model through transformers, strictly."""
 
+import copy
 import functools
 from typing import Any
 
@@ -73,7 +74,7 @@ def _position_offset(module: nn.Module) -> dict[str, int]:
 
 def _build(auto: Any, request: LoadRequest) -> Any:
     source = request.source
-    config = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=request.trust_remote_code)
+    config = _config(request)
     options: dict[str, Any] = {"dtype": request.dtype, "trust_remote_code": request.trust_remote_code}
     if request.device.type == "meta":
         if request.runs_on:  # core fills the parameters, but only the model can compute its buffers
@@ -86,10 +87,12 @@ def _build(auto: Any, request: LoadRequest) -> Any:
         if source.is_downloaded or request.runs_on:
             _untie_as_stored(module, request)
         return module
-    if request.quantize:
-        NF4Weight.require()
+    folder = source.weights_folder()
+    if request.quantize or folder is None:
         with torch.device("meta"):
             skeleton = auto.from_config(config, **options)
+    if request.quantize:
+        NF4Weight.require()
         if stacked := [
             name for name, parameter in skeleton.named_parameters() if parameter.dim() == 3 and "expert" in name
         ]:
@@ -102,13 +105,14 @@ def _build(auto: Any, request: LoadRequest) -> Any:
         options["quantization_config"] = transformers.BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=outside_blocks
         )
-    module, report = auto.from_pretrained(
-        source.weights_folder(),
+    module, report = (auto if folder else type(skeleton)).from_pretrained(  # an auto class insists on a path
+        folder,
+        state_dict=None if folder else _state_dict(request),
         config=config,
         device_map=_device_map(request),
         output_loading_info=True,
         ignore_mismatched_sizes=True,
-        use_safetensors=True,
+        use_safetensors=bool(folder) or None,
         attn_implementation=_IMPLEMENTATIONS[request.attention],
         **options,
     )
@@ -123,6 +127,20 @@ def _build(auto: Any, request: LoadRequest) -> Any:
     _adopt_quantized_layers(module, request.dtype)
     module.name_or_path = module.config.name_or_path = source.name
     return module
+
+
+def _config(request: LoadRequest) -> Any:
+    source = request.source
+    if "auto_map" not in source.config or not request.trust_remote_code:
+        return transformers.CONFIG_MAPPING[source.config["model_type"]].from_dict(copy.deepcopy(source.config))
+    if source.folder is None:
+        raise LoraKitError(f"The config of {source.name} names code, which only a folder can hold. Remove auto_map.")
+    own = transformers.AutoConfig.from_pretrained(source.folder, trust_remote_code=True)
+    return own.from_dict(copy.deepcopy(source.config), name_or_path=str(source.folder))
+
+
+def _state_dict(request: LoadRequest) -> dict[str, torch.Tensor]:
+    return {name: request.source.read(name).to(request.dtype) for name in request.source.tensors()}
 
 
 def _untie_as_stored(module: Any, request: LoadRequest) -> None:

@@ -1,0 +1,270 @@
+import contextlib
+import json
+import struct
+import tracemalloc
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import load_file
+
+from apr.writer import file_bytes, gguf_name, imported, own_4_bit, own_8_bit, plain
+from lora_kit import LoraKitError
+from lora_kit.loading import resolve
+from lora_kit.settings import ModelSettings
+from lora_kit.sources import load_tokenizer
+from lora_kit_apr.container import Entry
+from lora_kit_apr.dtypes import decoder
+from support import cli, close, load, logits, randomize, shared, toy_data, write_rows
+
+TEXT = "It's 12,345 km  to Zürich.\n\n\tdef f(x): return x**2 # 日本語 🙂 <|im_end|> e\u0301 <b>"
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def original(toys):
+    return load(toys("llama"))
+
+
+@pytest.fixture
+def parts(toys, original):
+    return imported(toys("llama"), original.tokenizer)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(*parts, name="model.apr", **options):
+        (tmp_path / name).write_bytes(file_bytes(*parts, **options))
+        return tmp_path / name
+
+    return write
+
+
+def source(path, **options):
+    return resolve(path, ModelSettings(**options)).source
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+@pytest.mark.parametrize(
+    "rename", [str, lambda name: name.removeprefix("model."), gguf_name], ids=["hub", "bare", "gguf"]
+)
+def test_the_same_model_in_each_style_of_name(toys, write, name, rename):
+    model = load(toys(name))
+    metadata, tensors = imported(toys(name), model.tokenizer)
+    path = write(
+        metadata, {rename(key): value for key, value in tensors.items()} | {"__training__.m": (6, (2,), b"ab")}
+    )
+    ours = load(path)
+    assert ours.backbone.name == "causal-lm" and ours.identity().weights == model.identity().weights
+    close(logits(ours), logits(model), 0)
+    close(logits(load(path, backbone="dream")), logits(load(toys(name), backbone="dream")), 0)
+
+
+@pytest.mark.parametrize("options", [{"footer": False}, {"checksum": False}, {"magic": b"APR2"}, {"flags": 0}])
+def test_what_other_writers_do(parts, write, original, options):
+    metadata, tensors = parts
+    metadata |= {"n_heads": metadata.pop("num_heads"), "model.norm_eps": metadata.pop("rms_norm_eps")}
+    metadata["model_config"] = json.dumps({"rope_theta": metadata.pop("rope_theta")})
+    guessed = {name: (0, (len(raw) // 256, 64), raw) for name, (_, _, raw) in tensors.items()}
+    close(logits(load(write(metadata, guessed, **options))), logits(original), 0)
+
+
+def test_adjacent_pairs(parts, write, original, toys):
+    metadata, tensors = parts
+    for name, weight in load_file(toys("llama") / "model.safetensors").items():
+        if "q_proj" in name or "k_proj" in name:
+            order = [head + i + half for head in range(0, len(weight), 16) for i in range(8) for half in (0, 8)]
+            tensors[name] = plain(weight[order])
+    close(logits(load(write(metadata | {"rope_type": 0}, tensors))), logits(original), 0)
+
+
+def decoded(code, shape, raw):
+    return decoder(Entry(code, shape, 0, len(raw)))(np.frombuffer(raw, np.uint8)).view(shape).float()
+
+
+def test_plain_and_own_dtypes():
+    values = torch.randn(5, 9, generator=torch.Generator().manual_seed(0))
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        close(decoded(*plain(values.to(dtype))), values.to(dtype).float(), 0)
+    close(decoded(2, *plain(values.bfloat16())[1:]), values.bfloat16().float(), 0)
+    for encode, codes, levels in ((own_4_bit, (8, 128), 7), (own_8_bit, (9, 129), 127)):
+        for code in codes:
+            close(decoded(code, *encode(values)[1:]), values, 0.51 * float(values.abs().max()) / levels)
+    assert decoded(128, (2,), struct.pack("<e", 0.5) + b"\x1f" + bytes(15)).tolist() == [3.5, -3.5]
+    assert not decoded(128, (2,), struct.pack("<e", np.inf) + bytes(16)).any()
+
+
+@pytest.mark.parametrize(("code", "kind"), [(12, "Q4_K"), (14, "Q6_K"), (2, "Q4_0"), (8, "Q8_0")])
+def test_ggml_blocks_whole_and_with_padded_rows(code, kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    size, length = gguf.GGML_QUANT_SIZES[kind]
+    raw = np.random.default_rng(0).integers(0, 60, (4, 2 * length), dtype=np.uint8)
+    wanted = torch.from_numpy(gguf.dequantize(raw, kind))
+    for shape in ((4, 2 * size), (16, size // 2)):
+        close(decoded(code, shape, raw.tobytes()), wanted.view(shape), 0)
+    close(decoded(code, (4, size + 7), raw.tobytes()), wanted[:, : size + 7], 0)
+
+
+def test_every_command(parts, write, tmp_path):
+    metadata, tensors = parts
+    tensors[UP] = own_4_bit(decoded(*tensors[UP]))
+    path, data, run = write(metadata, tensors), toy_data(tmp_path / "d.jsonl", 4), tmp_path / "run"
+    cli("preview", path, "--data", data)
+    cli("train", path, "--data", data, "--output", run, "--steps", 2, "--lr", 0.01, "--quantize", "nf4")
+    cli("spin", run, "--data", data, "--output", tmp_path / "spin", "--rounds", 1)
+    cli("eval", run, "--data", data)
+    assert json.loads(cli("inspect", run, "--json").out)["model"]["source"] == str(path)
+    cli("merge", run, "--output", tmp_path / "merged", "--dtype", "fp32")
+    close(logits(load(tmp_path / "merged")), logits(load(run)))
+    corpus = write_rows(tmp_path / "c.jsonl", [{"id": "a", "text": "wing lift"}])
+    cli("retrieval", "encode", path, "--backbone", "dream", "--data", corpus, "--output", tmp_path / "index")
+    assert "wing lift" in cli("retrieval", "search", tmp_path / "index", "--query", "lift").out
+
+
+def test_what_the_file_lacks_is_supplied_and_remembered(parts, write, toys, original, tmp_path):
+    path = write({}, parts[1])
+    config, tokenizer = toys("llama") / "config.json", toys("llama")
+    with pytest.raises(LoraKitError, match=r"architecture.*--model-config"):
+        load(path)
+    with pytest.raises(LoraKitError, match=r"no embedded vocabulary.*model\.tokenizer\.json"):
+        load(path, model_config=config)
+    model = load(path, model_config=config, tokenizer=tokenizer)
+    close(logits(model), logits(original), 0)
+    model.add_adapter()
+    randomize(model).save_adapter(tmp_path / "adapter")
+    close(logits(load(tmp_path / "adapter")), logits(model), 0)
+    path.with_suffix(".tokenizer.json").write_bytes((tokenizer / "tokenizer.json").read_bytes())
+    assert load(path, model_config=config).tokenizer.encode(TEXT) == original.tokenizer.encode(TEXT)
+
+
+def test_qwen2s_real_vocabulary(toys, write):
+    real = transformers.Qwen2Tokenizer.from_pretrained(shared("hub/Dream-v0-Instruct-7B"))
+    ours = load_tokenizer(source(write(*imported(toys("qwen2"), real))))
+    text = f"{TEXT}<tool_call><|mask|>"
+    assert ours.encode(text) == real.encode(text) and ours.eos_token == real.eos_token
+
+
+def test_sentencepiece_style(parts, write):
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", "a", "b", "▁a", "▁ab"]
+    own = {"vocabulary": tokens, "merges": ["▁ a", "▁a b"], "bos_token_id": 1, "eos_token_id": 2}
+    ours = load_tokenizer(source(write(parts[0] | {f"tokenizer.{k}": v for k, v in own.items()}, parts[1])))
+    assert ours.convert_ids_to_tokens(ours.encode("ab a\n</s>")) == ["<s>", "▁ab", "▁a", "<0x0A>", "</s>"]
+
+
+@pytest.mark.real
+def test_smollm2(write):
+    model = load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ours = load(write(*imported(model.source.folder, model.tokenizer)))
+    chat = [{"role": "user", "content": TEXT}]
+    ids = model.tokenizer.apply_chat_template(chat)["input_ids"]
+    assert ours.tokenizer.apply_chat_template(chat)["input_ids"] == ids
+    assert ours.chat.vocabulary.control_ids == model.chat.vocabulary.control_ids
+    with torch.no_grad():
+        close(ours.logits([ids]), model.logits([ids]), 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        *(
+            ({"flags": bit}, cause)
+            for bit, cause in {1: "LZ4", 2: "zstd", 4: "encrypted", 16: "sharded", 2048: "column"}.items()
+        ),
+        ({"magic": b"APR1"}, "older"),
+        ({"magic": b"APRN"}, "classical"),
+        ({"magic": b"GGUF"}, "not an .apr"),
+    ],
+)
+def test_kinds_that_are_refused(parts, write, options, cause):
+    assert cause in cli("inspect", write(*parts, **options), succeeds=False).err
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensors", "cause"),
+    [
+        ({"architecture": "whisper", "model_type": "llama"}, {}, "whisper"),
+        ({"rope_theta": None}, {}, "does not say its rope_theta"),
+        ({"num_layers": 10**9}, {}, "its tensors show 2"),
+        ({"num_heads": "four"}, {}, "num_attention_heads='four'"),
+        ({"rope_theta": 5e5, "max_position_embeddings": 131072}, {}, "rope_scaling"),
+        ({"tokenizer.merges": ["no such"]}, {}, "do not fit its vocabulary"),
+        ({"tokenizer.pre_type": "new"}, {}, "pre-tokenizer 'new'"),
+        ({}, {UP: (0, (2**40, 2**40), bytes(8))}, "do not fit its shape"),
+        ({}, {UP: (77, (1,), bytes(8))}, "dtype 77"),
+        ({}, {UP: plain(torch.ones(64, 128).half())}, "misshapen"),
+        ({}, {UP: plain(torch.full((128, 64), torch.nan))}, "not finite"),
+        ({}, {"rope_freqs.weight": plain(torch.ones(8))}, "surplus"),
+    ],
+)
+def test_contents_that_are_refused(parts, write, metadata, tensors, cause):
+    with pytest.raises(LoraKitError, match=cause):
+        load(write(parts[0] | metadata, parts[1] | tensors))
+
+
+@pytest.fixture(scope="module")
+def fuzzed(toys, original, tmp_path_factory):
+    """Opens bytes as a model, and reads all of it."""
+    path = tmp_path_factory.mktemp("fuzz") / "model.apr"
+
+    def read(data):
+        path.unlink(missing_ok=True)  # earlier maps of it may be alive
+        path.write_bytes(data)
+        tracemalloc.start()
+        try:
+            opened = source(path)
+            return [opened.read(name) for name in opened.tensors()], opened.tokenizer_folder()
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            assert peak < 64 << 20
+
+    parts = imported(toys("llama"), original.tokenizer)
+    read(file_bytes(*parts))
+    return read, parts
+
+
+@settings(max_examples=100)
+@given(st.data())
+def test_any_damage_is_noticed_given_checksums(fuzzed, data):
+    read, whole = fuzzed[0], bytearray(file_bytes(*fuzzed[1]))
+    at = data.draw(st.integers(0, 8000) | st.integers(0, len(whole) - 5))
+    if data.draw(st.booleans()):
+        del whole[at:]
+    else:
+        whole[at] ^= data.draw(st.integers(1, 255))
+    with pytest.raises(LoraKitError):
+        read(whole)
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_without_checksums_damage_causes_no_other_error(fuzzed, data):
+    read, whole = fuzzed[0], bytearray(file_bytes(*fuzzed[1], footer=False, checksum=False))
+    index_at, data_at = struct.unpack_from("<QQ", whole, 24)
+    for at in data.draw(st.lists(st.integers(4, 39) | st.integers(index_at, data_at), min_size=1, max_size=3)):
+        whole[at] = data.draw(st.integers(0, 255))
+    with contextlib.suppress(LoraKitError):
+        assert read(whole)[0]
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_odd_metadata_causes_no_other_error(fuzzed, data):
+    read, (metadata, tensors) = fuzzed
+    others = (
+        "rope_type",
+        "special_tokens",
+        "model_config",
+        "tokenizer.token_type",
+        "tokenizer.bos_token_id",
+        "head_dim",
+    )
+    leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+    values = leaves | st.lists(leaves, max_size=2) | st.dictionaries(st.just("eos_token"), leaves)
+    changes = data.draw(st.dictionaries(st.sampled_from([*metadata, *others]), values, min_size=1, max_size=2))
+    with contextlib.suppress(LoraKitError):
+        assert read(file_bytes(metadata | changes, tensors))[0]

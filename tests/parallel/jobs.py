@@ -15,7 +15,7 @@ from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive
 from support import cli, load, logits, randomize
 
-MODEL_OPTIONS = ("parallel", "tp_size", "adapter")
+MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device")
 TRAINERS = {"train": lora_kit.train, "dpo": lora_kit.dpo, "spin": lora_kit.spin, "retrieval": contrastive.train}
 
 
@@ -28,7 +28,7 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
     first, step, used = [], Optimizer.step, []
 
     def spy(self, gradients, *arguments):
-        first.append(None if first else [gradient.clone() for gradient in gradients])
+        first.append(None if first else [gradient.to("cpu", copy=True) for gradient in gradients])
         return step(self, gradients, *arguments)
 
     for experts in (module for module in model.module.modules() if isinstance(module, Experts)):
@@ -76,7 +76,7 @@ def greedy_objective(folder, source, data):
         def run(self, model, step):
             return super().run(model, mock.Mock(wraps=step, **vars(step), passes=lambda n: [list(range(len(n)))]))
 
-    lora_kit.train(source, data, folder, objective=Greedy(), steps=1)
+    lora_kit.train(source, data, folder, objective=Greedy(), steps=1, device="cpu")
 
 
 def perform(job, folder):

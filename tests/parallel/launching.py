@@ -10,7 +10,7 @@ HERE = Path(__file__).parent
 
 
 def environment(**more):
-    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE.parent), "CUDA_VISIBLE_DEVICES": ""} | more
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE.parent)} | more
 
 
 def free_port():

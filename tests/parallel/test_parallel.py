@@ -46,7 +46,19 @@ def jobs(toys, files):
         return {"source": str(toys(name)), "data": files[command], "command": command, **options}
 
     def command_line(*arguments):
-        return {"do": "command_line", "arguments": [*arguments, str(base("dream")), "--data", files["train"]]}
+        return {
+            "do": "command_line",
+            "arguments": [
+                *arguments,
+                str(base("dream")),
+                "--dtype",
+                "fp32",
+                "--device",
+                "cpu",
+                "--data",
+                files["train"],
+            ],
+        }
 
     adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
     tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
@@ -190,6 +202,18 @@ def test_refusals_reach_every_process(two, job, cause):
     assert all(cause in result["error"] for result in two[job])
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_two_gpus(jobs, files):
+    on_gpu = {name: jobs[name][0] | {"device": "cuda"} for name in ("dream", "experts", "t5", "retrieval")}
+    every = {f"{name} {mode}": in_mode(job, mode) for name, job in on_gpu.items() for mode in MODES}
+    results = launch(2, every, files["root"] / "gpus")
+    for name, job in on_gpu.items():
+        one = perform(job, files["root"] / f"{name} on one gpu")
+        for mode in MODES:
+            same_training(results[f"{name} {mode}"], one)
+
+
 def test_two_by_two(jobs, alone, files):
     names = "llada2", "t5", "dpo"
     results = launch(
@@ -225,9 +249,23 @@ def test_refused_before_loading(monkeypatch, toys, count, options, cause):
 
 def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
     def train(output):
-        return ["train", base("dream"), "--data", files["train"], "--output", output, "--dtype", "fp32", *options]
+        return ["train", base("dream"), "--data", files["train"], "--output", output, *options]
 
-    options = ["--steps", 30, "--batch-size", 3, "--save-every", 2, "--lr", 1e-3, "--resume"]
+    options = [
+        "--steps",
+        30,
+        "--batch-size",
+        3,
+        "--save-every",
+        2,
+        "--lr",
+        1e-3,
+        "--resume",
+        "--dtype",
+        "fp32",
+        "--device",
+        "cpu",
+    ]
     metrics = tmp_path / "killed/metrics.jsonl"
     leader, worker = unsupervised(*[[*COMMAND, *train(metrics.parent), "--parallel", "fsdp"]] * 2)
     while not (metrics.exists() and metrics.read_text().count("\n") >= 3):
@@ -245,7 +283,18 @@ def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
 
 @pytest.mark.parametrize(("other", "cause"), [("tiny", "differ in: data"), ("missing", "Another process")])
 def test_machines_with_different_files(files, tmp_path, other, cause):
-    command = [*COMMAND, "train", base("dream"), "--output", tmp_path / "run", "--steps", 1, "--data"]
+    command = [
+        *COMMAND,
+        "train",
+        base("dream"),
+        "--output",
+        tmp_path / "run",
+        "--device",
+        "cpu",
+        "--steps",
+        1,
+        "--data",
+    ]
     started = unsupervised([*command, files["train"]], [*command, files.get(other, tmp_path / "absent.jsonl")])
     messages = [process.communicate(timeout=300)[1] for process in started]
     assert cause in messages[0] and "Traceback" not in "".join(messages)

@@ -1,6 +1,31 @@
-"""Retrieval with diffusion backbones (DiffRetriever, arXiv 2605.07210). The Python class is in `encoder`."""
+"""Retrieval with diffusion backbones (arXiv 2605.07210). Importing this is cheap: torch loads on first use."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from lora_kit.plugin import Command, hookimpl
+
+if TYPE_CHECKING:
+    from lora_kit_retrieval.contrastive import train
+    from lora_kit_retrieval.encoder import Encoder, maxsim
+    from lora_kit_retrieval.index import encode
+    from lora_kit_retrieval.runs import measure, write_run
+
+_HOMES = {
+    "Encoder": "encoder",
+    "encode": "index",
+    "maxsim": "encoder",
+    "measure": "runs",
+    "train": "contrastive",
+    "write_run": "runs",
+}
+__all__ = ["Encoder", "encode", "maxsim", "measure", "train", "write_run"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
 
 
 @hookimpl

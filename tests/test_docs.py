@@ -1,0 +1,93 @@
+"""Runs each page's `lora-kit` commands and Python, as written, in a folder where every name is a toy."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+import torch
+
+import lora_kit
+from support import IDS, ROOT, cli, toy_data, write_rows
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TOYS = {
+    **dict.fromkeys(("MODEL", "dream", "Dream-org/Dream-v0-Instruct-7B"), "dream"),
+    **dict.fromkeys(("llada2", "inclusionAI/LLaDA2.0-mini"), "llada2"),
+    "GSAI-ML/LLaDA-8B-Instruct": "llada1",
+}
+
+
+def blocks(page):
+    return re.findall(r"^```(sh|python|toml)\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands(block):
+    """Launchers are left out. A command that follows `pip install -e` needs that install."""
+    for line in block.replace("\\\n", " ").partition("pip install -e")[0].splitlines():
+        if match := re.fullmatch(r"(?:lora-kit|.* -m lora_kit) (.*)", line):
+            yield shlex.split(re.sub(r" --(parallel|tp-size) \w+", "", match[1]), comments=True)
+
+
+def furnish(folder, text):
+    for name, backbone in TOYS.items():
+        if name in text or name == "dream":
+            lora_kit.init(backbone, folder / name)
+    toy_data(folder / "train.jsonl", 3), toy_data(folder / "test.jsonl", 2)
+    for name in ("pairs", "held-out"):
+        write_rows(folder / f"{name}.jsonl", [{"prompt": "1 + 1?", "chosen": "2", "rejected": "3"}])
+    (folder / "beir/qrels").mkdir(parents=True)
+    write_rows(folder / "beir/corpus.jsonl", [{"_id": "a", "text": "wings lift"}, {"_id": "b", "text": "heat"}])
+    write_rows(folder / "beir/queries.jsonl", [{"_id": "q", "text": "lift"}])
+    for split in ("train", "test"):
+        (folder / f"beir/qrels/{split}.tsv").write_text("query-id\tcorpus-id\tscore\nq\ta\t1\nq\tb\t0\n")
+    if "runs/mine" in text and "--output runs/mine" not in text:
+        lora_kit.train("dream", "train.jsonl", "runs/mine")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_page_works(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    furnish(tmp_path, "".join(block for _, block in blocks(page)))
+    names = {"lora_kit": lora_kit, "torch": torch, "sequences": IDS}
+    for language, block in blocks(page):
+        if language == "python":
+            exec(block, names)
+        elif language == "sh":
+            for arguments in commands(block):
+                cli(*arguments)
+        elif not block.startswith("[project]"):
+            (tmp_path / "config.toml").write_text(block)
+            model = lora_kit.init("llada2", tmp_path / "deep", model_config=deep_config(tmp_path))
+            cli(
+                "train",
+                model,
+                "--config",
+                "config.toml",
+                "--data",
+                "train.jsonl",
+                "--output",
+                "configured",
+                "--dry-run",
+            )
+
+
+def deep_config(folder):
+    from lora_kit_llada2 import LLADA2
+
+    return write_rows(folder / "deep.json", [dict(LLADA2.toy_config) | {"num_hidden_layers": 20}])
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if heading:
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_command_reference_is_current():
+    writer = runpy.run_path(ROOT / "docs/write_commands.py")
+    assert writer["PAGE"].read_text() == writer["page"](), "Run `make docs`."

@@ -5,7 +5,7 @@ from lora_kit.cli.printing import print_facts, print_json, print_run
 from lora_kit.data.reading import Reader, Row, RowError
 from lora_kit.data.sources import as_sources
 from lora_kit.errors import import_extra
-from lora_kit.files import content_digest, read_json, staged_file, write_json
+from lora_kit.files import read_json, staged_file, write_json
 from lora_kit.launch import process_count, rank
 from lora_kit.progress import log, progress
 from lora_kit.settings import Location, ModelSettings, Plan, ReadSettings, Settings, TrainSettings, split_options
@@ -27,7 +27,6 @@ __all__ = [
     "TrainSettings",
     "as_sources",
     "command",
-    "content_digest",
     "import_extra",
     "log",
     "print_facts",

@@ -18,7 +18,7 @@ from lora_kit.adapters.stored import StoredAdapter
 from lora_kit.backbone import Loaded
 from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.errors import LoraKitError, name_some
-from lora_kit.files import staged_folder
+from lora_kit.files import content_digest, staged_folder
 from lora_kit.layers.filling import stored_name
 from lora_kit.network import Network
 from lora_kit.progress import log
@@ -195,6 +195,23 @@ class Model(Network):
             config=self.config_values,
             supplied=self.settings.supplied(),
         )
+
+    def origin(self) -> dict[str, Any]:
+        """For what is stored on this model's behalf. `load(model, **options)` loads it again, and `base` and `adapter`
+        are fingerprints that tell whether it is still the same.
+        """
+        name, base = self.active_adapter, self.identity()
+        folder = self.notes[name].folder
+        given = {key: getattr(self.settings, key) for key in ("quantize", "trust_remote_code", "allow_different_base")}
+        options = {"backbone": self.backbone.name, "revision": base.revision, "dtype": str(self.dtype), **given}
+        options |= {"adapter": folder and str(folder), "no_adapter": name is None, **self.record(name).usage}
+        adapter = name and content_digest([self.adapters.tensors(name), self.adapters.layouts[name].model_dump()])
+        return {
+            "model": base.source,
+            "options": options | base.supplied,
+            "base": {"weights": base.weights, "config": base.config},
+            "adapter": adapter,
+        }
 
     @property
     def config_values(self) -> dict[str, Any]:

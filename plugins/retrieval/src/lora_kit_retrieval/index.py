@@ -18,7 +18,6 @@ from lora_kit.commands import (
     ModelSettings,
     ReadSettings,
     as_sources,
-    content_digest,
     process_count,
     progress,
     rank,
@@ -38,25 +37,8 @@ _SNIPPET = 200  # characters of each document, for readable hits
 
 def describe(encoder: Encoder) -> dict[str, Any]:
     """How to load this encoder again, and fingerprints that tell whether it is still the same."""
-    model, adapter = encoder.model, encoder.model.active_adapter
-    base, folder = model.identity(), model.notes[adapter].folder
-    given = {name: getattr(model.settings, name) for name in ("quantize", "trust_remote_code", "allow_different_base")}
-    options = {
-        "backbone": model.backbone.name,
-        "revision": base.revision,
-        "dtype": str(model.dtype),
-        **given,
-        **base.supplied,
-    }
-    options |= {"adapter": folder and str(folder), "no_adapter": adapter is None, **model.record(adapter).usage}
-    return {
-        "model": base.source,
-        "options": options | encoder.settings.plain(),
-        "base": {"weights": base.weights, "config": base.config},
-        "adapter": content_digest([model.adapters.tensors(adapter), model.adapters.layouts[adapter].model_dump()])
-        if adapter
-        else None,
-    }
+    origin = encoder.model.origin()
+    return origin | {"options": origin["options"] | encoder.settings.plain()}
 
 
 class Index:

@@ -1,0 +1,83 @@
+"""What every group of options can do, with errors in the user's terms."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import pydantic
+from pydantic.fields import FieldInfo
+
+from lora_kit.errors import LoraKitError, suggest
+
+CONFIG_VERSION = 1  # of config files, whose keys are the options below
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+class Settings(pydantic.BaseModel):
+    """A group of options. A field's name is its config key and, with dashes, its flag."""
+
+    model_config = pydantic.ConfigDict(
+        extra="forbid", frozen=True, defer_build=True, allow_inf_nan=False, serialize_by_alias=True
+    )
+
+    def __init__(self, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except pydantic.ValidationError as error:
+            raise LoraKitError("\n".join(self._explain(problem) for problem in error.errors())) from None
+        except TypeError as error:  # from a nested selection whose keys are not names
+            raise LoraKitError(f"An option is malformed ({error}). Write each as a name and a value.") from None
+
+    @classmethod
+    def options(cls) -> dict[str, FieldInfo]:
+        """The fields, by their names for users."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
+
+    @classmethod
+    def _explain(cls, problem: Mapping[str, Any]) -> str:
+        reason = problem["msg"].removeprefix("Value error, ")
+        if not problem["loc"]:
+            return f"{reason}."
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown option '{name}'.{suggest(name, cls.options())} Choose from: {', '.join(cls.options())}."
+        if problem["type"] == "missing":
+            return f"{flag(name)} is required. Give it as a flag or in --config."
+        return f"{flag(name)} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as opposed to left at their defaults."""
+        return {type(self).model_fields[name].alias or name: getattr(self, name) for name in self.model_fields_set}
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """A copy in which `defaults` fill the options that were not set. Keys of other groups are ignored."""
+        own = {name: value for name, value in defaults.items() if name in self.options()}
+        return type(self)(**{**own, **self.given()})
+
+    def plain(self) -> dict[str, Any]:
+        """Every option that has a value, as a config file would hold it."""
+        values = self.model_dump(mode="json", exclude_none=True)
+        as_given = self.model_dump(mode="json", exclude_none=True, exclude_unset=True)  # for nested selections
+        return values | as_given
+
+    def refuse(self, reason: str) -> None:
+        """Raise if any of these options was set, since it would have no effect."""
+        if given := sorted(self.given()):
+            raise LoraKitError(f"{flag(given[0])} does not apply: {reason}.")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some options changed."""
+        return type(self)(**{**self.given(), **changes})
+
+
+def split_options(options: Mapping[str, Any], *groups: type[Settings]) -> list[Any]:
+    """One settings object for each group, from keyword options. None stands for an option left out."""
+    known = [name for group in groups for name in group.options()]
+    if unknown := [name for name in options if name not in known]:
+        raise LoraKitError(
+            f"Unknown option '{unknown[0]}'.{suggest(unknown[0], known)} Choose from: {', '.join(known)}."
+        )
+    given = {name: value for name, value in options.items() if value is not None}
+    return [group(**{name: given[name] for name in group.options() if name in given}) for group in groups]

@@ -1,0 +1,115 @@
+"""Options for loading, adapting, merging and making models."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from lora_kit.settings.base import Settings
+from lora_kit.settings.values import Dtype, DtypeOrAuto, Layers, Location, Targets, Words
+
+
+class ModelSettings(Settings):
+    """Which model to load, and how."""
+
+    backbone: str | None = Field(default=None, description="Backbone to use in place of the detected one.")
+    adapter: Location | None = Field(default=None, description="Adapter folder or Hub id to load on the model.")
+    no_adapter: bool = Field(default=False, description="Leave off the adapter that MODEL's folder holds.")
+    allow_different_base: bool = Field(
+        default=False, description="Accept an adapter trained on another base of this shape."
+    )
+    revision: str | None = Field(default=None, description="Hub branch, tag or commit.")
+    config_file: Location | None = Field(
+        default=None,
+        alias="model_config",  # which pydantic keeps for itself
+        description="A config.json whose values add to the model's own, and overrule them.",
+    )
+    tokenizer: Location | None = Field(
+        default=None, description="Folder, Hub id or tokenizer.json to use in place of the model's own tokenizer."
+    )
+    dtype: DtypeOrAuto = Field(
+        default="auto", description="bf16, fp16, fp32, or auto for one that is fast on the device."
+    )
+    device: Annotated[str, BeforeValidator(str)] = Field(default="auto", description="cuda, cuda:1, mps, cpu, or auto.")
+    device_map: str | dict[str, str | int] | None = Field(
+        default=None, description="Spread the layers over devices: auto, or a list such as cuda:0,cuda:1."
+    )
+    parallel: Literal["ddp", "fsdp", "tp"] | None = Field(
+        default=None,
+        description="Under torchrun: a model for each process (the default), its weights sharded, or split.",
+    )
+    tp_size: int | None = Field(
+        default=None, ge=1, description="With --parallel tp: processes that split one model. Default: all."
+    )
+    quantize: Literal["nf4"] | None = Field(default=None, description="Hold the base's projections in 4 bits.")
+    attention: Literal["auto", "flash3", "flash2", "varlen", "sdpa"] = Field(
+        default="auto", description="Attention kernel. auto takes the first of these that can run."
+    )
+    compile: bool = Field(default=False, description="Use torch.compile.")
+    mask_token: str | None = Field(
+        default=None, description="Token to use as the mask, for a checkpoint that has none."
+    )
+    block_size: int | None = Field(default=None, ge=1, description="Block size of a block-causal backbone.")
+    full_attention: bool = Field(default=False, description="Let a block-causal backbone see every token.")
+    template: Literal["auto", "plain", "raw"] = Field(
+        default="auto",
+        description="auto: the tokenizer's chat template. plain: 'User:' and 'Assistant:'. raw: the text alone.",
+    )
+    trust_remote_code: bool = Field(
+        default=False, description="Let transformers run code that comes with the checkpoint."
+    )
+
+    def supplied(self) -> dict[str, str]:
+        """The options that supply parts of the model."""
+        return {name: value for name, value in self.plain().items() if name in ("model_config", "tokenizer")}
+
+
+class Selection(Settings):
+    """Layers and roles that get one rank, alpha, dropout and dtype. What it leaves out comes from its plan."""
+
+    targets: Targets = Field(
+        default=("all",),
+        description="Presets (all, attention, qv), roles (query, up, head, experts, ...) or module names.",
+    )
+    layers: Layers | None = Field(default=None, description="Zero-based layers, such as 0-3,7. Default: every layer.")
+    stack: Literal["encoder", "decoder"] | None = Field(default=None, description="One half of an encoder-decoder.")
+    rank: int = Field(default=16, ge=0, description="LoRA rank. 0 leaves the selection dense.")
+    alpha: float | None = Field(
+        default=None, gt=0, le=1e9, description="The update is scaled by alpha / rank. Default: twice the rank."
+    )
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout on the adapter's input.")
+    adapter_dtype: Dtype = Field(default="float32", description="Precision of the adapter's weights while training.")
+    tie: Literal["A", "B", "both"] | None = Field(
+        default=None, description="Share these factors across the selected layers."
+    )
+
+
+class Plan(Selection):
+    """What an adapter adapts: one selection, or with `select` several that take their defaults from it."""
+
+    select: tuple[Selection, ...] = Field(default=(), description="Per-layer selections (config file and Python only).")
+    rslora: bool = Field(default=False, description="Scale by alpha / sqrt(rank).")
+    dora: bool = Field(default=False, description="Learn each output's magnitude apart from its direction.")
+    modules_to_save: Words = Field(default=(), description="Modules to train whole, by name or as embedding or head.")
+
+
+class MergeSettings(Settings):
+    """How a merged checkpoint is written."""
+
+    verify: bool = Field(
+        default=False, description="Also load both models in float32, one at a time, and compare their logits."
+    )
+    overwrite: bool = Field(default=False, description="Replace the model in the output folder.")
+
+
+class InitSettings(Settings):
+    """What random model to write."""
+
+    config_file: Location | None = Field(
+        default=None, alias="model_config", description="The model's config.json. Default: the backbone's toy size."
+    )
+    tokenizer: Location | None = Field(
+        default=None, description="Folder, Hub id or tokenizer.json. Default: one with a token for each byte."
+    )
+    dtype: Dtype = Field(default="bfloat16", description="Precision of the stored weights.")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the weights.")
+    shard_megabytes: float = Field(default=4000, gt=0, description="Size at which a new shard begins.")

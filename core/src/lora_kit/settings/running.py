@@ -1,0 +1,47 @@
+"""Options for generating and evaluating."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from lora_kit.settings.base import Settings
+from lora_kit.settings.values import Location
+
+
+class DecodeSettings(Settings):
+    """How answers are generated. An adapter's record, then the backbone, supply what is left out."""
+
+    max_new_tokens: int = Field(default=256, ge=1, description="Longest answer: the length of the canvas.")
+    steps: int | None = Field(
+        default=None, ge=1, description="Diffusion: passes over the canvas. Default: one a token."
+    )
+    block_length: int | None = Field(
+        default=None, ge=1, description="Diffusion: fill the canvas in blocks of this length."
+    )
+    confidence: Literal["probability", "margin", "entropy"] = Field(
+        default="probability", description="Diffusion: which masks to fill first."
+    )
+    threshold: float | None = Field(
+        default=None, gt=0, le=1, description="Diffusion: also fill every mask whose token is more probable than this."
+    )
+    temperature: float = Field(default=0.0, ge=0, description="0 takes the most probable token.")
+    top_k: int | None = Field(default=None, ge=1, description="Sample among this many tokens.")
+    top_p: float | None = Field(
+        default=None, gt=0, le=1, description="Sample among the tokens that make up this probability."
+    )
+    end_penalty: float = Field(default=0.0, description="Subtracted from the end tokens' logits, for longer answers.")
+    seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the sampling.")
+    batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
+
+
+class EvalSettings(Settings):
+    """What an evaluation measures."""
+
+    extract: str | None = Field(
+        default=None,
+        description="Compare only what this regular expression last matches; 'number' for the final number.",
+    )
+    draws: int = Field(default=4, ge=1, description="Diffusion: noise draws per example for the loss bound.")
+    loss_only: bool = Field(default=False, description="Skip generation and exact match.")
+    limit: int | None = Field(default=None, ge=1, description="Use only the first N examples.")
+    predictions: Location | None = Field(default=None, description="Write each prediction to this JSON Lines file.")

@@ -1,0 +1,92 @@
+"""Options for training."""
+
+from typing import Annotated, Literal, Self
+
+import pydantic
+from pydantic import BeforeValidator, Field
+
+from lora_kit.settings.base import Settings
+from lora_kit.settings.values import Dtype, Location, as_words
+
+
+class NoiseSettings(Settings):
+    """The masked-diffusion loss."""
+
+    weighting: Literal["inverse", "none", "context"] = Field(
+        default="inverse", description="Weight of a masked token: 1/t, 1, or by its unmasked neighbours."
+    )
+    min_noise: float | None = Field(
+        default=None, gt=0, le=1, description="Lowest t. Default: 0.001, or 0.3 with no weighting."
+    )
+    max_noise: float | None = Field(
+        default=None, gt=0, le=1, description="Highest t. Default: 1, or 0.8 with no weighting."
+    )
+
+
+class PreferenceSettings(Settings):
+    """The preference loss, and the two adapters."""
+
+    beta: float = Field(default=0.1, gt=0, description="How strongly the policy is held to the reference.")
+    draws: int = Field(default=2, ge=1, description="Diffusion: noise draws for each answer's likelihood bound.")
+    length_normalize: bool = Field(default=False, description="Divide each log-likelihood by its answer's length.")
+    sft_weight: float = Field(default=0.0, ge=0, description="Weight of the chosen answer's loss per token, added.")
+    reference: Location | None = Field(default=None, description="Reference adapter. Default: the policy as it starts.")
+    policy_name: str = Field(default="policy", description="Name of the trained adapter on the live model.")
+    reference_name: str = Field(default="reference", description="Name of the frozen adapter on the live model.")
+
+
+class SelfPlaySettings(Settings):
+    """The rounds of self-play, and how the reference answers."""
+
+    rounds: int = Field(default=2, ge=1, description="Rounds. --steps and --epochs count within each.")
+    temperature: float = Field(default=1.0, ge=0, description="Of the reference's answers.")
+    max_new_tokens: int | None = Field(default=None, ge=1, description="Longest answer. Default: from the record.")
+    generation_batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
+
+
+class TrainSettings(Settings):
+    """The optimiser, the schedule and the run's folder."""
+
+    steps: int | None = Field(default=None, ge=1, description="Optimiser steps.")
+    epochs: float | None = Field(default=None, gt=0, description="Passes over the data. Default: 1.")
+    batch_size: int = Field(default=16, ge=1, description="Examples per optimiser step, over all processes.")
+    lr: float = Field(default=2e-4, gt=0, description="Peak learning rate.")
+    warmup: float = Field(default=0.05, ge=0, description="Warm-up: a share of the run if below 1, else steps.")
+    schedule: Literal["cosine", "linear", "constant"] = Field(default="cosine", description="Decay after the warm-up.")
+    weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
+    # With PyTorch's 1e-8, a gradient that is mere rounding takes a full step, so the process count would show.
+    adam_eps: float = Field(default=1e-6, gt=0, description="AdamW's epsilon.")
+    clip: float = Field(default=1.0, ge=0, description="Largest gradient norm. 0 turns clipping off.")
+    seed: int = Field(
+        default=0, ge=0, lt=2**63, description="Seed of the adapter, the order of the data and the noise."
+    )
+    token_budget: int = Field(default=2048, ge=1, description="Most tokens in one pass. Lower it to save memory.")
+    checkpointing: bool = Field(
+        default=False, description="Recompute activations in the backward pass, to save memory."
+    )
+    eval_every: int | None = Field(
+        default=None, ge=1, description="Steps between held-out losses. Default: a fifth of the run."
+    )
+    save_every: int = Field(default=100, ge=1, description="Steps between checkpoints.")
+    keep_checkpoints: int = Field(default=3, ge=1, description="How many checkpoints to keep.")
+    save_dtype: Dtype | None = Field(default=None, description="Precision of the saved adapter. Default: as trained.")
+    dry_run: bool = Field(
+        default=False, description="Check the data and the plan, print what the run would take, and stop."
+    )
+    resume: bool = Field(default=False, description="Continue or extend the run in the output folder.")
+    overwrite: bool = Field(default=False, description="Replace the run in the output folder.")
+    skip_memory_check: bool = Field(default=False, description="Start even if the run seems not to fit.")
+    profile: bool = Field(
+        default=False, description="Split each step's time into data, forward, backward and optimiser."
+    )
+    report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(as_words)] = Field(
+        default=(), description="Also log to tensorboard, wandb or both."
+    )
+
+    @pydantic.model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("Give --steps or --epochs, not both")
+        if self.resume and self.overwrite:
+            raise ValueError("Give --resume or --overwrite, not both")
+        return self

@@ -1,0 +1,59 @@
+"""The types of options that users can spell in several ways."""
+
+import re
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import BeforeValidator
+
+_DTYPES = {
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+}
+
+
+def _dtype_name(value: object) -> str:
+    name = str(value).strip().lower().removeprefix("torch.")
+    if name not in _DTYPES:
+        raise ValueError("use a floating dtype: bfloat16 (bf16), float16 (fp16, half) or float32 (fp32)")
+    return _DTYPES[name]
+
+
+def as_words(value: object) -> object:
+    """A list, from a list or from words between commas."""
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return value
+    return [word.strip() for item in items for word in str(item).split(",") if word.strip()]
+
+
+def _layer_numbers(value: object) -> list[int]:
+    words = as_words(list(value) if isinstance(value, range) else str(value) if isinstance(value, int) else value)
+    numbers: list[int] = []
+    for word in words if isinstance(words, list) else [str(words)]:
+        match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", word)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError("give zero-based layer numbers or rising ranges, such as 0-3,7")
+        numbers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return numbers
+
+
+def _each_once(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not items:
+        raise ValueError("the list is empty: name at least one, or leave the option out")
+    if repeated := [item for item in items if items.count(item) > 1]:
+        raise ValueError(f"{repeated[0]} is named twice: name it once")
+    return items
+
+
+def _path_text(value: object) -> object:
+    return str(value) if hasattr(value, "__fspath__") else value
+
+
+Dtype = Annotated[str, BeforeValidator(_dtype_name)]
+DtypeOrAuto = Annotated[str, BeforeValidator(lambda name: "auto" if str(name).lower() == "auto" else _dtype_name(name))]
+Location = Annotated[str, BeforeValidator(_path_text)]
+Words = Annotated[tuple[str, ...], BeforeValidator(as_words)]
+Targets = Annotated[Words, pydantic.AfterValidator(_each_once)]
+Layers = Annotated[tuple[int, ...], BeforeValidator(_layer_numbers), pydantic.AfterValidator(_each_once)]

@@ -73,9 +73,7 @@ def test_the_page_works(page, tmp_path, monkeypatch):
 
 
 def deep_config(folder):
-    from lora_kit_llada2 import LLADA2
-
-    return write_rows(folder / "deep.json", [dict(LLADA2.toy_config) | {"num_hidden_layers": 20}])
+    return write_rows(folder / "deep.json", [{"num_hidden_layers": 20}])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -74,7 +74,13 @@ def test_a_new_plugin_passes_as_generated(tmp_path, fresh_registry, monkeypatch)
     fresh_registry.add(__import__(module), "plugin-my-model", "0.1.0")
     runpy.run_path(tmp_path / "tests/test_backbone.py")["test_the_contract_is_kept"]()
     del sys.modules[module]
-    for name, cause in (("My Model", "lower-case"), ("dream", "installed"), ("apr", "installed"), ("new", "not empty")):
+    for name, cause in (
+        ("My Model", "lower-case"),
+        ("dream", "installed"),
+        ("apr", "installed"),
+        ("llama", "causal-lm"),
+        ("new", "not empty"),
+    ):
         assert cause in cli("new-plugin", name, "--output", tmp_path, succeeds=False).err
 
 
@@ -147,3 +153,12 @@ def test_each_check_fails_on_its_fault(fresh_registry, monkeypatch, check, cause
     monkeypatch.setattr(contract, "_CHECKS", {check: contract._CHECKS[check]})
     with pytest.raises(LoraKitError, match=f"{check}: .*{cause}"):
         lora_kit.check_backbone("broken")
+
+
+@pytest.mark.parametrize("values", [{"num_attention_heads": 0}, {"hidden_size": "64"}, {"model_type": ["a"]}])
+def test_a_wrong_config_value_is_named_by_its_file(values, tmp_path):
+    (config := tmp_path / "mine.json").write_text(json.dumps(values))
+    assert (
+        "mine.json"
+        in cli("init", "causal-lm", "--output", tmp_path / "m", "--model-config", config, succeeds=False).err
+    )

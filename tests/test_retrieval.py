@@ -233,3 +233,32 @@ def test_measures(tmp_path):
     (tmp_path / "qrels").write_text("query-id\tcorpus-id\tscore\na\ty\t1\nb\ty\t1\n")
     wanted = {"queries": 2, "nDCG@10": 0.5 / math.log2(3), "MRR@10": 0.25, "Recall@100": 0.5, "Recall@1000": 0.5}
     assert runs.measure(tmp_path / "run", tmp_path / "qrels") == pytest.approx(wanted)
+
+
+def test_a_merged_retriever_keeps_its_settings(tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", [{"query": "q", "positive": "a", "negative_1": "b", "negative_2": "c"}])
+    assert Queries([str(data)], ReadSettings())[0].negatives == ["b", "c"]
+    contrastive.train(base("dream"), data, tmp_path / "run", steps=1, batch_size=1, passage_masks=7, max_length=200)
+    for number, adapter in enumerate((tmp_path / "run", REFERENCE / "dream/retriever")):
+        wanted = Encoder.load(base("dream"), adapter=adapter).settings
+        cli("merge", base("dream"), "--adapter", adapter, "--output", tmp_path / str(number))
+        assert Encoder.load(tmp_path / str(number)).settings.plain() == wanted.plain()
+        assert Encoder.load(base("dream"), adapter=adapter, merge=True).settings.plain() == wanted.plain()
+
+
+def test_a_beir_folder_in_every_command(tmp_path):
+    beir, folder, model = tmp_path / "beir", tmp_path / "index", copy(base("dream"), tmp_path / "model")
+    (beir / "qrels").mkdir(parents=True)
+    write_rows(beir / "corpus.jsonl", [{"_id": "a", "text": "water"}, {"_id": "b", "text": "stone"}])
+    write_rows(beir / "queries.jsonl", [{"_id": "q", "text": "water"}])
+    (qrels := beir / "qrels/train.tsv").write_text("q Q0 a 1\n")
+    with pytest.raises(LoraKitError, match=r"no dev\.tsv"):
+        contrastive.train(model, beir, tmp_path / "run", eval_data=beir)
+    index.encode(model, beir, folder, shard_size=1)
+    assert index.encode(model, beir, folder, overwrite=True).documents == 2 and len([*folder.glob("shard*")]) == 1
+    search = "retrieval", "search", folder, "--queries", beir, "--model", model.rename(tmp_path / "moved"), "--output"
+    assert "other than a run" in cli(*search, qrels, succeeds=False).err and qrels.read_text() == "q Q0 a 1\n"
+    cli(*search, tmp_path / "run.txt")
+    assert runs.measure(tmp_path / "run.txt", qrels)["Recall@100"] == 1
+    (folder / "candidates.faiss").write_text("damaged")
+    assert "Delete it" in cli(*search, tmp_path / "run.txt", "--faiss", succeeds=False).err

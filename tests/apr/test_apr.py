@@ -136,7 +136,8 @@ def test_what_the_file_lacks_is_supplied_and_remembered(parts, write, toys, orig
     close(logits(model), logits(original), 0)
     model.add_adapter()
     randomize(model).save_adapter(tmp_path / "adapter")
-    close(logits(load(tmp_path / "adapter")), logits(model), 0)
+    for loaded in (load(tmp_path / "adapter"), load(path, adapter=tmp_path / "adapter")):
+        close(logits(loaded), logits(model), 0)
     path.with_suffix(".tokenizer.json").write_bytes((tokenizer / "tokenizer.json").read_bytes())
     assert load(path, model_config=config).tokenizer.encode(TEXT) == original.tokenizer.encode(TEXT)
 
@@ -192,6 +193,8 @@ def test_kinds_that_are_refused(parts, write, options, cause):
         ({"num_heads": "four"}, {}, "num_attention_heads='four'"),
         ({"rope_theta": 5e5, "max_position_embeddings": 131072}, {}, "rope_scaling"),
         ({"tokenizer.merges": ["no such"]}, {}, "do not fit its vocabulary"),
+        ({"tokenizer.merges": []}, {}, "no embedded vocabulary with merges"),
+        ({"tied_embeddings": False}, {"lm_head.weight": None}, "not tied"),
         ({"tokenizer.pre_type": "new"}, {}, "pre-tokenizer 'new'"),
         ({}, {UP: (0, (2**40, 2**40), bytes(8))}, "do not fit its shape"),
         ({}, {UP: (77, (1,), bytes(8))}, "dtype 77"),
@@ -202,7 +205,7 @@ def test_kinds_that_are_refused(parts, write, options, cause):
 )
 def test_contents_that_are_refused(parts, write, metadata, tensors, cause):
     with pytest.raises(LoraKitError, match=cause):
-        load(write(parts[0] | metadata, parts[1] | tensors))
+        load(write(parts[0] | metadata, {name: t for name, t in (parts[1] | tensors).items() if t}))
 
 
 @pytest.fixture(scope="module")

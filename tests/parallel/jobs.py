@@ -8,11 +8,11 @@ from unittest import mock
 import torch
 
 import lora_kit
-from lora_kit.launch import is_leader
+from lora_kit.launch import is_leader, rank
 from lora_kit.layers import Experts
 from lora_kit.objectives import Supervised
 from lora_kit.training.optimizer import Optimizer
-from lora_kit_retrieval import contrastive
+from lora_kit_retrieval import contrastive, index
 from support import cli, load, logits, randomize
 
 MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device")
@@ -71,6 +71,16 @@ def command_line(folder, arguments):
     return {"printed": printed, "file": folder.read_text() if is_leader() and folder.is_file() else None}
 
 
+def evaluation(folder, source, data):
+    return lora_kit.evaluate(source, data, loss_only=True, device="cpu")
+
+
+def encoding(folder, source, data):
+    with mock.patch.object(index.Index, "write", autospec=True, side_effect=index.Index.write) as write:
+        made = index.encode(source, data, folder, shard_size=2, device="cpu")
+    return {"missing": made.missing(), "written": [call.args[1] for call in write.call_args_list]}
+
+
 def greedy_objective(folder, source, data):
     class Greedy(Supervised):
         def run(self, model, step):
@@ -80,7 +90,7 @@ def greedy_objective(folder, source, data):
 
 
 def perform(job, folder):
-    job = dict(job)
+    job = {key: v["by rank"][rank()] if isinstance(v, dict) and "by rank" in v else v for key, v in job.items()}
     try:
         return globals()[job.pop("do", "training")](folder, **job)
     except lora_kit.LoraKitError as error:

@@ -32,6 +32,7 @@ def files(tmp_path_factory):
         "train": str(toy_data(root / "train.jsonl", 7)),
         "dpo": str(write_rows(root / "pairs.jsonl", pairs)),
         "retrieval": str(write_rows(root / "queries.jsonl", queries)),
+        "corpus": str(write_rows(root / "corpus.jsonl", [{"id": n, "text": f"text {n}"} for n in range(6)])),
         "tiny": str(
             write_rows(root / "tiny.jsonl", [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "dog"}])
         ),
@@ -124,6 +125,14 @@ def two(jobs, files, toys):
         "dora": dream | {"parallel": "fsdp", "plan": {"dora": True}},
         "norm": dream | {"parallel": "tp", "plan": {"modules_to_save": "input_layernorm"}},
         "no plan": {"do": "forward", "source": str(toys("olmo2")), "parallel": "tp"},
+        "other data": dream | {"data": {"by rank": [files["train"], files["tiny"]]}},
+        "other saving": dream | {"save_every": {"by rank": [1, 2]}},
+        "other held-out": {
+            "do": "evaluation",
+            "source": dream["source"],
+            "data": {"by rank": [files["train"], files["tiny"]]},
+        },
+        "encode": {"do": "encoding", "source": dream["source"], "data": files["corpus"]},
         "greedy": {"do": "greedy_objective", "source": dream["source"], "data": dream["data"]},
     }
     return launch(2, every, files["root"] / "two")
@@ -188,6 +197,10 @@ def test_answers_are_the_same_and_printed_once(two, alone, job):
     assert other["printed"] == ""
 
 
+def test_encoding_is_split(two):
+    assert two["encode"] == [{"missing": [], "written": [0, 2]}, {"missing": [], "written": [1]}]
+
+
 def test_a_run_passes_from_mode_to_mode(two, alone, jobs, files):
     assert [len(two[f"relay {mode}"][0]["metrics"]) for mode in MODES] == [4, 6, 8]
     last = perform(jobs["tied"][0] | {"output": files["root"] / "relay", "resume": True}, None)
@@ -196,7 +209,16 @@ def test_a_run_passes_from_mode_to_mode(two, alone, jobs, files):
 
 
 @pytest.mark.parametrize(
-    ("job", "cause"), [("dora", "DoRA"), ("norm", "trained whole"), ("no plan", "no plan"), ("greedy", "step.passes")]
+    ("job", "cause"),
+    [
+        ("dora", "DoRA"),
+        ("norm", "trained whole"),
+        ("no plan", "no plan"),
+        ("greedy", "step.passes"),
+        ("other data", "differ in: data"),
+        ("other saving", "differ in: save_every"),
+        ("other held-out", "differ in: data"),
+    ],
 )
 def test_refusals_reach_every_process(two, job, cause):
     assert all(cause in result["error"] for result in two[job])
@@ -281,21 +303,9 @@ def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
     close(*(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("killed", "whole")), 1e-5)
 
 
-@pytest.mark.parametrize(("other", "cause"), [("tiny", "differ in: data"), ("missing", "Another process")])
-def test_machines_with_different_files(files, tmp_path, other, cause):
-    command = [
-        *COMMAND,
-        "train",
-        base("dream"),
-        "--output",
-        tmp_path / "run",
-        "--device",
-        "cpu",
-        "--steps",
-        1,
-        "--data",
-    ]
-    started = unsupervised([*command, files["train"]], [*command, files.get(other, tmp_path / "absent.jsonl")])
+def test_an_error_in_one_process_is_told_by_the_other(files, tmp_path):
+    command = [*COMMAND, "train", base("dream"), "--output", tmp_path / "run", "--device", "cpu", "--data"]
+    started = unsupervised([*command, files["train"]], [*command, tmp_path / "absent.jsonl"])
     messages = [process.communicate(timeout=300)[1] for process in started]
-    assert cause in messages[0] and "Traceback" not in "".join(messages)
+    assert all("absent.jsonl" in message and "Traceback" not in message for message in messages)
     assert [process.returncode for process in started] == [1, 1]

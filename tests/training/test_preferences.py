@@ -16,6 +16,7 @@ from support import (
     base,
     cli,
     close,
+    contents,
     example,
     gradients,
     load,
@@ -218,3 +219,31 @@ def test_self_play_needs_an_adapter_and_answers_that_differ(tmp_path, monkeypatc
     with pytest.raises(LoraKitError, match="every answer is the same"):
         lora_kit.spin(load_adapted("dream"), data, tmp_path / "run")
     assert "Left out 3 of 3" in caplog.text
+
+
+def test_each_run_on_a_live_model_has_its_own_reference(data, tmp_path):
+    model, options = load_adapted("dream"), {"steps": 2, "batch_size": 2, "lr": 1e-2}
+    runs = [lora_kit.dpo(model, data, tmp_path / name, **options) for name in ("first", "second")]
+    prompts = toy_data(tmp_path / "d.jsonl", 3)
+    runs.append(lora_kit.spin(model, prompts, tmp_path / "third", rounds=1, max_new_tokens=4, **options))
+    assert [run.metrics[0]["loss"] for run in runs] == pytest.approx([math.log(2)] * 3, abs=1e-9)
+    options["reference"] = tmp_path / "first"
+    lora_kit.dpo(model, data, tmp_path / "fourth", callbacks=[lambda *_: True], **options)
+    assert len(lora_kit.dpo(model, data, tmp_path / "fourth", resume=True, **options).metrics) == 2
+    with pytest.raises(LoraKitError, match="reference lies in"):
+        lora_kit.dpo(model, data, tmp_path / "first", overwrite=True, **options)
+
+
+def test_self_play_changes_nothing_when_it_refuses_and_replaces_only_its_own(tmp_path):
+    arguments = base("dream"), toy_data(tmp_path / "d.jsonl", 3), tmp_path / "run"
+    options = {"adapter": REFERENCE / "dream/adapter", "steps": 1, "batch_size": 2, "max_new_tokens": 4}
+    run = lora_kit.spin(*arguments, **options).output
+    (run / "round-2-notes.txt").write_text("mine")
+    randomize(load_adapted("dream")).save_adapter(tmp_path / "other")
+    before = contents(run)
+    for change in ({"steps": 2}, {"lr": 0.5}, {"beta": 1}, {"adapter": tmp_path / "other"}):
+        with pytest.raises(LoraKitError, match="Cannot resume"):
+            lora_kit.spin(*arguments, resume=True, **options | change)
+    assert contents(run) == before
+    lora_kit.spin(*arguments, rounds=1, overwrite=True, **options)
+    assert [path.name for path in run.glob("round-2*")] == ["round-2-notes.txt"]

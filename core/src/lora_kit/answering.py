@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from lora_kit.data.chat import message_text
-from lora_kit.data.prepare import skipped_notices
 from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt
 from lora_kit.errors import LoraKitError
-from lora_kit.files import staged_file
-from lora_kit.launch import is_leader
+from lora_kit.files import check_replaceable, text_output
+from lora_kit.launch import is_leader, process_count
 from lora_kit.model import Model
+from lora_kit.processes import agree
 from lora_kit.progress import log, progress
 from lora_kit.sampling import generate_ids
-from lora_kit.settings import DecodeSettings, ReadSettings
+from lora_kit.settings import DecodeSettings, ReadSettings, Settings
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Questions:
         self._chat, self._max_length, self._limit = model.chat, model.max_length, limit
         self._reader = Reader(sources, settings)
         self._count = sum(1 for _ in self)
-        for notice in skipped_notices(self._reader):
+        for notice in self._reader.notices():
             log.warning(notice)
 
     def __len__(self) -> int:
@@ -86,11 +86,7 @@ def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mappin
     if path is None or not is_leader():
         yield lambda _: None
         return
-    is_stream = Path(path).exists() and not Path(path).is_file()  # such as /dev/stdout
-    with (
-        contextlib.nullcontext(Path(path)) if is_stream else staged_file(Path(path)) as target,
-        target.open("w", encoding="utf-8") as file,
-    ):
+    with text_output(path) as file:
         yield lambda line: file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
 
@@ -98,10 +94,15 @@ def check_destination(name: str | None, sources: Sequence[str]) -> None:
     """Of the files that exist, only earlier answers are replaced."""
     if name is None:
         return
-    path = Path(name)
-    taken = path.is_dir() or any(path.resolve() == Path(source).resolve() for source in sources)
-    if not taken and path.is_file() and path.stat().st_size and not path.is_relative_to("/dev"):
-        with path.open("rb") as file:
-            taken = b', "prediction": ' not in file.readline()
-    if taken:
-        raise LoraKitError(f"{name} exists, and is the data or something other than earlier answers. Name a new file.")
+    if any(Path(name).resolve() == Path(source).resolve() for source in sources):
+        raise LoraKitError(f"{name} exists, and is the data. Name a new file.")
+    check_replaceable(name, lambda line: b', "prediction": ' in line, "earlier answers")
+
+
+def agree_on_inputs(model: Model, sources: Sequence[str], reading: ReadSettings, *others: Settings) -> None:
+    """Processes that share the work must have the same model, data and options."""
+    if process_count() > 1:
+        origin = model.origin()
+        options = {name: value for group in (reading, *others) for name, value in group.plain().items()}
+        data = Reader(sources, reading).fingerprint()
+        agree(options | {"model": origin["base"], "adapter": origin["adapter"], "data": data, "parallel": model.team})

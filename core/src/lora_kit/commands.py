@@ -5,8 +5,7 @@ from lora_kit.cli.printing import print_facts, print_json, print_run
 from lora_kit.data.reading import Reader, Row, RowError
 from lora_kit.data.sources import as_sources
 from lora_kit.errors import import_extra
-from lora_kit.files import read_json, staged_file, write_json
-from lora_kit.launch import process_count, rank
+from lora_kit.files import check_replaceable, read_json, staged_file, text_output, write_json
 from lora_kit.progress import log, progress
 from lora_kit.settings import Location, ModelSettings, Plan, ReadSettings, Settings, TrainSettings, split_options
 
@@ -26,17 +25,17 @@ __all__ = [
     "Settings",
     "TrainSettings",
     "as_sources",
+    "check_replaceable",
     "command",
     "import_extra",
     "log",
     "print_facts",
     "print_json",
     "print_run",
-    "process_count",
     "progress",
-    "rank",
     "read_json",
     "split_options",
     "staged_file",
+    "text_output",
     "write_json",
 ]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from lora_kit.answering import Questions, answer, check_destination, json_lines
+from lora_kit.answering import Questions, agree_on_inputs, answer, check_destination, json_lines
 from lora_kit.data.prepare import prepare_examples
 from lora_kit.data.sources import Data, as_sources
 from lora_kit.errors import LoraKitError
@@ -45,6 +45,7 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
                 "Mend the row or the pattern, or use --loss-only."
             )
     model = load()
+    agree_on_inputs(model, sources, data_settings, decoding, settings)
     with progress("Scoring", len(examples)) as advance:
         metrics = held_out_metrics(model, Supervised(draws=settings.draws), examples, _TOKENS_PER_PASS, advance)
     if questions is None:

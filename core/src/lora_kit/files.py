@@ -7,9 +7,9 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import xxhash
 
@@ -114,6 +114,36 @@ def new_folder(name: str | os.PathLike[str]) -> Iterator[Path]:
         yield staging
         for written in list(staging.iterdir()):  # the folder itself stays: it may be the shell's own
             written.rename(path / written.name)
+
+
+def numbered(folder: Path, stem: str) -> dict[int, Path]:
+    """What in a folder is called `stem`-N, by N, in order."""
+    endings = ((path.name.removeprefix(f"{stem}-"), path) for path in folder.glob(f"{stem}-*"))
+    return dict(sorted((int(ending), path) for ending, path in endings if ending.isdecimal()))
+
+
+def check_replaceable(name: str | os.PathLike[str], is_ours: Callable[[bytes], bool], what: str) -> None:
+    """Of the files that exist, a command replaces only one whose first line shows that it wrote it."""
+    path = Path(name).expanduser()
+    if path.is_file() and path.stat().st_size and not path.is_relative_to("/dev"):
+        with path.open("rb") as file:
+            if is_ours(file.readline()):
+                return
+    elif not path.is_dir():
+        return
+    raise LoraKitError(f"{name} exists, and is something other than {what}. Name a new file.")
+
+
+@contextlib.contextmanager
+def text_output(name: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """A file that appears when it is whole, or a stream such as /dev/stdout."""
+    path = Path(name).expanduser()
+    is_stream = path.exists() and (not path.is_file() or path.parent == Path("/dev"))
+    with (
+        contextlib.nullcontext(path) if is_stream else staged_file(path.resolve()) as target,
+        target.open("a" if is_stream else "w", encoding="utf-8") as file,
+    ):
+        yield file
 
 
 def remove(path: Path) -> None:

@@ -1,5 +1,6 @@
 """From what a user names to a loaded model."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -86,6 +87,8 @@ class Blueprint:
         return self._build(_META, None, adapter_name)
 
     def load(self, adapter_name: str = "default") -> Model:
+        if launch.is_launched() and self.devices[0].type == "cuda":
+            torch.cuda.set_device(self.devices[0])  # or every process would also take memory on the first
         if self.settings.quantize or Team.of(self.settings).shards > 1:
             favour_memory(self.devices[0])
         model = self._build(self.devices[0], self.device_map, adapter_name)
@@ -126,11 +129,13 @@ class Blueprint:
         model = Model(self.installed, self.source, loaded, settings, self.record)
         if is_split:
             model.sites.split = parallel.splitter(model, loaded.fillable).parameters
-        if request.runs_on:
-            with processes.together():
+        with processes.together() if request.runs_on else contextlib.nullcontext():
+            if request.runs_on:
                 parallel.load_split(model, loaded.fillable, request.runs_on)
-        if self.adapter:
-            model.load_adapter(self.adapter, adapter_name, allow_different_base=settings.allow_different_base)
+            if self.adapter:
+                model.load_adapter(self.adapter, adapter_name, allow_different_base=settings.allow_different_base)
+            if request.runs_on:
+                processes.gather(None)  # every machine has hashed the base
         return model
 
 
@@ -170,18 +175,19 @@ def resolve(model: str | os.PathLike[str], settings: ModelSettings) -> Blueprint
             inside = StoredAdapter(place)
         if inside and is_only_adapter:
             place = _locate_base(inside)
-            settings = settings.with_defaults(
-                inside.record.base.supplied if inside.record and inside.record.base else {}
-            )
         elif inside:
             log.warning(f"{name} also holds an adapter, which is loaded. --no-adapter leaves it off.")
+    adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
+    if adapter and adapter.record and adapter.record.base:
+        settings = settings.with_defaults(adapter.record.base.supplied)
     settings = settings.replace(**{name: absolute(value) for name, value in settings.supplied().items()})
     config = read_model_config(settings.config_file)
     source = FolderSource(place, config) if isinstance(place, Repository) else registry().open_file(place, config)
+    if not isinstance(source.config.get("model_type", ""), str):
+        raise LoraKitError(f"The config of {source.name} has a model_type that is not a name. Mend it.")
     source.given_tokenizer = locate_tokenizer(settings.tokenizer)
     own = read_record(source.folder) if source.folder else None
     own = own if own and own.adapter is None else None
-    adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
     record = (adapter.record if adapter else None) or own
     backbone = backbone or (record.backbone if record else None)
     installed = registry().get(backbone) if backbone else registry().detect(source.config, source.name)

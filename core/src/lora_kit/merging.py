@@ -110,6 +110,10 @@ def _write_small_files(folder: Path, model: Model, unties: bool, dtype: torch.dt
         if file.is_file() and not (is_runs_card or is_tokenizer_file(file) or any(map(file.match, _NOT_COPIED))):
             shutil.copyfile(file, folder / file.name)
     copy_tokenizer(source, folder)
+    adapter = model.notes[model.active_adapter].folder
+    for file in adapter.glob("*_config.json") if adapter else ():  # how other tools say that it is to be used
+        if not (file.name == saving.CONFIG or is_tokenizer_file(file) or (folder / file.name).exists()):
+            shutil.copyfile(file, folder / file.name)
     changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
     if dtype:
         changes |= dict.fromkeys({"dtype", "torch_dtype"} & source.config.keys() or ["dtype"], dtype_name(dtype))

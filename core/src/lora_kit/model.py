@@ -40,6 +40,7 @@ class Notes:
     training: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None  # that it was loaded from
     run: tuple[Path, str | None] | None = None  # where this process trained it, and the hash of what that started from
+    reference_of: Path | None = None  # the run that made it as its reference
 
 
 class Model(Network):
@@ -49,7 +50,8 @@ class Model(Network):
         self, installed: Installed, source: Source, loaded: Loaded, settings: ModelSettings, record: Record | None
     ) -> None:
         super().__init__(installed, source, loaded, settings)
-        self.notes: dict[str | None, Notes] = {None: Notes(record.decoding if record else {})}  # None is the base
+        base = Notes(record.decoding, record.training, source.folder) if record else Notes()
+        self.notes: dict[str | None, Notes] = {None: base}  # None is the base, with any adapter that was merged into it
         self._merged = False
 
     @property
@@ -135,8 +137,8 @@ class Model(Network):
                 f"Merging would change the base under {name_some(others)}. Remove the other adapters first."
             )
         merge_in_place(self.adapters, name)
-        self.notes[None], self._merged = Notes(self.record(name).decoding), True
-        del self.notes[name]
+        decoding, merged = self.record(name).decoding, self.notes.pop(name)
+        self.notes[None], self._merged = Notes(decoding, merged.training, merged.folder), True
 
     def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[str]:
         """Strings or chats -> answers. `options` are those of `lora-kit generate`, such as `max_new_tokens`."""
@@ -201,7 +203,7 @@ class Model(Network):
         are fingerprints that tell whether it is still the same.
         """
         name, base = self.active_adapter, self.identity()
-        folder = self.notes[name].folder
+        folder = name and self.notes[name].folder
         given = {key: getattr(self.settings, key) for key in ("quantize", "trust_remote_code", "allow_different_base")}
         options = {"backbone": self.backbone.name, "revision": base.revision, "dtype": str(self.dtype), **given}
         options |= {"adapter": folder and str(folder), "no_adapter": name is None, **self.record(name).usage}

@@ -6,6 +6,7 @@ import datetime
 import functools
 import os
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -16,10 +17,13 @@ from lora_kit.errors import LoraKitError, name_some
 from lora_kit.launch import is_leader, process_count, rank
 from lora_kit.progress import log
 
+__all__ = ["gather", "is_leader", "lead", "process_count", "rank", "together"]
+
 Value = TypeVar("Value")
 _PATIENCE = datetime.timedelta(days=365)  # a download may take any time, and a death is noticed without a timeout
 _SECONDS_TO_FAIL_TOO = 5  # most errors arise in every process, and each should get to raise its own
 _LOST = "Another process has failed or died, so this one stops. Mend the cause that it gave; a run can then --resume."
+_WORD = 4096  # bytes of a message round the ring
 _is_watching = False
 
 
@@ -87,33 +91,37 @@ def together() -> Iterator[None]:
     if process_count() == 1 or _is_watching:
         yield
         return
-    ring, has_left, failed = _group("ring"), threading.Event(), True
+    ring, has_left, cause = _group("ring"), threading.Event(), ""
     watcher = threading.Thread(target=_watch, args=(ring, has_left), daemon=True)
     watcher.start()
     _is_watching = True
     try:
         yield
         gather(None)
-        failed = False
-    except RuntimeError as error:
+    except BaseException as error:
         if isinstance(error, dist.DistNetworkError) or "gloo/transport" in str(error):
-            raise LoraKitError(_LOST) from error
+            raise LoraKitError(cause := _LOST) from error
+        # A launcher may end this process before it can say why, so the next says it too.
+        told = str(error) if isinstance(error, LoraKitError) else traceback.format_exc()[-_WORD // 2 :]
+        cause = f"Another process (rank {rank()}) has failed, so this one stops: {told}"
         raise
     finally:
         _is_watching = False
         has_left.set()
+        word = torch.tensor(list(cause.encode(errors="replace")[:_WORD].ljust(_WORD)), dtype=torch.uint8)
         with contextlib.suppress(RuntimeError):  # the next is dead, or dying, in which case the word would never leave
-            word: Any = dist.isend(torch.tensor([int(failed)]), (rank() + 1) % process_count(), ring)
-            word.wait(datetime.timedelta(seconds=_SECONDS_TO_FAIL_TOO))
+            sending: Any = dist.isend(word, (rank() + 1) % process_count(), ring)
+            sending.wait(datetime.timedelta(seconds=_SECONDS_TO_FAIL_TOO))
         watcher.join()
 
 
 def _watch(ring: Any, has_left: threading.Event) -> None:
-    failed, patience = torch.ones(1, dtype=torch.int64), _SECONDS_TO_FAIL_TOO
+    word = torch.empty(_WORD, dtype=torch.uint8)
     try:
-        dist.recv(failed, (rank() - 1) % process_count(), ring)
+        dist.recv(word, (rank() - 1) % process_count(), ring)
+        cause, patience = bytes(word.tolist()).decode(errors="replace").strip(), _SECONDS_TO_FAIL_TOO
     except RuntimeError:
-        patience = 1
-    if failed and not has_left.wait(patience):
-        log.error(f"Error: {_LOST}")
+        cause, patience = _LOST, 1
+    if cause and not has_left.wait(patience):
+        log.error(f"Error: {cause}")
         os._exit(1)  # nothing gentler wakes a thread that waits in a collective

@@ -29,14 +29,19 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
     """Write a random model with a working tokenizer into a new folder. `options` are those of `lora-kit init`."""
     (settings,) = split_options(options, InitSettings)
     declared = registry().get(backbone).backbone
-    config = read_model_config(settings.config_file) or dict(declared.toy_config or {})
+    given = read_model_config(settings.config_file)
+    config = given if "model_type" in given else {**(declared.toy_config or {}), **given}
     if not config:
         raise LoraKitError(f"The {backbone} backbone declares no toy_config. Give one, or use --model-config.")
     with new_folder(output) as folder:
         if settings.tokenizer is None:
-            config |= _write_byte_tokenizer(folder, declared)
+            config |= _write_byte_tokenizer(folder, declared, settings.mask_token)
         write_json(folder / CONFIG, config)
-        model = resolve(folder, ModelSettings(backbone=backbone, tokenizer=settings.tokenizer)).skeleton()
+        try:
+            chosen = ModelSettings(backbone=backbone, tokenizer=settings.tokenizer, mask_token=settings.mask_token)
+            model = resolve(folder, chosen).skeleton()
+        except LoraKitError as error:
+            raise LoraKitError(str(error).replace(str(folder.resolve()), settings.config_file or "the toy")) from error
         if (tokens := len(model.tokenizer)) > model.vocabulary_size:
             raise LoraKitError(f"The config's vocabulary is smaller than the tokenizer's {tokens:,}. Enlarge it.")
         if settings.tokenizer:
@@ -55,9 +60,9 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
     return Path(output).expanduser().resolve()
 
 
-def _write_byte_tokenizer(folder: Path, backbone: Backbone) -> dict[str, Any]:
+def _write_byte_tokenizer(folder: Path, backbone: Backbone, mask_token: str | None) -> dict[str, Any]:
     """Returns the config's token ids."""
-    mask = backbone.mask_token or _MASK
+    mask = mask_token or backbone.mask_token or _MASK
     special = list(dict.fromkeys([_PAD, _END, mask, *backbone.end_tokens]))
     vocabulary = {token: id for id, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))

@@ -25,7 +25,7 @@ def generate(
     if (prompt is None) == (data is None) or (data is None) != (output is None):
         raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
     model_settings, decoding, reading = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
-    from lora_kit.answering import Questions, answer, check_destination, json_lines
+    from lora_kit.answering import Questions, agree_on_inputs, answer, check_destination, json_lines
     from lora_kit.loading import resolve
     from lora_kit.processes import together
 
@@ -36,6 +36,7 @@ def generate(
     questions = Questions(blueprint.skeleton(), data, reading)
     with together(), json_lines(output) as write:
         loaded = blueprint.load()
+        agree_on_inputs(loaded, data, reading, decoding)
         for question, prediction in answer(loaded, questions, len(questions), loaded.decoding(**decoding.given())):
             write(question.line(prediction))
     log.info(f"Wrote {len(questions):,} answers to {output}.")

@@ -55,12 +55,6 @@ class LengthFilter:
         )
 
 
-def skipped_notices(reader: Reader) -> list[str]:
-    if not reader.skipped:
-        return []
-    return ["\n  ".join([f"Skipped {reader.skipped:,} bad rows, first:", *reader.skipped_examples])]
-
-
 def prepare_examples(sources: Sequence[str], encoder: Encoder, settings: DataSettings) -> ExampleStore:
     """Instruction data."""
     return prepare(
@@ -105,6 +99,6 @@ def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: P
         summary = {
             "fingerprint": digest([file_digest(path) for path in content_files(staging)]),
             "sizes": file_sizes(staging),
-            "notices": skipped_notices(reader) + lengths.notices(),
+            "notices": reader.notices() + lengths.notices(),
         }
         write_json(staging / SUMMARY, summary)

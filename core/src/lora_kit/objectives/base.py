@@ -62,8 +62,9 @@ class Step:
 
     def replayable(self) -> contextlib.AbstractContextManager[None]:
         """A block after which PyTorch's random state is as before, so that the same passes get the same dropout."""
-        accelerator = torch.accelerator.current_accelerator(check_available=True)
-        return torch.random.fork_rng(devices=[torch.accelerator.current_device_index()] if accelerator else [])
+        devices = {parameter.device for parameter in self.model.module.parameters()} - {torch.device("cpu")}
+        kind = next((device.type for device in devices), "cpu")
+        return torch.random.fork_rng(devices=[device.index for device in devices], device_type=kind)
 
 
 class Objective(ABC):

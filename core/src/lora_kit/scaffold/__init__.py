@@ -27,6 +27,8 @@ def write_plugin(name: str, output: str | os.PathLike[str]) -> Path:
     package = f"plugin-{name.replace('_', '-')}"
     if name in registry() or any(metadata.distributions(name=package)):
         raise LoraKitError(f"A backbone '{name}' or a package {package} is installed already. Choose another name.")
+    if taker := _taker(name):
+        raise LoraKitError(f"The {taker} backbone takes models of the type '{name}' already. Choose another name.")
     values = {"name": name, "package": package, "module": f"lora_kit_{name.replace('-', '_')}"}
     values["core"] = metadata.version("lora-kit")
     with new_folder(output) as folder:
@@ -35,3 +37,10 @@ def write_plugin(name: str, output: str | os.PathLike[str]) -> Path:
             write_text(folder / string.Template(target).substitute(values), string.Template(text).substitute(values))
         write_text(folder / "src" / values["module"] / "py.typed", "")
     return Path(output).expanduser().resolve()
+
+
+def _taker(model_type: str) -> str | None:
+    try:
+        return registry().detect({"model_type": model_type}, "").backbone.name
+    except LoraKitError:
+        return None

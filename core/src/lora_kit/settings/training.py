@@ -1,6 +1,6 @@
 """Options for training."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -82,6 +82,11 @@ class TrainSettings(Settings):
     report_to: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(as_words)] = Field(
         default=(), description="Also log to tensorboard, wandb or both."
     )
+
+    def fixed(self) -> dict[str, Any]:
+        """The options that change the weights, but for the run's length, which may grow."""
+        names = ("batch_size", "lr", "warmup", "schedule", "weight_decay", "adam_eps", "clip", "seed")
+        return {name: getattr(self, name) for name in names}
 
     @pydantic.model_validator(mode="after")
     def _check_choices(self) -> Self:

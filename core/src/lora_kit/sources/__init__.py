@@ -1,6 +1,7 @@
 """Where a model comes from: its config, its tokenizer and its tensors."""
 
+from lora_kit.sources.hub import small_files
 from lora_kit.sources.source import Source, TensorInfo
 from lora_kit.sources.tokenizer import load_tokenizer, tokenizer_as_folder
 
-__all__ = ["Source", "TensorInfo", "load_tokenizer", "tokenizer_as_folder"]
+__all__ = ["Source", "TensorInfo", "load_tokenizer", "small_files", "tokenizer_as_folder"]

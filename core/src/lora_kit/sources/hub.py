@@ -37,12 +37,17 @@ def locate(name: str, revision: str | None = None) -> Repository:
     return Repository(name, folder, revision=folder.name)
 
 
+def small_files(name: str, revision: str | None = None) -> Path:
+    """The folder of that name, or one with a Hub repository's configs and tokenizer."""
+    return locate(name, revision).folder
+
+
 def locate_tokenizer(name: str | None) -> Path | None:
     """What --tokenizer names: a file or a folder."""
     if name is None:
         return None
     try:
-        return Path(name).expanduser() if Path(name).expanduser().is_file() else locate(name).folder
+        return Path(name).expanduser() if Path(name).expanduser().is_file() else small_files(name)
     except LoraKitError as error:
         raise LoraKitError(
             f"--tokenizer {name} cannot be found. Give a folder, a Hub id or a tokenizer.json."

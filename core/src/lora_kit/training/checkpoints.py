@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lora_kit.errors import LoraKitError
-from lora_kit.files import digest, file_digest, read_json, remove, staged_folder, write_json
+from lora_kit.files import digest, file_digest, numbered, read_json, remove, staged_folder, write_json
 from lora_kit.progress import log
 from lora_kit.sources.folder import open_safetensors
 
@@ -68,7 +68,7 @@ class Checkpoints:
         return open_safetensors(self.path(step) / _OPTIMIZER).get_tensors()
 
     def _steps(self) -> list[int]:
-        return sorted(int(path.name[5:]) for path in self.folder.glob("step-*") if path.name[5:].isdigit())
+        return list(numbered(self.folder, "step"))
 
     def _read(self, folder: Path) -> RunState:
         try:

@@ -29,15 +29,13 @@ from lora_kit.settings import (
     TrainSettings,
     split_options,
 )
+from lora_kit.team import Team
 from lora_kit.training import reports
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.loop import Callback, Loop
 from lora_kit.training.memory import Workload, check_fit
 from lora_kit.training.run_folder import CARD, ONE_OFF, PLAN_FIELDS, RunFolder
 from lora_kit.training.schedule import Schedule
-
-# The training options that change the weights. The run's length is checked apart, since it may grow.
-_FIXED = ("batch_size", "lr", "warmup", "schedule", "weight_decay", "adam_eps", "clip", "seed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +87,7 @@ class _Job:
             options, ModelSettings, Plan, (objective or Supervised).data_options, NoiseSettings, TrainSettings
         )
         self.folder, self.model_name = folder, model
+        agree(groups[-1].plain() | {"parallel": Team.of(model.settings if isinstance(model, Model) else groups[0])})
         lead(lambda: folder.check_vacancy(groups[-1]))
         reports.check_trackers(groups[-1].report_to)
         self.blueprint: Blueprint | None = None
@@ -171,7 +170,7 @@ class _Job:
 
     def _starting_state(self) -> RunState:
         fixed = self._fixed()
-        agree(fixed | {"steps": self.schedule.steps, "token_budget": self.settings.token_budget})
+        agree(fixed)
         return lead(lambda: self.folder.starting_state(self.schedule, fixed))
 
     def _settle_plan(self, plan: Plan, resume: bool) -> tuple[Plan | None, Layout]:
@@ -225,7 +224,7 @@ class _Job:
                 dict(stored.tensors) if stored else model.adapters.tensors(model.adapters.named(None))
             )
         fixed = {
-            **{name: getattr(self.settings, name) for name in _FIXED},
+            **self.settings.fixed(),
             **{name: getattr(self.plan, name) for name in PLAN_FIELDS if self.plan},
             **model.record(None).usage,
             **self.objective.options(),

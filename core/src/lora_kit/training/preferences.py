@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lora_kit.adapters.stored import StoredAdapter
-from lora_kit.data.sources import Data
+from lora_kit.data.sources import Data, absolute
+from lora_kit.errors import LoraKitError
 from lora_kit.files import content_digest
 from lora_kit.model import Model
 from lora_kit.objectives.preference import Preference
@@ -14,23 +16,43 @@ from lora_kit.settings import PreferenceSettings, split_options
 from lora_kit.sources.hub import locate
 from lora_kit.training.job import TrainResult, train
 from lora_kit.training.loop import Callback
+from lora_kit.training.run_folder import RunFolder
 
 
 class DPO(Preference):
+    def __init__(self, settings: PreferenceSettings, output: Path, resume: bool) -> None:
+        super().__init__(settings)
+        self._output, self._resume = output, resume
+
     def check(self, model: Model) -> dict[str, Any]:
-        check_names(self.settings.policy_name, self.settings.reference_name)
-        if self.settings.reference is None:
+        settings = self.settings
+        check_names(settings.policy_name, settings.reference_name)
+        if settings.reference:
+            stored = StoredAdapter(locate(settings.reference))
+            if stored.folder.is_relative_to(self._output):
+                raise LoraKitError(f"The reference lies in {self._output}. Choose another --output.")
+            tensors = stored.fit(model.adapters, model.whole_tensor)[1]
+        elif self._has_users_pair(model):
+            tensors = model.adapters.tensors(settings.reference_name)
+        else:
             return {}
-        stored = StoredAdapter(locate(self.settings.reference))
-        return {"reference_adapter": content_digest(stored.fit(model.adapters, model.whole_tensor)[1])}
+        return {"reference_adapter": content_digest(tensors), "reference": None}  # what it is counts, not where
 
     def prepare(self, model: Model) -> None:
-        settings = self.settings
-        is_paired = model.active_adapter == settings.policy_name and settings.reference_name in model.adapters.layouts
-        if settings.reference or not is_paired:
+        settings, held = self.settings, model.notes.get(self.settings.reference_name)
+        if held and held.reference_of:
+            if self._resume and held.reference_of == self._output:
+                return
+            model.remove_adapter(settings.reference_name)
+        if settings.reference or not self._has_users_pair(model):
             make_pair(
                 model, settings.reference, policy_name=settings.policy_name, reference_name=settings.reference_name
             )
+            model.notes[settings.reference_name].reference_of = self._output
+
+    def _has_users_pair(self, model: Model) -> bool:
+        held = model.notes.get(self.settings.reference_name)
+        return model.active_adapter == self.settings.policy_name and held is not None and not held.reference_of
 
 
 def dpo(
@@ -44,8 +66,11 @@ def dpo(
 ) -> TrainResult:
     """As `train`, on preference data. `options` are those of `lora-kit dpo`.
 
-    A loaded model is given a pair as by `make_pair`, unless it has one. Only the policy is saved.
+    A loaded model is given a pair as by `make_pair`, unless you gave it one. Only the policy is saved.
     """
     own = {name: options.pop(name) for name in PreferenceSettings.model_fields if name in options}
-    objective = DPO(*split_options(own, PreferenceSettings))
+    (settings,) = split_options(own, PreferenceSettings)
+    if settings.reference:
+        settings = settings.replace(reference=absolute(settings.reference))
+    objective = DPO(settings, RunFolder(output).path, bool(options.get("resume")))
     return train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **options)

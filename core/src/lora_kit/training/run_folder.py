@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from lora_kit.adapters import saving
 from lora_kit.adapters.record import RECORD
 from lora_kit.errors import LoraKitError, name_some
-from lora_kit.files import remove, remove_partial_writes, write_text
+from lora_kit.files import numbered, remove, remove_partial_writes, write_text
 from lora_kit.processes import lead
 from lora_kit.progress import log
 from lora_kit.settings import CONFIG_VERSION, TrainSettings, flag
@@ -79,9 +79,9 @@ class RunFolder:
     def clear(self) -> None:
         """Delete what an earlier run wrote, and nothing else. A kill here leaves a run that starts afresh."""
         adapters = [folder / name for folder in (self.path, self.path / BEST) for name in saving.FILES]
-        rounds = [*self.path.glob("round-[0-9]*")] if (self.path / SELF_PLAY).exists() else []
+        rounds = numbered(self.path, "round").values() if (self.path / SELF_PLAY).exists() else []
         others = [self.path / name for name in (SELF_PLAY, CARD, CURVE, "tensorboard")]
-        for path in (*adapters, *sorted(self.checkpoints.folder.glob("step-*")), *rounds, *others):
+        for path in (*adapters, *numbered(self.checkpoints.folder, "step").values(), *rounds, *others):
             remove(path)
         with contextlib.suppress(OSError):  # absent, or holding the user's own files
             (self.path / BEST).rmdir()

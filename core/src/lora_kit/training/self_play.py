@@ -54,6 +54,9 @@ def spin(
     skeleton, load = inspect_then_load(model, model_settings)
     if skeleton.active_adapter is None:
         raise LoraKitError("Self-play starts from an adapter. Make one with `lora-kit train`, and give it as MODEL.")
+    held = skeleton.notes.get(preference.reference_name)
+    if preference.reference or (held and not held.reference_of):
+        raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
     if any(
         Path(name).resolve().is_relative_to(folder.path)
         for name in (model, model_settings.adapter)
@@ -69,9 +72,11 @@ def spin(
         return train(model, data, output, **checked)
     # A round reads the generations, not the user's files.
     shared = {name: value for name, value in data_settings.given().items() if name not in ReadSettings.model_fields}
-    shared |= preference.given() | settings.given() | {"resume": True, "overwrite": False}
+    shared |= preference.given() | settings.given() | {"overwrite": False}
     fixed = {name: Reader(names, data_settings).fingerprint() for name, names in sources.items()}
     fixed |= {name: value for name, value in play.plain().items() if name not in ("rounds", "generation_batch_size")}
+    fixed |= settings.fixed() | {"steps": settings.steps, "epochs": settings.epochs} | preference.plain()
+    fixed |= {name: value for name, value in data_settings.plain().items() if name != "skip_bad_rows"}
     config: dict[str, Any] = {"model": absolute(os.fspath(model))} if not isinstance(model, Model) else {}
     config |= {"output": str(folder.path), **{name: list(map(absolute, names)) for name, names in sources.items()}}
     config |= {
@@ -90,15 +95,16 @@ def spin(
             files = {name: place / _FILES[name] for name in questions}
             for name, path in files.items():
                 if not lead(path.exists):
-                    _play(player, questions[name], play, settings.seed + number, path)
+                    _play(player, questions[name], play, settings.seed + number, path, is_needed=name == "data")
                 if not all(gather(lead(path.exists) and path.exists())):
                     raise LoraKitError(f"Not every machine sees {path}. Self-play needs an --output that they share.")
-            shared["seed"] = settings.seed + number
-            run = dpo(player, files["data"], place, eval_data=files.get("eval_data"), callbacks=callbacks, **shared)
-            player.remove_adapter(preference.reference_name)  # the next round copies the policy
-            shared.pop("reference", None)
+            shared |= {"seed": settings.seed + number, "resume": lead((place / CONFIG).exists)}
+            held_out = files["eval_data"] if "eval_data" in files and files["eval_data"].stat().st_size else None
+            run = dpo(player, files["data"], place, eval_data=held_out, callbacks=callbacks, **shared)
             metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
-            if is_leader():
+            if is_leader() and number == 1:
+                folder.write_config(config)  # a resumed run's, now that the round has accepted its model
+            if is_leader() and not (folder.path / f"round-{number + 1}" / CONFIG).exists():
                 write_text(folder.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
                 folder.publish(lambda path: player.save_adapter(path, dtype=settings.save_dtype))
             if len(run.metrics) < run.steps:  # a callback ended it
@@ -117,21 +123,22 @@ def _begin(
             raise LoraKitError(
                 f"{state} has format version {before.get('version')}, from a later lora-kit. Upgrade it."
             )
-        changed = [flag(name) for name in before["fixed"] | fixed if before["fixed"].get(name) != fixed.get(name)]
+        changed = [flag(name) for name, value in before["fixed"].items() if fixed.get(name) != value]
+        changed += [flag(name) for name in ("eval_data", "max_new_tokens") if name in fixed.keys() - before["fixed"]]
         if changed := changed + ["--rounds"] * (folder.path / f"round-{rounds + 1}").exists():
             raise LoraKitError(
                 f"Cannot resume {folder.path}: {', '.join(changed)} changed. Use --config {folder.path / CONFIG}."
             )
     elif settings.resume and any(folder.metrics()):
         raise LoraKitError(f"{folder.path} holds a run that is not self-play. Choose another --output.")
-    folder.write_config(config)
     if not (settings.resume and state.exists()):
+        folder.write_config(config)
         folder.clear()
         write_text(folder.path / METRICS, "")
         write_json(state, {"version": 1, "fixed": fixed})
 
 
-def _play(model: Model, questions: Questions, play: SelfPlaySettings, seed: int, path: Path) -> None:
+def _play(model: Model, questions: Questions, play: SelfPlaySettings, seed: int, path: Path, is_needed: bool) -> None:
     """Write a preference row for each prompt that the model answers differently from the data."""
     options = {
         "temperature": play.temperature,
@@ -153,8 +160,9 @@ def _play(model: Model, questions: Questions, play: SelfPlaySettings, seed: int,
             f"Left out {same:,} of {len(questions):,} pairs whose answers are the same, "
             f"and {empty:,} that are empty or not text."
         )
-        if same + empty == len(questions):
+        if same + empty == len(questions) and is_needed:
             raise LoraKitError(
                 f"Self-play stops at {path.parent.name}: every answer is the same as the data's, or empty, so there is "
-                "nothing to prefer. Earlier rounds are kept. Use harder data or a higher --temperature."
+                "nothing to prefer. Earlier rounds are kept. Start a new run from them, with harder data or a higher "
+                "--temperature."
             )

@@ -53,6 +53,12 @@ class Metadata:
             raise self.problem(f"has {key}={value!r:.40}")
         return float(value) if value and key in _FLOATS else value
 
+    def token_id(self, *keys: str) -> int | None:
+        """A config may list several end tokens. Then the file's own is taken, or failing that the first."""
+        values = self.every(*keys)
+        values += [value[0] for value in values if value and isinstance(value, list)]
+        return next((value for value in values if type(value) is int and value >= 0), None)
+
     def problem(self, what: str) -> LoraKitError:
         return LoraKitError(f"{self.path} {what}. Give the original model's config.json with --model-config.")
 
@@ -74,9 +80,13 @@ def read_config(metadata: Metadata, entries: Mapping[str, Entry], given: Mapping
     if model_type == "llama":
         config["attention_bias"] = "model.layers.0.self_attn.q_proj.bias" in entries
     for key in ("bos_token_id", "eos_token_id"):
-        value = metadata.get(f"tokenizer.{key}", key)
-        config[key] = value if type(value) is int and 0 <= value < sizes["vocab_size"] else None
-    return {**config, **{key: value for key, value in given.items() if key != "rope_type"}, "model_type": model_type}
+        value = metadata.token_id(f"tokenizer.{key}", key)
+        config[key] = value if value is not None and value < sizes["vocab_size"] else None
+    return {
+        **config,
+        **{key: value for key, value in given.items() if key not in ("rope_type", "auto_map", "architectures")},
+        "model_type": model_type,
+    }
 
 
 def expected_shape(name: str, config: Mapping[str, Any], values: int) -> tuple[int, ...]:
@@ -93,7 +103,7 @@ def _model_type(metadata: Metadata, given: Mapping[str, Any]) -> str:
     stated = [*metadata.every("hf_model_type", "hf_architecture", "architecture"), *metadata.every("model_type")]
     named = [name for name in (given.get("model_type"), *stated) if name and str(name).lower() not in _VAGUE]
     spellings = {spelt.lower(): name for name, own_class in _CLASSES.items() for spelt in (name, own_class)}
-    spellings["qwen2.5"] = "qwen2"
+    spellings |= dict.fromkeys(("qwen2.5", "dream", "dreammodel"), "qwen2")  # which have its shape
     if not named:
         raise metadata.problem("does not say its architecture")
     if found := spellings.get(str(named[0]).lower()):

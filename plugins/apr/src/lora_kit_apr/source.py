@@ -28,7 +28,10 @@ class AprSource(Source):
         self._metadata = Metadata(self._container, given)
         self._entries = self._model_entries()
         self.config = read_config(self._metadata, self._entries, given)
-        if self._metadata.get("tie_word_embeddings", "tied_embeddings") and self._head_is_a_copy():
+        is_tied = self._metadata.get("tie_word_embeddings", "tied_embeddings")
+        if is_tied is False and HEAD not in self._entries:
+            raise self._container.corrupt(f"its head is not tied, yet it has no {HEAD}")
+        if is_tied and self._head_is_a_copy():
             del self._entries[HEAD]
         self.config["tie_word_embeddings"] = HEAD not in self._entries
         self._has_adjacent_pairs = self._rope_type() == _ADJACENT_PAIRS

@@ -29,9 +29,9 @@ def settings(metadata: Metadata) -> dict[str, Any]:
     vocabulary, named = _strings(metadata, "tokenizer.vocabulary"), metadata.get("special_tokens")
     found: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     for role, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"), ("unk", "unknown")):
-        number = metadata.get(f"{role}_token_id", f"tokenizer.{key}_token_id")
+        number = metadata.token_id(f"{role}_token_id", f"tokenizer.{key}_token_id")
         token = named.get(f"{role}_token") if isinstance(named, dict) else None
-        if type(number) is int and 0 <= number < len(vocabulary):
+        if number is not None and number < len(vocabulary):
             found[f"{role}_token"] = vocabulary[number]
         elif isinstance(token, str) and (token in vocabulary or not vocabulary):
             found[f"{role}_token"] = token
@@ -44,7 +44,8 @@ def settings(metadata: Metadata) -> dict[str, Any]:
 def embedded(metadata: Metadata, model_type: str) -> dict[str, Any] | None:
     """As in tokenizer.json, or None if the file lacks the vocabulary or the merges."""
     tokens, lines = _strings(metadata, "tokenizer.vocabulary"), _strings(metadata, "tokenizer.merges")
-    if not tokens or metadata.get("tokenizer.merges") is None:
+    needs_merges = any(len(token) > 1 and not _ADDED.fullmatch(token) for token in tokens)
+    if not tokens or (needs_merges and not lines):
         return None
     vocabulary = dict(reversed([(token, id) for id, token in enumerate(tokens) if token]))  # padding repeats a token
     merges = [tuple(line.split(" ")) for line in lines]
@@ -95,7 +96,7 @@ def _pipeline(style: str, vocabulary: dict[str, int], merges: list[Any]) -> Toke
         tokenizer.normalizer, tokenizer.pre_tokenizer = known.normalizer, known.pre_tokenizer
         tokenizer.decoder, tokenizer.model.byte_fallback = known.decoder, style == "sentencepiece"
         return tokenizer
-    first = {
+    first: dict[str, list[Any]] = {
         "llama3": [pre_tokenizers.Split(Regex(_LLAMA3_WORDS), "isolated")],
         "digits": [pre_tokenizers.Digits(individual_digits=True)],
     }

@@ -6,21 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_kit import LoraKitError
 from lora_kit.commands import import_extra, progress, staged_file
-from lora_kit_retrieval.index import Index
+from lora_kit_retrieval.index import CANDIDATES, Index
 
-_FILE = "candidates.faiss"
 _SAMPLES_PER_CLUSTER = 40
 
 
 def find_candidates(index: Index, queries: Tensor, count: int, probes: int) -> list[Tensor]:
     """queries [queries, K, width] -> for each, the documents that hold one of its vectors' `count` nearest."""
     faiss = import_extra("faiss", "--faiss", package="faiss-cpu")
-    path = index.folder / _FILE
+    path = index.folder / CANDIDATES
     if not path.exists():
         with staged_file(path) as staging:
             faiss.write_index(_build(faiss, index), str(staging))
-    vectors = faiss.read_index(str(path))
+    try:
+        vectors = faiss.read_index(str(path))
+    except RuntimeError as error:
+        raise LoraKitError(f"{path} is damaged. Delete it, and the next search makes it again.") from error
     vectors.nprobe = probes
     nearest = torch.from_numpy(vectors.search(queries.flatten(0, 1).numpy(), count)[1]).view(len(queries), -1)
     return [(row[row >= 0] // (vectors.ntotal // index.documents)).unique() for row in nearest]

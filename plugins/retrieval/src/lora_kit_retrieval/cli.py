@@ -79,7 +79,7 @@ def search(
     from lora_kit_retrieval.search import search
 
     opened, (settings, _) = Index(index), split_options(options, SearchSettings, ReadSettings)
-    (hits,) = search(opened, opened.encoder(settings.device).encode_queries([query]), settings)
+    (hits,) = search(opened, opened.encoder(settings).encode_queries([query]), settings)
     for rank, hit in enumerate(hits[: options.get("top_k", _SHOWN)], 1):
         print(f"{rank:>3}. {hit.score:8.4f}  {hit.id}  {' '.join(hit.opening.split())}")
 

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lora_kit
-from lora_kit.commands import ReadSettings, split_options
+from lora_kit.commands import ReadSettings, as_sources, split_options
 from lora_kit.objectives import Mean, Objective, Step
 from lora_kit_retrieval.encoder import Encoder, maxsim, with_named_backbone
 from lora_kit_retrieval.settings import ContrastiveSettings, EncoderSettings
-from lora_kit_retrieval.training_data import Queries, Query
+from lora_kit_retrieval.training_data import Queries, Query, held_out_split
 
 Representation = tuple[Tensor, Tensor]  # dense [texts, K, width] and sparse [texts, tokens]
 
@@ -140,5 +140,7 @@ def train(
     own = split_options(
         {name: options.pop(name) for name in names if name in options}, EncoderSettings, ContrastiveSettings
     )
+    if held_out := as_sources(options.get("eval_data")):
+        options["eval_data"] = [held_out_split(source) for source in held_out]
     options = options if isinstance(model, lora_kit.Model) else with_named_backbone(model, options)
     return lora_kit.train(model, data, output, objective=Contrastive(*own), **options)

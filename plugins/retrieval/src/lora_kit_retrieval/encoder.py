@@ -1,8 +1,8 @@
 """Turns texts into K unit vectors and sparse token weights, in one pass."""
 
+import contextlib
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ import lora_kit
 from lora_kit import LoraKitError, Model
 from lora_kit.commands import read_json
 from lora_kit.layers import Segment
+from lora_kit.sources import small_files
 from lora_kit_retrieval.prompts import RETRIEVER_CONFIG, complete
 from lora_kit_retrieval.settings import EncoderSettings
 from lora_kit_retrieval.words import content_words
@@ -31,8 +32,12 @@ class Input(NamedTuple):
 
 def with_named_backbone(source: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
     """The model options, with the backbone that a DiffRetriever checkpoint names."""
-    config = Path(options.get("adapter") or source) / RETRIEVER_CONFIG
-    return {"backbone": read_json(config).get("model_type"), **options} if config.exists() else options
+    name = os.fspath(options.get("adapter") or source)
+    with contextlib.suppress(LoraKitError):  # a file, a backbone's name, or a mistake that loading will explain
+        config = small_files(name, None if options.get("adapter") else options.get("revision")) / RETRIEVER_CONFIG
+        if config.exists():
+            return {"backbone": read_json(config).get("model_type"), **options}
+    return options
 
 
 class Encoder:

@@ -17,20 +17,18 @@ from lora_kit import LoraKitError
 from lora_kit.commands import (
     ModelSettings,
     ReadSettings,
-    as_sources,
-    process_count,
     progress,
-    rank,
     read_json,
     split_options,
     staged_file,
     write_json,
 )
+from lora_kit.processes import lead, process_count, rank, together
 from lora_kit_retrieval.encoder import Encoded, Encoder
-from lora_kit_retrieval.settings import EncoderSettings, IndexSettings
-from lora_kit_retrieval.texts import read_texts
+from lora_kit_retrieval.settings import EncoderSettings, IndexSettings, SearchSettings
+from lora_kit_retrieval.texts import read_texts, text_sources
 
-MANIFEST = "index.json"
+MANIFEST, CANDIDATES = "index.json", "candidates.faiss"
 _VERSION = 1
 _SNIPPET = 200  # characters of each document, for readable hits
 
@@ -43,10 +41,10 @@ def describe(encoder: Encoder) -> dict[str, Any]:
 
 class Index:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.folder = Path(folder)
-        if not (self.folder / MANIFEST).exists():
-            raise LoraKitError(f"{folder} is not an index. Make one with `lora-kit retrieval encode`.")
-        self.manifest = read_json(self.folder / MANIFEST)
+        self.folder = Path(folder).expanduser()
+        self.manifest = read_json(self.folder / MANIFEST) if (self.folder / MANIFEST).exists() else {}
+        if not self.manifest.keys() >= {"version", "documents", "shard_size"}:
+            raise LoraKitError(f"{folder} is not an index. Make one with `lora-kit retrieval encode`, in a new folder.")
         if self.manifest.get("version") != _VERSION:
             raise LoraKitError(f"{folder} has format version {self.manifest.get('version')}. Upgrade plugin-retrieval.")
         self.documents, self.shard_size = self.manifest["documents"], self.manifest["shard_size"]
@@ -54,6 +52,11 @@ class Index:
 
     def path(self, shard: int) -> Path:
         return self.folder / f"shard-{shard:06d}.safetensors"
+
+    def clear(self) -> None:
+        """A kill here leaves an index that lacks some shards."""
+        for path in (self.folder / CANDIDATES, *map(self.path, self.shards), self.folder / MANIFEST):
+            path.unlink(missing_ok=True)
 
     def missing(self) -> list[int]:
         return [shard for shard in self.shards if not self.path(shard).exists()]
@@ -87,10 +90,15 @@ class Index:
             found |= {number: tuple(labels[number % self.shard_size]) for number in members}
         return found
 
-    def encoder(self, device: str = "auto") -> Encoder:
+    def encoder(self, settings: SearchSettings | None = None) -> Encoder:
         """The encoder that made this index, or an error."""
-        made_by = self.manifest["encoder"]
-        encoder = Encoder.load(made_by["model"], device=device, **made_by["options"])
+        made_by, settings = self.manifest["encoder"], settings or SearchSettings()
+        options = made_by["options"] | ({"adapter": settings.adapter, "no_adapter": False} if settings.adapter else {})
+        options |= {"revision": None} if settings.model and Path(settings.model).exists() else {}
+        try:
+            encoder = Encoder.load(settings.model or made_by["model"], device=settings.device, **options)
+        except LoraKitError as error:
+            raise LoraKitError(f"{error} If the index's encoder has moved, give --model or --adapter.") from error
         now = describe(encoder)
         config = {key: now["base"]["config"].get(key, value) for key, value in made_by["base"]["config"].items()}
         if now["adapter"] != made_by["adapter"] or now["base"] | {"config": config} != made_by["base"]:
@@ -100,6 +108,7 @@ class Index:
         return encoder
 
 
+@together()
 def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Any) -> Index:
     """Encode a corpus into the folder `output`. `options` are those of `lora-kit retrieval encode`."""
     loading, encoding, reading, settings = split_options(
@@ -107,11 +116,8 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
     )
     if loading.parallel not in (None, "ddp"):
         raise LoraKitError("Each process encodes its own shards, with a whole model. Leave out --parallel.")
-    folder, sources, (part, parts) = Path(output), as_sources(data), _share(settings.part)
-    if (folder / MANIFEST).exists() and not settings.resume and parts == 1:
-        raise LoraKitError(f"{folder} already holds an index. Use --resume to finish it, or another --output.")
-    if not (folder / MANIFEST).exists() and any(folder.glob("[!.]*")):
-        raise LoraKitError(f"{folder} is not empty. Choose another --output.")
+    folder, sources, (part, parts) = Path(output).expanduser(), text_sources(data, "corpus"), _share(settings.part)
+    lead(lambda: _check_vacancy(folder, settings))
     hasher, count = hashlib.sha256(), 0
     for document in read_texts(sources, reading):  # every row is checked before the model loads
         hasher.update(json.dumps(document).encode())
@@ -124,14 +130,14 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
         "shard_size": settings.shard_size,
     }
     manifest["encoder"] = describe(encoder)
-    if not (folder / MANIFEST).exists():
-        write_json(folder / MANIFEST, manifest)
+    lead(lambda: _begin(folder, manifest, settings.overwrite))
     index = Index(folder)
     if changed := [key for key in manifest if manifest[key] != index.manifest[key]]:
         raise LoraKitError(
             f"{folder} was begun with another {changed[0].replace('_', ' ')}. Use the same, or another --output."
         )
     mine = {shard for shard in index.missing() if shard % parts == part}
+    mine = {shard for shard in mine if shard // parts % process_count() == rank()}
     documents = read_texts(sources, reading)
     with progress("Encoding shard", len(mine)) as advance:
         for shard in range(max(mine, default=-1) + 1):
@@ -144,10 +150,27 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
     return index
 
 
+def _check_vacancy(folder: Path, settings: IndexSettings) -> None:
+    if settings.overwrite and (settings.resume or settings.part):
+        raise LoraKitError("--overwrite would undo what --resume or the other parts rely on. Leave out one of them.")
+    if not (folder / MANIFEST).exists():
+        if any(folder.glob("[!.]*")):
+            raise LoraKitError(f"{folder} is not empty. Choose another --output.")
+    elif Index(folder) and not (settings.resume or settings.overwrite or settings.part):
+        raise LoraKitError(f"{folder} already holds an index. Use --resume to finish it, or --overwrite to replace it.")
+
+
+def _begin(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
+    if overwrite and (folder / MANIFEST).exists():
+        Index(folder).clear()
+    if not (folder / MANIFEST).exists():
+        write_json(folder / MANIFEST, manifest)
+
+
 def _share(part: str | None) -> tuple[int, int]:
-    """This process's number from 0, and how many there are: as given, or as a launcher set them."""
+    """This part's number from 0, and how many there are."""
     if part is None:
-        return rank(), process_count()
+        return 0, 1
     number, count = map(int, part.split("/"))
     if not 1 <= number <= count:
         raise LoraKitError(f"--part {part} is out of range. Count from 1/{count} to {count}/{count}.")

@@ -19,11 +19,11 @@ _TEXT = "\ufdefTEXT\ufdef"
 
 def complete(model: Model, settings: EncoderSettings) -> EncoderSettings:
     """The settings with the adapter's own as defaults, and each prompt as token ids."""
-    notes = model.notes[model.active_adapter]
-    if notes.training.get("objective") == "Contrastive":
-        settings = settings.with_defaults(notes.training)
-    elif notes.folder and (notes.folder / RETRIEVER_CONFIG).exists():
-        settings = settings.with_defaults(_released_settings(notes.folder / RETRIEVER_CONFIG, model))
+    for notes in (model.notes[model.active_adapter], model.notes[None]):  # the base may have had one merged into it
+        if "passage_masks" in notes.training:
+            settings = settings.with_defaults(notes.training)
+        elif notes.folder and (notes.folder / RETRIEVER_CONFIG).exists():
+            settings = settings.with_defaults(_released_settings(notes.folder / RETRIEVER_CONFIG, model))
     return settings.replace(
         query_prompt=_prompt_ids(model, settings.query_prompt or _default("query"), settings.query_masks),
         passage_prompt=_prompt_ids(model, settings.passage_prompt or _default("passage"), settings.passage_masks),
@@ -74,7 +74,9 @@ def _read(prompt: str | Mapping[str, Any]) -> dict[str, str]:
     try:
         parts = yaml.safe_load(Path(prompt).read_bytes()) if isinstance(prompt, str) else prompt
     except (OSError, yaml.YAMLError) as error:
-        raise LoraKitError(f"Cannot read the prompt file {prompt}: {error}") from error
+        raise LoraKitError(
+            f"Cannot read the prompt file {prompt}: {error}. Give a YAML file with the keys {', '.join(_KEYS)}."
+        ) from error
     if not isinstance(parts, Mapping) or parts.keys() - set(_KEYS):
         raise LoraKitError(f"The prompt {prompt} should have only the keys {', '.join(_KEYS)}. Mend it.")
     return {key: str(parts.get(key) or "") for key in _KEYS}

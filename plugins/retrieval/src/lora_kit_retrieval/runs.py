@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lora_kit import LoraKitError
-from lora_kit.commands import ReadSettings, as_sources, log, progress, split_options, staged_file
+from lora_kit.commands import ReadSettings, check_replaceable, log, progress, split_options, text_output
 from lora_kit_retrieval.settings import SearchSettings
-from lora_kit_retrieval.texts import lines_of, read_qrels, read_texts
+from lora_kit_retrieval.texts import lines_of, read_qrels, read_texts, text_sources
 
 _QUERIES_PER_SCAN = 1024
 _MEASURES = {"nDCG@10": "nDCG@10", "MRR@10": "RR@10", "Recall@100": "R@100", "Recall@1000": "R@1000"}
@@ -21,16 +21,11 @@ def write_run(index: str | os.PathLike[str], queries: Any, output: str | os.Path
     from lora_kit_retrieval.search import search
 
     settings, reading = split_options(options, SearchSettings, ReadSettings)
-    path, opened = Path(output), Index(index)
-    if path.exists() and next(lines_of(path), ("", "- Q0"))[1].split()[1:2] != ["Q0"]:
-        raise LoraKitError(f"{path} exists, and is not a run. Name a new file.")
-    count = sum(1 for _ in read_texts(as_sources(queries), reading))
-    texts, encoder = read_texts(as_sources(queries), reading), opened.encoder(settings.device)
-    with (
-        staged_file(path) as staging,
-        staging.open("w", encoding="utf-8") as file,
-        progress("Searching", count) as advance,
-    ):
+    opened, sources = Index(index), text_sources(queries, "queries")
+    check_replaceable(output, lambda line: len(line.split()) == 6 and line.split()[1] == b"Q0", "a run")
+    count = sum(1 for _ in read_texts(sources, reading))
+    texts, encoder = read_texts(sources, reading), opened.encoder(settings)
+    with text_output(output) as file, progress("Searching", count) as advance:
         while batch := dict(itertools.islice(texts, _QUERIES_PER_SCAN)):
             for key, hits in zip(
                 batch, search(opened, encoder.encode_queries(list(batch.values())), settings), strict=True

@@ -33,6 +33,7 @@ class IndexSettings(Settings):
     part: str | None = Field(default=None, pattern=r"^\d+/\d+$", description="This process's share, such as 1/4.")
     token_budget: int = Field(default=4096, ge=1, description="Most tokens in one pass.")
     resume: bool = Field(default=False, description="Encode only the shards that the index lacks.")
+    overwrite: bool = Field(default=False, description="Replace the index in the output folder.")
 
 
 class SearchSettings(Settings):
@@ -44,4 +45,6 @@ class SearchSettings(Settings):
     )
     faiss: bool = Field(default=False, description="Score densely only the candidates that faiss finds. Approximate.")
     probes: int = Field(default=32, ge=1, description="With --faiss: clusters to search for each query vector.")
+    model: Location | None = Field(default=None, description="Where the index's model is now, if it has moved.")
+    adapter: Location | None = Field(default=None, description="Where the index's adapter is now, if it has moved.")
     device: str = Field(default="auto", description="Device of the query encoder.")

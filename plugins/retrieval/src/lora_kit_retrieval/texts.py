@@ -5,9 +5,10 @@ import gzip
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, Literal
 
 from lora_kit import LoraKitError
-from lora_kit.commands import Reader, ReadSettings, Row, RowError, log
+from lora_kit.commands import Reader, ReadSettings, Row, RowError, as_sources, log
 
 _IDS = ("_id", "id", "docid", "doc_id", "query_id", "qid")
 _TEXTS = ("text", "contents", "query")
@@ -27,6 +28,12 @@ def field(row: Row, names: Sequence[str]) -> str:
 
 def row_text(row: Row) -> str:
     return " ".join(filter(None, [field(row, ["title"]) if "title" in row.fields else "", field(row, _TEXTS)]))
+
+
+def text_sources(data: Any, kind: Literal["corpus", "queries"]) -> list[str]:
+    """The names in `data`. A BEIR folder stands for its file of that kind."""
+    files = ((source, Path(source).expanduser() / f"{kind}.jsonl") for source in as_sources(data))
+    return [str(file) if file.exists() else source for source, file in files]
 
 
 def read_texts(sources: Sequence[str], settings: ReadSettings) -> Iterator[tuple[str, str]]:
@@ -50,16 +57,27 @@ def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]
         lines = lines_of(source, settings.encoding)
         header = {name.strip().lower() for name in next(lines, ("", ""))[1].split("\t")}
         if not (settings.columns or header & set(_IDS)):
-            for where, line in lines_of(source, settings.encoding):
-                key, tab, text = line.partition("\t")
-                if not tab:
-                    raise LoraKitError(f"{where} has no tab. Write an id, a tab, then the text.")
-                yield where, key.strip(), text
+            yield from _read_tabbed(source, settings)
             return
     reader = Reader([source], settings, COLUMNS)
     yield from reader.read(lambda row: (row.where, field(row, _IDS).strip(), row_text(row)))
-    if reader.skipped:
-        log.warning(f"Skipped {reader.skipped:,} bad rows of {source}, first: {reader.skipped_examples[0]}")
+    for notice in reader.notices():
+        log.warning(notice)
+
+
+def _read_tabbed(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]:
+    read = skipped = 0
+    for where, line in lines_of(source, settings.encoding):
+        key, tab, text = line.partition("\t")
+        if not (tab or settings.skip_bad_rows):
+            raise LoraKitError(f"{where} has no tab. Write an id, a tab, then the text, or use --skip-bad-rows.")
+        read, skipped = read + bool(tab), skipped + (not tab)
+        if tab:
+            yield where, key.strip(), text
+    if not read:
+        raise LoraKitError(f"{source} has no line of an id, a tab and a text. Export it again.")
+    if skipped:
+        log.warning(f"Skipped {skipped:,} lines of {source} that have no tab.")
 
 
 def lines_of(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:

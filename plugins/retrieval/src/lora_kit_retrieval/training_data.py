@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from lora_kit_retrieval.texts import field, read_qrels, read_texts, row_text, sc
 
 _QUERIES = ("query", "question", "anchor")
 _POSITIVES = ("positive_passages", "positives", "positive", "pos")
-_NEGATIVES = ("negative_passages", "negatives", "negative", "neg")
+_NEGATIVES = ("negative_passages", "negatives", "negative", "neg", "hard_negatives", "hard_negative")
 
 
 class Query(NamedTuple):
@@ -29,15 +30,20 @@ class Queries(Sequence[Query]):
         weakref.finalize(self, self._database.close)
         self._database.execute("create table queries (text, positives, negatives)")
         hasher, self._count = hashlib.sha256(), 0
+        negatives = 0
         with progress("Reading queries") as advance:
             for query in (query for source in sources for query in _read(source, settings)):
                 row = query.text, json.dumps(query.positives), json.dumps(query.negatives)
                 self._database.execute("insert into queries values (?, ?, ?)", row)
                 hasher.update(json.dumps(row).encode())
-                self._count += 1
+                self._count, negatives = self._count + 1, negatives + len(query.negatives)
                 advance()
         self._database.execute("create index by_text on queries (text)")
         self.fingerprint = hasher.hexdigest()
+        if negatives:
+            log.info(f"Read {self._count:,} queries, with {negatives / self._count:.1f} hard negatives each.")
+        else:
+            log.warning("The queries have no hard negatives, so only each other's passages serve. See --columns.")
 
     def __len__(self) -> int:
         return self._count
@@ -53,6 +59,14 @@ class Queries(Sequence[Query]):
         return Query(text, json.loads(positives), [p for p in json.loads(negatives) if p not in known], known)
 
 
+def held_out_split(source: str) -> str:
+    """As held-out data, a BEIR folder stands for its development queries."""
+    qrels = Path(source) / "qrels"
+    if qrels.is_dir() and not (qrels / "dev.tsv").exists():
+        raise LoraKitError(f"{qrels} has no dev.tsv. Give --eval-data the file in it that holds the held-out queries.")
+    return str(qrels / "dev.tsv") if qrels.is_dir() else source
+
+
 def _read(source: str, settings: ReadSettings) -> Iterator[Query]:
     path = Path(source)
     if (path / "qrels").is_dir():
@@ -62,12 +76,15 @@ def _read(source: str, settings: ReadSettings) -> Iterator[Query]:
     else:
         reader = Reader([source], settings, (*_QUERIES, *_POSITIVES, *_NEGATIVES))
         yield from reader.read(_from_row)
-        if reader.skipped:
-            log.warning(f"Skipped {reader.skipped:,} bad rows of {source}, first: {reader.skipped_examples[0]}")
+        for notice in reader.notices():
+            log.warning(notice)
 
 
 def _from_row(row: Row) -> Query:
-    query = Query(field(row, _QUERIES), _passages(row, _POSITIVES), _passages(row, _NEGATIVES))
+    numbered = [
+        text for name in row.fields if re.fullmatch(r"neg(ative)?_?\d+", name) for text in _passages(row, [name])
+    ]
+    query = Query(field(row, _QUERIES), _passages(row, _POSITIVES), _passages(row, _NEGATIVES) + numbered)
     if not query.text.strip() or not query.positives:
         raise RowError(f"{row.where}: a row needs a query and a positive passage ({', '.join(_POSITIVES)}). Add them.")
     return query

@@ -40,10 +40,13 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
     tokenizer = load_tokenizer(source)
     try:
         module = _build(getattr(transformers, AUTO_CLASSES[backbone.name]), request)
-    except (ValueError, OSError, ImportError, KeyError) as error:
-        reason = str(error).splitlines()[0][:300]
+    except (LoraKitError, MemoryError, RuntimeError):
+        raise
+    except Exception as error:  # a wrong config value can raise anything
+        reason = " ".join(str(error).split())[:300].rstrip(".")
         raise LoraKitError(
-            f"transformers cannot load {source.name} as {backbone.name}: {reason} Check --backbone and --attention."
+            f"transformers cannot load {source.name} as {backbone.name}: {reason}. "
+            "Check its config, --backbone and --attention."
         ) from error
     adjust = logit_adjustment(module)
     check = functools.partial(check_model, module.eval(), backbone, adjust, source.name)

@@ -85,6 +85,11 @@ class Reader:
         if self.skipped == total:
             raise LoraKitError(f"Every row was skipped ({total:,}). The first: {self.skipped_examples[0]}")
 
+    def notices(self) -> list[str]:
+        """What to tell the user after a read."""
+        notice = "\n  ".join([f"Skipped {self.skipped:,} bad rows, first:", *self.skipped_examples])
+        return [notice] if self.skipped else []
+
     def _skip_or_stop(self, error: RowError, maker: RowMaker) -> None:
         if not self.settings.skip_bad_rows:
             raise RowError(f"{error}{maker.describe_unmet()} --skip-bad-rows skips such rows.") from None

@@ -8,7 +8,7 @@ import torch
 from lora_kit import LoraKitError
 from lora_kit.commands import ReadSettings
 from lora_kit.objectives import Step
-from lora_kit_retrieval import contrastive, index, runs
+from lora_kit_retrieval import contrastive, index, runs, texts
 from lora_kit_retrieval.contrastive import Contrastive, contrastive_losses
 from lora_kit_retrieval.encoder import Encoder, maxsim
 from lora_kit_retrieval.search import fuse, search
@@ -116,8 +116,8 @@ def test_cached_gradients_equal_plain_ones_and_known_positives_are_no_negatives(
     )
     loss = objective.run(model, step)["loss"]
     cached, encoder = gradients(model), Encoder(model, passage_masks=3)
-    texts = (QUERIES[:2], True), ([DOCUMENTS[n] for n in (2, 7, 5)], False)
-    sides = [encoder.represent(encoder.inputs(*side), np.arange(320)) for side in texts]
+    batches = (QUERIES[:2], True), ([DOCUMENTS[n] for n in (2, 7, 5)], False)
+    sides = [encoder.represent(encoder.inputs(*side), np.arange(320)) for side in batches]
     excluded = torch.tensor([[False, False, True], [False] * 3])
     plain = contrastive_losses(*sides, torch.tensor([0, 2]), excluded, ContrastiveSettings(temperature=0.5))[
         "loss"
@@ -262,3 +262,13 @@ def test_a_beir_folder_in_every_command(tmp_path):
     assert runs.measure(tmp_path / "run.txt", qrels)["Recall@100"] == 1
     (folder / "candidates.faiss").write_text("damaged")
     assert "Delete it" in cli(*search, tmp_path / "run.txt", "--faiss", succeeds=False).err
+
+
+def test_tables_as_spreadsheets_save_them(tmp_path):
+    (path := tmp_path / "C.TSV").write_text('"007"\t"a ""b"""\t\n2\t"Open quote\n3\t\n')
+    assert list(texts.read_texts([str(path)], ReadSettings())) == [("007", 'a "b"'), ("2", '"Open quote'), ("3", "")]
+    path.write_text("1\ttext\tremark\n")
+    with pytest.raises(LoraKitError, match="line 1 is not an id"):
+        list(texts.read_texts([str(path)], ReadSettings()))
+    path.write_text('"q"\t"007"\t"1.0"\n')
+    assert texts.read_qrels(path) == {"q": {"007": 1}}

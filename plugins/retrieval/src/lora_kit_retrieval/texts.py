@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import re
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from lora_kit.commands import Reader, ReadSettings, Row, RowError, as_sources, l
 
 _IDS = ("_id", "id", "docid", "doc_id", "query_id", "qid")
 _TEXTS = ("text", "contents", "query")
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 COLUMNS = (*_IDS, *_TEXTS, "title")
 
 
@@ -53,9 +55,9 @@ def read_texts(sources: Sequence[str], settings: ReadSettings) -> Iterator[tuple
 
 
 def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]:
-    if Path(source).is_file() and {".tsv", ".txt"} & set(Path(source).suffixes):
+    if Path(source).is_file() and {".tsv", ".txt"} & set(Path(source.lower()).suffixes):
         lines = lines_of(source, settings.encoding)
-        header = {name.strip().lower() for name in next(lines, ("", ""))[1].split("\t")}
+        header = {name.strip().lower() for name in _cells(next(lines, ("", ""))[1])}
         if not (settings.columns or header & set(_IDS)):
             yield from _read_tabbed(source, settings)
             return
@@ -68,21 +70,31 @@ def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]
 def _read_tabbed(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]:
     read = skipped = 0
     for where, line in lines_of(source, settings.encoding):
-        key, tab, text = line.partition("\t")
-        if not (tab or settings.skip_bad_rows):
-            raise LoraKitError(f"{where} has no tab. Write an id, a tab, then the text, or use --skip-bad-rows.")
-        read, skipped = read + bool(tab), skipped + (not tab)
-        if tab:
-            yield where, key.strip(), text
+        key, *texts = _cells(line)
+        if texts and not any(texts[1:]):
+            read += 1
+            yield where, key.strip(), texts[0]
+        elif settings.skip_bad_rows:
+            skipped += 1
+        else:
+            raise LoraKitError(
+                f"{where} is not an id, a tab and a text. Mend it, name more columns in a header line, or use "
+                "--skip-bad-rows."
+            )
     if not read:
         raise LoraKitError(f"{source} has no line of an id, a tab and a text. Export it again.")
     if skipped:
-        log.warning(f"Skipped {skipped:,} lines of {source} that have no tab.")
+        log.warning(f"Skipped {skipped:,} lines of {source} that are not an id, a tab and a text.")
+
+
+def _cells(line: str) -> list[str]:
+    """A spreadsheet's quoting is undone. Any other quote is text: published corpora have unbalanced ones."""
+    return [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in line.split("\t")]
 
 
 def lines_of(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, and where it is."""
-    opener = gzip.open if Path(path).suffix == ".gz" else open
+    opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as raw:
             detected = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
@@ -98,9 +110,10 @@ def read_qrels(path: str | Path) -> dict[str, dict[str, int]]:
     """BEIR's three columns, or TREC's four: each query's documents and their grades."""
     judged: dict[str, dict[str, int]] = {}
     for index, (where, line) in enumerate(lines_of(path)):
-        parts = line.split()
-        if len(parts) in (3, 4) and parts[-1].removeprefix("-").isdecimal():
-            judged.setdefault(parts[0], {})[parts[-2]] = int(parts[-1])
+        cells = _cells(line.strip())
+        parts = [cell.strip() for cell in cells] if len(cells) > 2 else line.split()
+        if len(parts) in (3, 4) and re.fullmatch(r"-?\d+(\.0*)?", parts[-1]):
+            judged.setdefault(parts[0], {})[parts[-2]] = int(float(parts[-1]))
         elif index:  # the first line may be a header
             raise LoraKitError(f"{where} is not 'query document grade' or 'query 0 document grade'. Mend it.")
     if not judged:

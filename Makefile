@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/ready
 SOURCES := core/src $(wildcard plugins/*/src)
 
-.PHONY: test lint format docs dist demo bench
+.PHONY: test lint format docs dist wheel-check demo bench
 
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 	$(PYTHON) -m venv .venv
@@ -29,6 +29,9 @@ docs: $(READY)
 dist: $(READY)
 	rm -rf dist
 	for package in core plugins/*; do $(BIN)/python -m build --quiet --no-isolation --outdir dist $$package || exit 1; done
+
+wheel-check: dist
+	PYTHON="$(PYTHON)" .ci/wheels
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh

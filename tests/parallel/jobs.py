@@ -39,7 +39,10 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
         "batch_size": 3,
         "callbacks": [lambda _, line: line["step"] == stop_after],
     } | options
-    with mock.patch.object(Optimizer, "step", spy):
+    with (
+        mock.patch.object(Optimizer, "step", spy),
+        mock.patch("lora_kit.training.reports._draw_curve"),
+    ):  # which is slow
         run = TRAINERS[command](model, data, options.pop("output", folder), **options)
     reloaded = load(run.output)
     return {

@@ -152,7 +152,9 @@ def test_steps_equal_pytorchs_adamw_with_clipping(data, tmp_path):
     plain.add_adapter()
     options = {"steps": 3, "lr": 1e-3, "warmup": 0, "schedule": "constant", "clip": 0.01, "weight_decay": 0.1}
     lora_kit.train(ours, data, tmp_path / "run", objective=Pull(), **options)
-    optimizer = torch.optim.AdamW(parameters := list(plain.adapter_parameters().values()), lr=1e-3, weight_decay=0.1)
+    optimizer = torch.optim.AdamW(
+        parameters := list(plain.adapter_parameters().values()), lr=1e-3, weight_decay=0.1, eps=1e-6
+    )
     for _ in range(3):
         optimizer.zero_grad()
         plain.logits([[1, 2, 3]])[0].square().mean().backward()

@@ -15,7 +15,7 @@ from lora_kit.adapters.record import Record, read_record
 from lora_kit.adapters.stored import StoredAdapter, holds_adapter
 from lora_kit.backbone import Loaded, LoadRequest
 from lora_kit.data.sources import absolute
-from lora_kit.devices import choose_device, choose_device_map, choose_dtype, dtype_name, favour_memory
+from lora_kit.devices import choose_device, choose_device_map, choose_dtype, dtype_name, favour_memory, product_dtype
 from lora_kit.errors import LoraKitError
 from lora_kit.layers.elementwise import use_compiler
 from lora_kit.layers.linear import NF4Linear
@@ -89,8 +89,9 @@ class Blueprint:
     def load(self, adapter_name: str = "default") -> Model:
         if launch.is_launched() and self.devices[0].type == "cuda":
             torch.cuda.set_device(self.devices[0])  # or every process would also take memory on the first
-        if self.settings.quantize or Team.of(self.settings).shards > 1:
-            favour_memory(self.devices[0])
+        is_narrow_but_slow = product_dtype(torch.empty(0, dtype=self.dtype)) != self.dtype
+        if self.settings.quantize or is_narrow_but_slow or Team.of(self.settings).shards > 1:
+            favour_memory(self.devices[0])  # each of those is chosen only for want of it
         model = self._build(self.devices[0], self.device_map, adapter_name)
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
         where = ", ".join(map(str, self.devices))

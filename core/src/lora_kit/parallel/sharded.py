@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.filling import fill
 from lora_kit.network import Network
 
 
 class Sharded:
-    """Each block, and the embedding, is gathered only while it runs.
+    """Each block, each stack of experts and the embedding is gathered only while it runs.
 
     The head stays whole: it is needed when activations peak, so sharding it would raise the peak. So do tied weights,
     which FSDP2 cannot share between units. Adapters come later, and FSDP2 never sees them.
@@ -36,7 +37,10 @@ class Sharded:
 
         for name in self._units:
             fill(module, model.source, lambda _: device, within=name)
-            shard(module.get_submodule(name))
+            unit = module.get_submodule(name)
+            for stack in (child for child in unit.modules() if isinstance(child, GroupedLinear)):
+                shard(stack)  # nearly all of its block, and gathering takes several times a unit's size
+            shard(unit)
         fill(module, model.source, lambda _: device)
         model.run_to_head = root = _Root(module, model.run_to_head)
         shard(root)

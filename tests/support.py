@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lora_kit
-from lora_kit.objectives import Example
+from lora_kit.objectives import Example, Step
 
 REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
@@ -71,6 +71,11 @@ def randomize(model, name=None, seed=0):
 def example(prompt, answer, seed=0):
     ids = np.random.default_rng(seed).integers(5, 300, prompt + answer)
     return Example(ids, np.arange(prompt + answer) >= prompt)
+
+
+def training_step(model, examples, token_budget=4096, seed=0, first_place=0):
+    same = {"training": True, "backward": torch.Tensor.backward}
+    return Step(model=model, examples=examples, token_budget=token_budget, seed=seed, first_place=first_place, **same)
 
 
 def gradients(model):

@@ -5,13 +5,28 @@ import pytest
 import torch
 import transformers
 
+import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.backbone import LoadRequest
 from lora_kit.layers.weights import _placement
 from lora_kit.loading import resolve
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import hub
-from support import FAMILIES, IDS, base, close, copy, edit_json, editing, load, logits, shared
+from support import (
+    FAMILIES,
+    IDS,
+    base,
+    cli,
+    close,
+    copy,
+    edit_json,
+    editing,
+    load,
+    load_adapted,
+    logits,
+    shared,
+    toy_data,
+)
 
 REAL = {
     "Dream-v0-Instruct-7B": ("dream", 7_615_616_512, 339),
@@ -213,3 +228,27 @@ def test_device_maps(family):
     assert places({"": first, blocks[-1]: second}) == [first, first, second, first]
     with pytest.raises(LoraKitError, match="no place for"):
         places({blocks[0]: first})
+
+
+@pytest.mark.parametrize("command", ["inspect", "merge", "preview"])
+def test_commands_that_do_not_run_the_model_take_no_options_for_that(command):
+    assert "No such option" in cli(command, base("dream"), "--parallel", "fsdp", succeeds=False).err
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    toy_data(tmp_path / "rows.jsonl", 2)
+    load_adapted("dream").save_adapter("~/start")
+    lora_kit.train("~/start", "~/rows.jsonl", "~/run", steps=1)
+    assert str(tmp_path / "rows.jsonl") in (tmp_path / "run/config.toml").read_text()
+    assert (
+        "is the data"
+        in cli("generate", "~/run", "--data", "rows.jsonl", "--output", "~/rows.jsonl", succeeds=False).err
+    )
+    (tmp_path / "texts.tsv").write_text("a\tlift\n")
+    cli("retrieval", "encode", "~/run", "--data", "~/texts.tsv", "--output", "~/index")
+    cli("retrieval", "search", "~/index", "--queries", "~/texts.tsv", "--output", "~/hits.txt")
+    (tmp_path / "qrels").write_text("a 0 a 1\n")
+    assert "1.0000" in cli("retrieval", "eval", "~/hits.txt", "--qrels", "~/qrels").out
+    assert not (tmp_path / "~").exists()

@@ -5,24 +5,16 @@ import numpy as np
 import pytest
 import torch
 
-from lora_kit.objectives import Step, Supervised, likelihood_draw, masked, token_losses
+from lora_kit.objectives import Supervised, likelihood_draw, masked, token_losses
 from lora_kit.objectives.supervised import context_weights
 from lora_kit.settings import NoiseSettings
-from support import FAMILIES, close, example, gradients, load, load_adapted
+from support import FAMILIES, close, example, gradients, load, load_adapted, training_step
 
 EXAMPLES = [example(5 + 9 * n, 30 - 4 * n, n) for n in range(5)]
 
 
 def step(model, examples=EXAMPLES, budget=4096, first_place=0):
-    return Step(
-        examples=examples,
-        training=True,
-        seed=1,
-        first_place=first_place,
-        backward=torch.Tensor.backward,
-        model=model,
-        token_budget=budget,
-    )
+    return training_step(model, examples, budget, seed=1, first_place=first_place)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 
-from lora_kit.objectives import Example, Step, Supervised
-from support import FAMILIES, close, expected, gradients, load, load_adapted
+from lora_kit.objectives import Example, Supervised
+from support import FAMILIES, close, expected, gradients, load, load_adapted, training_step
 
 pytestmark = pytest.mark.parametrize("family", FAMILIES)
 
@@ -47,15 +46,7 @@ def test_loss_and_gradients(family, checkpointing, budget):
         def draw(self, step, index):
             return values[f"sft.masked.{index}"].numpy(), float(values[f"sft.t.{index}"])
 
-    step = Step(
-        examples=examples,
-        training=True,
-        seed=0,
-        first_place=0,
-        model=model,
-        token_budget=budget,
-        backward=torch.Tensor.backward,
-    )
+    step = training_step(model, examples, budget)
     loss = FixedNoise().run(model, step)["loss"]
     close(loss.total / loss.count, values["sft.loss"])
     prefix = "sft.grad.base_model.model."

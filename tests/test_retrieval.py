@@ -7,7 +7,6 @@ import torch
 
 from lora_kit import LoraKitError
 from lora_kit.commands import ReadSettings
-from lora_kit.objectives import Step
 from lora_kit_retrieval import contrastive, index, runs, texts
 from lora_kit_retrieval.contrastive import Contrastive, contrastive_losses
 from lora_kit_retrieval.encoder import Encoder, maxsim
@@ -26,6 +25,7 @@ from support import (
     load,
     randomize,
     shared,
+    training_step,
     write_rows,
 )
 
@@ -105,15 +105,7 @@ def test_cached_gradients_equal_plain_ones_and_known_positives_are_no_negatives(
         Query(QUERIES[0], [DOCUMENTS[2]], [DOCUMENTS[7]], frozenset(DOCUMENTS[5:6])),
         Query(QUERIES[1], [DOCUMENTS[5]], [DOCUMENTS[2]]),
     ]
-    step = Step(
-        examples=examples,
-        training=True,
-        seed=0,
-        first_place=0,
-        model=model,
-        token_budget=budget,
-        backward=torch.Tensor.backward,
-    )
+    step = training_step(model, examples, budget)
     loss = objective.run(model, step)["loss"]
     cached, encoder = gradients(model), Encoder(model, passage_masks=3)
     batches = (QUERIES[:2], True), ([DOCUMENTS[n] for n in (2, 7, 5)], False)

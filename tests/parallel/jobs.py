@@ -64,6 +64,7 @@ def forward(folder, source, **options):
         "logits": logits(model),
         "in blocks": in_blocks,
         "held": sum(tensor.numel() for tensor in held),
+        "table": len(model.module.get_input_embeddings().weight),
         "answers": answers,
     }
 

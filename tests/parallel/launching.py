@@ -19,11 +19,20 @@ def free_port():
         return str(listener.getsockname()[1])
 
 
-def torchrun(count, *arguments, succeeds=True):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count, "--master-addr", "127.0.0.1"]
-    command += ["--master-port", free_port(), *arguments]
-    done = subprocess.run(list(map(str, command)), env=environment(), capture_output=True, text=True, timeout=900)
-    assert (done.returncode == 0) == succeeds, done.stderr[-6000:]
+def torchrun(count, *arguments):
+    place = "--master-addr", "127.0.0.1", "--master-port", free_port()
+    return _launch("torch.distributed.run", "--nproc-per-node", count, *place, *arguments)
+
+
+def accelerate_launch(count, *arguments):
+    place = "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
+    return _launch("accelerate.commands.launch", "--multi_gpu", "--num_processes", count, *place, *arguments)
+
+
+def _launch(*arguments):
+    command = [sys.executable, "-m", *map(str, arguments)]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stderr[-6000:]
     return done
 
 

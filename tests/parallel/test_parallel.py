@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
-from parallel.launching import HERE, torchrun, unsupervised
+from parallel.launching import HERE, accelerate_launch, torchrun, unsupervised
 from support import COMMAND, FAMILIES, REFERENCE, base, cli, close, load, read_rows, toy_data, write_rows
 
 pytestmark = pytest.mark.xdist_group("parallel")
@@ -189,6 +189,11 @@ def test_split_models_compute_the_same_from_less(two, alone, name, mode):
         assert one["held"] - result["held"] > 0.45 * one["in blocks"]
 
 
+@pytest.mark.parametrize("mode", MODES[1:])
+def test_a_process_holds_half_the_embedding(two, alone, mode):
+    assert [result["table"] for result in two[f"dream logits {mode}"]] == [alone("dream logits")["table"] // 2] * 2
+
+
 @pytest.mark.parametrize("job", ["eval ddp", "eval fsdp", "eval tp", "generate ddp"])
 def test_answers_are_the_same_and_printed_once(two, alone, job):
     (leader, other), one = two[job], alone(job.split()[0])
@@ -298,7 +303,8 @@ def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
     message = leader.communicate(timeout=60)[1]
     assert leader.returncode == 1 and "--resume" in message and "Traceback" not in message
     assert len(read_rows(metrics)) < 30
-    assert torchrun(2, "-m", "lora_kit", *train(metrics.parent), "--parallel", "fsdp").stdout.count("examples") == 1
+    resumed = accelerate_launch(2, "-m", "lora_kit", *train(metrics.parent), "--parallel", "fsdp")
+    assert "in 2 processes" in resumed.stderr and resumed.stdout.count("examples") == 1
     cli(*train(tmp_path / "whole"))
     close(*(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("killed", "whole")), 1e-5)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.objectives import Step, likelihood_draw, token_losses
+from lora_kit.objectives import likelihood_draw, token_losses
 from lora_kit.objectives.preference import Preference
 from lora_kit.settings import PreferenceSettings
 from support import (
@@ -26,6 +26,7 @@ from support import (
     read_rows,
     shared,
     toy_data,
+    training_step,
     write_rows,
 )
 
@@ -40,15 +41,7 @@ def data(tmp_path):
 
 
 def run_step(model, budget=4096, **options):
-    step = Step(
-        examples=PAIRS,
-        training=True,
-        seed=0,
-        first_place=0,
-        backward=torch.Tensor.backward,
-        model=model,
-        token_budget=budget,
-    )
+    step = training_step(model, PAIRS, budget)
     return float(Preference(PreferenceSettings(**options)).run(model, step)["loss"].total) / len(PAIRS)
 
 
@@ -241,9 +234,12 @@ def test_self_play_changes_nothing_when_it_refuses_and_replaces_only_its_own(tmp
     (run / "round-2-notes.txt").write_text("mine")
     randomize(load_adapted("dream")).save_adapter(tmp_path / "other")
     before = contents(run)
-    for change in ({"steps": 2}, {"lr": 0.5}, {"beta": 1}, {"adapter": tmp_path / "other"}):
+    newly_given = {"eval_data": arguments[1]}, {"encoding": "latin-1"}
+    for change in ({"steps": 2}, {"lr": 0.5}, {"beta": 1}, {"adapter": tmp_path / "other"}, *newly_given):
         with pytest.raises(LoraKitError, match="Cannot resume"):
             lora_kit.spin(*arguments, resume=True, **options | change)
+    with pytest.raises(LoraKitError, match="starting adapter lies in"):
+        lora_kit.spin(run / "round-1", *arguments[1:], overwrite=True)
     assert contents(run) == before
     lora_kit.spin(*arguments, rounds=1, overwrite=True, **options)
     assert [path.name for path in run.glob("round-2*")] == ["round-2-notes.txt"]

@@ -7,11 +7,11 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lora_kit.data.chat import message_text
 from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt
+from lora_kit.data.sources import absolute
 from lora_kit.errors import LoraKitError
 from lora_kit.files import check_replaceable, text_output
 from lora_kit.launch import is_leader, process_count
@@ -94,7 +94,7 @@ def check_destination(name: str | None, sources: Sequence[str]) -> None:
     """Of the files that exist, only earlier answers are replaced."""
     if name is None:
         return
-    if any(Path(name).resolve() == Path(source).resolve() for source in sources):
+    if absolute(name) in map(absolute, sources):
         raise LoraKitError(f"{name} exists, and is the data. Name a new file.")
     check_replaceable(name, lambda line: b', "prediction": ' in line, "earlier answers")
 

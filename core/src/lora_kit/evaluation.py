@@ -19,7 +19,6 @@ from lora_kit.progress import progress
 from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, split_options
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
-_TOKENS_PER_PASS = 2048
 
 
 @together()
@@ -47,7 +46,7 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
     model = load()
     agree_on_inputs(model, sources, data_settings, decoding, settings)
     with progress("Scoring", len(examples)) as advance:
-        metrics = held_out_metrics(model, Supervised(draws=settings.draws), examples, _TOKENS_PER_PASS, advance)
+        metrics = held_out_metrics(model, Supervised(draws=settings.draws), examples, settings.token_budget, advance)
     if questions is None:
         return {"examples": len(examples), "loss": metrics["loss"]}
     right = 0

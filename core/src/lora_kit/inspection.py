@@ -12,13 +12,13 @@ from lora_kit.errors import LoraKitError
 from lora_kit.loading import resolve
 from lora_kit.model import Model
 from lora_kit.registry import registry
-from lora_kit.settings import ModelSettings, split_options
+from lora_kit.settings import SourceSettings, split_options
 from lora_kit.sources.hub import locate
 
 
 def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     """What `lora-kit inspect --json` prints: `model` for a model or an adapter's base, and any `adapter`."""
-    (settings,) = split_options(options, ModelSettings)
+    (settings,) = split_options(options, SourceSettings)
     try:
         blueprint = resolve(path, settings)
     except LoraKitError as error:
@@ -36,8 +36,7 @@ def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
 
 
 def _describe_model(model: Model) -> dict[str, Any]:
-    sites = model.sites
-    repeats = {name for names in sites.ties for name in names[1:]}
+    sites, repeats = model.sites, model.sites.repeats
     return {
         "source": model.source.name,
         "revision": model.source.revision,

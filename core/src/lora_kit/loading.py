@@ -1,6 +1,5 @@
 """From what a user names to a loaded model."""
 
-import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lora_kit import launch, parallel, processes
+from lora_kit import launch, processes
 from lora_kit.adapters.record import Record, read_record
 from lora_kit.adapters.stored import StoredAdapter, holds_adapter
 from lora_kit.backbone import Loaded, LoadRequest
@@ -21,9 +20,10 @@ from lora_kit.layers.elementwise import use_compiler
 from lora_kit.layers.linear import NF4Linear
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.model import Model
+from lora_kit.parallel import Splitter
 from lora_kit.progress import log
 from lora_kit.registry import Installed, registry
-from lora_kit.settings import ModelSettings, split_options
+from lora_kit.settings import ModelSettings, SourceSettings, split_options
 from lora_kit.sources import Source
 from lora_kit.sources.folder import CONFIG, FolderSource, read_model_config
 from lora_kit.sources.hub import Repository, locate, locate_tokenizer
@@ -128,15 +128,18 @@ class Blueprint:
         if device.type != "meta":
             _check_request_was_honoured(request, loaded, name)
         model = Model(self.installed, self.source, loaded, settings, self.record)
-        if is_split:
-            model.sites.split = parallel.splitter(model, loaded.fillable).parameters
-        with processes.together() if request.runs_on else contextlib.nullcontext():
-            if request.runs_on:
-                parallel.load_split(model, loaded.fillable, request.runs_on)
-            if self.adapter:
-                model.load_adapter(self.adapter, adapter_name, allow_different_base=settings.allow_different_base)
-            if request.runs_on:
-                processes.gather(None)  # every machine has hashed the base
+        splitter = Splitter(model, loaded.fillable) if is_split else None
+        if not (splitter and request.runs_on):
+            return self._with_adapter(model, adapter_name)
+        with processes.together():
+            splitter.load(request.runs_on)
+            self._with_adapter(model, adapter_name)
+            processes.gather(None)  # every machine has hashed the base
+        return model
+
+    def _with_adapter(self, model: Model, name: str) -> Model:
+        if self.adapter:
+            model.load_adapter(self.adapter, name, allow_different_base=self.settings.allow_different_base)
         return model
 
 
@@ -160,7 +163,8 @@ def inspect_then_load(
     return blueprint.skeleton(), blueprint.load
 
 
-def resolve(model: str | os.PathLike[str], settings: ModelSettings) -> Blueprint:
+def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> Blueprint:
+    settings = ModelSettings(**chosen.given())
     name, backbone = os.fspath(model), settings.backbone
     if settings.adapter and settings.no_adapter:
         raise LoraKitError("Give --adapter or --no-adapter, not both.")

@@ -20,7 +20,7 @@ from lora_kit.layers.filling import stored_name
 from lora_kit.loading import Blueprint, resolve
 from lora_kit.model import Model
 from lora_kit.progress import progress
-from lora_kit.settings import MergeSettings, ModelSettings, split_options
+from lora_kit.settings import MergeSettings, SourceSettings, split_options
 from lora_kit.sources.folder import CONFIG, WEIGHTS, FolderSource
 from lora_kit.sources.hub import locate
 from lora_kit.sources.identity import config_changes
@@ -55,7 +55,7 @@ class MergeResult:
 
 def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **options: Any) -> MergeResult:
     """Merge an adapter into its base, one tensor at a time. `options` are those of `lora-kit merge`."""
-    model_settings, settings = split_options(options, ModelSettings, MergeSettings)
+    model_settings, settings = split_options(options, SourceSettings, MergeSettings)
     if model_settings.quantize:
         raise LoraKitError(
             "A merge is written in full precision. Leave out --quantize, and use it when loading the result."

@@ -86,7 +86,7 @@ class Model(Network):
 
     def save_adapter(self, folder: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None) -> None:
         """Write an adapter, by default the active one, as a PEFT folder with a record. It replaces only an adapter."""
-        name, path = self.adapters.named(name), Path(folder)
+        name, path = self.adapters.named(name), Path(folder).expanduser()
         if path.is_file() or (others := {file.name for file in path.glob("*")} - set(saving.FILES)):
             held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
             raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")

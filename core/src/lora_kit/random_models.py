@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from lora_kit.files import new_folder, write_json
 from lora_kit.loading import resolve
 from lora_kit.progress import progress
 from lora_kit.registry import registry
+from lora_kit.seeds import named_generator
 from lora_kit.settings import InitSettings, ModelSettings, split_options
 from lora_kit.sources.folder import CONFIG, WEIGHTS, read_model_config
 from lora_kit.sources.tokenizer import copy_tokenizer
@@ -47,7 +47,7 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
         if settings.tokenizer:
             copy_tokenizer(model.source, folder)
         model.record(None).write(folder)
-        repeats = {name for names in model.sites.ties for name in names[1:]}
+        repeats = model.sites.repeats
         empty = {name: tensor for name, tensor in model.module.state_dict().items() if name not in repeats}
         dtype = getattr(torch, settings.dtype)
         with progress("Writing tensor", len(empty)) as advance:
@@ -94,7 +94,7 @@ def _random(name: str, like: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
         return torch.zeros(like.shape, dtype=like.dtype)
     if like.dim() < 2 or name.endswith("bias"):
         return torch.full(like.shape, float(not name.endswith("bias")), dtype=dtype)
-    generator = torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(f"{seed} {name}".encode()))
+    generator = named_generator(seed, name)
     values = torch.empty(like.shape, dtype=dtype)
     for part in values.view(-1).split(_CHUNK):
         part.copy_(torch.empty(len(part)).normal_(std=like.shape[-1] ** -0.5, generator=generator))

@@ -107,7 +107,5 @@ def _mesh(device: torch.device, replicas: int, degree: int) -> DeviceMesh:
 
     if device.type not in ("cpu", "cuda"):
         raise LoraKitError(f"Several processes need CUDA devices or CPUs, not {device.type}. Run one process.")
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     processes.join()
     return init_device_mesh(device.type, (replicas, degree), mesh_dim_names=("data", "tensor"))

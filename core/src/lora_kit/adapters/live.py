@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -14,6 +13,7 @@ from lora_kit.adapters.layers import LoraExperts, WholeCopies, with_lora
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.adapters.sites import SiteMap
 from lora_kit.errors import LoraKitError
+from lora_kit.seeds import named_generator
 
 
 class Adapters:
@@ -148,7 +148,7 @@ class Adapters:
         values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.sites)}
         for name, module in layout.modules.items():
             site, keys = self.sites.sites[name], layout.keys_of(name, self.sites)
-            generator = torch.Generator().manual_seed(xxhash.xxh3_64_intdigest(f"{seed} {name}".encode()))
+            generator = named_generator(seed, name)
             a, b = torch.zeros(module.rank, site.shape[1]), torch.zeros(site.shape[0], module.rank)
             if site.kind == "embedding":  # as in PEFT, here it is A that starts at zero
                 b.normal_(generator=generator)

@@ -60,6 +60,11 @@ class SiteMap:
     def layer_count(self) -> int:
         return len(self.blocks)
 
+    @property
+    def repeats(self) -> set[str]:
+        """Every name of a tied parameter but its first."""
+        return {name for names in self.ties for name in names[1:]}
+
     def tied_to(self, parameter: str) -> tuple[str, ...]:
         """Every name of a parameter."""
         return next((names for names in self.ties if parameter in names), (parameter,))
@@ -81,17 +86,8 @@ class SiteMap:
                 yield Site(path, "linear", shape, False, path, None, self._roles_of(path), layer, stack)
             elif isinstance(child, Conv1D | nn.Embedding):
                 kind: Literal["linear", "embedding"] = "embedding" if isinstance(child, nn.Embedding) else "linear"
-                yield Site(
-                    path,
-                    kind,
-                    (child.weight.shape[1], child.weight.shape[0]),
-                    True,
-                    path,
-                    None,
-                    self._roles_of(path),
-                    layer,
-                    stack,
-                )
+                shape = child.weight.shape[1], child.weight.shape[0]
+                yield Site(path, kind, shape, True, path, None, self._roles_of(path), layer, stack)
 
     def _roles_of(self, name: str) -> tuple[str, ...]:
         if name == self.head:

@@ -8,10 +8,10 @@ import lora_kit
 from lora_kit.cli.options import Json, ModelArgument, command
 from lora_kit.cli.printing import print_facts, print_json, print_table, ranges
 from lora_kit.progress import log, size_text
-from lora_kit.settings import InitSettings, MergeSettings, ModelSettings
+from lora_kit.settings import InitSettings, MergeSettings, SourceSettings
 
 
-@command(ModelSettings, MergeSettings)
+@command(SourceSettings, MergeSettings)
 def merge(
     model: ModelArgument, output: Annotated[str, typer.Option(help="Folder for the merged model.")], **options: Any
 ) -> None:
@@ -22,7 +22,7 @@ def merge(
         print(f"Largest change in a logit: {result.logit_drift:.3g}")
 
 
-@command(ModelSettings)
+@command(SourceSettings)
 def inspect(
     path: Annotated[str, typer.Argument(metavar="PATH", help="A model or an adapter.")],
     json: Json = False,

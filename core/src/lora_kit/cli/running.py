@@ -22,24 +22,14 @@ def generate(
     output: Annotated[str | None, typer.Option(help="JSON Lines file for the answers to --data.")] = None,
     **options: Any,
 ) -> None:
-    if (prompt is None) == (data is None) or (data is None) != (output is None):
+    if (prompt is None) != bool(data) or bool(data) != bool(output):
         raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
-    model_settings, decoding, reading = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
-    from lora_kit.answering import Questions, agree_on_inputs, answer, check_destination, json_lines
-    from lora_kit.loading import resolve
-    from lora_kit.processes import together
+    if data and output:
+        from lora_kit.generation import write_answers
 
-    blueprint = resolve(model, model_settings)
-    if data is None:
-        return print(*blueprint.load().generate([prompt or ""], **decoding.given()))
-    check_destination(output, data)
-    questions = Questions(blueprint.skeleton(), data, reading)
-    with together(), json_lines(output) as write:
-        loaded = blueprint.load()
-        agree_on_inputs(loaded, data, reading, decoding)
-        for question, prediction in answer(loaded, questions, len(questions), loaded.decoding(**decoding.given())):
-            write(question.line(prediction))
-    log.info(f"Wrote {len(questions):,} answers to {output}.")
+        return log.info(f"Wrote {write_answers(model, data, output, **options):,} answers to {output}.")
+    loading, decoding, _ = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
+    print(*lora_kit.load(model, **loading.given()).generate([prompt or ""], **decoding.given()))
 
 
 @command(ModelSettings, DataSettings, DecodeSettings, EvalSettings)

@@ -18,6 +18,7 @@ from lora_kit.settings import (
     Plan,
     PreferenceSettings,
     SelfPlaySettings,
+    SourceSettings,
     TrainSettings,
     split_options,
 )
@@ -46,7 +47,7 @@ def spin(
     print_run(lora_kit.spin(model, data, output, eval_data=eval_data, **options))
 
 
-@command(ModelSettings, DataSettings)
+@command(SourceSettings, DataSettings)
 def preview(
     model: ModelArgument,
     data: DataOption,
@@ -57,7 +58,7 @@ def preview(
     from lora_kit.data.prepare import prepare_examples
     from lora_kit.loading import resolve
 
-    model_settings, settings = split_options(options, ModelSettings, DataSettings)
+    model_settings, settings = split_options(options, SourceSettings, DataSettings)
     skeleton = resolve(model, model_settings).skeleton()
     examples = prepare_examples(data, skeleton.encoder(settings), settings)
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")

@@ -50,9 +50,8 @@ class LengthFilter:
         limit = f"over {self.max_length:,} tokens"
         why = f"{limit}, with no answer left after truncating" if self.overlong == "truncate" else limit
         dropped = f"Dropped {self.dropped:,} examples {why}, first {'; '.join(self.first_dropped)}. See --max-length."
-        return [dropped] * bool(self.dropped) + [f"Truncated {self.truncated:,} examples {limit}."] * bool(
-            self.truncated
-        )
+        truncated = f"Truncated {self.truncated:,} examples {limit}."
+        return [notice for notice, count in ((dropped, self.dropped), (truncated, self.truncated)) if count]
 
 
 def prepare_examples(sources: Sequence[str], encoder: Encoder, settings: DataSettings) -> ExampleStore:

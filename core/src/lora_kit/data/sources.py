@@ -18,4 +18,5 @@ def as_sources(data: Data | None) -> list[str]:
 
 def absolute(source: str) -> str:
     """A name that finds the same thing from any working folder."""
-    return str(Path(source).resolve()) if Path(source).exists() else source
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises on an unknown user
+    return str(path.resolve()) if path.exists() else source

@@ -13,7 +13,7 @@ from torch import Tensor
 from lora_kit.data.prepare import prepare_examples
 from lora_kit.data.store import ExampleStore
 from lora_kit.errors import LoraKitError
-from lora_kit.network import Network
+from lora_kit.model import Model
 from lora_kit.settings import DataSettings, ReadSettings
 
 
@@ -41,7 +41,7 @@ class Step:
     """How many tokens' activations a process may hold at once."""
     backward: Callable[[Tensor], None]
     """Call it on each pass's share of the step's loss. It does nothing for held-out data."""
-    model: Network
+    model: Model
     _asked: list[Sequence[int]] = field(default_factory=list, init=False)
 
     def passes(self, lengths: Sequence[int]) -> list[list[int]]:
@@ -77,10 +77,10 @@ class Objective(ABC):
     """The group of options that `read` takes."""
 
     @abstractmethod
-    def run(self, model: Network, step: Step) -> Mapping[str, Mean]:
+    def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         """Compute the step's loss, calling `step.backward` on its parts. Return metrics, among them `loss`."""
 
-    def read(self, model: Network, sources: Sequence[str], settings: Any) -> Sequence[Any]:
+    def read(self, model: Model, sources: Sequence[str], settings: Any) -> Sequence[Any]:
         """The examples in data files. Called before the model's weights are loaded. Default: instruction data."""
         return prepare_examples(sources, model.encoder(settings), settings)
 
@@ -92,10 +92,10 @@ class Objective(ABC):
         """The settings that change the result. They are recorded, and a resumed run must have the same."""
         return {}
 
-    def prepare(self, model: Any) -> None:  # noqa: B027
+    def prepare(self, model: Model) -> None:  # noqa: B027
         """Called once the model has the adapter that the run starts from, before any checkpoint is restored."""
 
-    def check(self, model: Any) -> dict[str, Any]:
+    def check(self, model: Model) -> dict[str, Any]:
         """Called before the weights are loaded. Return fingerprints of other inputs that a resumed run must share."""
         return {}
 
@@ -104,7 +104,7 @@ class Objective(ABC):
         return {"max_new_tokens": int(examples.lengths()[1].max())} if isinstance(examples, ExampleStore) else {}
 
 
-def run_step(model: Network, objective: Objective, **fields: Any) -> dict[str, Mean]:
+def run_step(model: Model, objective: Objective, **fields: Any) -> dict[str, Mean]:
     """Run the step that has these fields. The metrics are summed over the processes."""
     step = Step(model=model, **fields)
     metrics = objective.run(model, step)

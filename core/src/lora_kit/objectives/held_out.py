@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lora_kit.network import Network
+from lora_kit.model import Model
 from lora_kit.objectives.base import Mean, Objective, run_step
 from lora_kit.progress import Advance
 
@@ -18,7 +18,7 @@ def averages(metrics: Mapping[str, Mean]) -> dict[str, float]:
 
 @torch.no_grad()
 def held_out_metrics(
-    model: Network, objective: Objective, examples: Sequence[Any], token_budget: int, advance: Advance | None = None
+    model: Model, objective: Objective, examples: Sequence[Any], token_budget: int, advance: Advance | None = None
 ) -> dict[str, float]:
     totals: dict[str, Mean] = {}
     same = {"training": False, "seed": 0, "token_budget": token_budget, "backward": lambda _: None}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lora_kit.data.examples import Example
 from lora_kit.data.pairs import Pairs, prepare_pairs
-from lora_kit.network import Network
+from lora_kit.model import Model
 from lora_kit.objectives.base import Mean, Objective, Step
 from lora_kit.objectives.scoring import Scored, likelihood_draw, token_losses
 from lora_kit.settings import DataSettings, PreferenceSettings
@@ -39,7 +39,7 @@ class Preference(Objective):
     def __init__(self, settings: PreferenceSettings) -> None:
         self.settings, self.adapter_name = settings, settings.policy_name
 
-    def read(self, model: Network, sources: Sequence[str], settings: DataSettings) -> Sequence[Any]:
+    def read(self, model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[Any]:
         return prepare_pairs(sources, model.encoder(settings), settings)
 
     def lengths(self, example: tuple[Example, Example]) -> Sequence[int]:
@@ -51,7 +51,7 @@ class Preference(Objective):
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
         return super().decoding(examples.store if isinstance(examples, Pairs) else examples)
 
-    def run(self, model: Network, step: Step) -> Mapping[str, Mean]:
+    def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         pairs, draws = len(step.examples), self.settings.draws if model.backbone.is_diffusion else 1
         items: list[Scored] = []
         for index, pair in enumerate(step.examples):
@@ -81,7 +81,7 @@ class Preference(Objective):
         return {name: Mean().plus(values.sum(), pairs) for name, values in metrics.items()}
 
 
-def _log_likelihoods(model: Network, items: list[Scored]) -> Tensor:
+def _log_likelihoods(model: Model, items: list[Scored]) -> Tensor:
     """[items]"""
     losses, weights = token_losses(model, items)
     weighted = -losses * weights

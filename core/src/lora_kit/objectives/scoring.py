@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora_kit.data.examples import Example
 from lora_kit.layers.batch import Segment, Span, block_spans
-from lora_kit.network import Network
+from lora_kit.model import Model
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Scored:
         return len(self.segment) if len(self.targets) else 0
 
 
-def token_losses(model: Network, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
+def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
     """One pass: every row's cross-entropy and its weight, each [rows] in float32."""
     targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
     losses = model.cross_entropy(model.states([item.segment for item in items if len(item)]), targets)
@@ -33,7 +33,7 @@ def token_losses(model: Network, items: Sequence[Scored]) -> tuple[Tensor, Tenso
     return losses, torch.from_numpy(weights).float().to(losses.device)
 
 
-def next_tokens(model: Network, example: Example) -> Scored:
+def next_tokens(model: Model, example: Example) -> Scored:
     """Each answer token, given the tokens before it."""
     wanted = np.flatnonzero(example.answer)
     if model.pattern == "encoder-decoder":
@@ -44,7 +44,7 @@ def next_tokens(model: Network, example: Example) -> Scored:
     return Scored(segment, example.ids[wanted], np.ones(len(wanted)))
 
 
-def masked(model: Network, example: Example, mask: NDArray[np.bool_], weights: float | NDArray[np.float64]) -> Scored:
+def masked(model: Model, example: Example, mask: NDArray[np.bool_], weights: float | NDArray[np.float64]) -> Scored:
     """The tokens under `mask` [length], given the rest. `weights` is one number, or one for each masked token."""
     wanted = np.flatnonzero(mask)
     noisy = np.where(mask, model.mask_id or 0, example.ids)
@@ -76,7 +76,7 @@ def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDAr
     )
 
 
-def likelihood_draw(model: Network, example: Example, rng: np.random.Generator) -> Scored:
+def likelihood_draw(model: Model, example: Example, rng: np.random.Generator) -> Scored:
     """Its weighted losses sum to the answer's negative log-likelihood or, for diffusion, to a draw of the bound on it.
 
     Of L answer tokens, a draw masks exactly k, with k uniform in 1 to L, and weighs each by L / k (arXiv 2505.19223).

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lora_kit.data.examples import Example
 from lora_kit.errors import LoraKitError
-from lora_kit.network import Network
+from lora_kit.model import Model
 from lora_kit.objectives.base import Mean, Objective, Step
 from lora_kit.objectives.scoring import Scored, likelihood_draw, masked, next_tokens, token_losses
 from lora_kit.settings import NoiseSettings
@@ -43,7 +43,7 @@ class Supervised(Objective):
     def options(self) -> dict[str, Any]:
         return self._options
 
-    def run(self, model: Network, step: Step) -> Mapping[str, Mean]:
+    def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         items, counts = self._score(model, step)
         loss, plain = Mean(), Mean()
         for group in step.passes([len(item) for item in items]):
@@ -54,7 +54,7 @@ class Supervised(Objective):
             plain = plain.plus(losses.sum(), len(losses))
         return {"loss": loss, "cross_entropy": plain}
 
-    def _score(self, model: Network, step: Step) -> tuple[list[Scored], list[int]]:
+    def _score(self, model: Model, step: Step) -> tuple[list[Scored], list[int]]:
         """What to score, and what each item adds to the loss's divisor."""
         examples: Sequence[Example] = step.examples
         answers = [int(example.answer.sum()) for example in examples]
@@ -76,7 +76,7 @@ class Supervised(Objective):
         answer = step.examples[index].answer
         return answer & (step.rng(index).random(len(answer)) < level), level
 
-    def noised(self, model: Network, example: Example, mask: NDArray[np.bool_], level: float) -> Scored:
+    def noised(self, model: Model, example: Example, mask: NDArray[np.bool_], level: float) -> Scored:
         if self._noise.weighting == "context":
             return masked(model, example, mask, context_weights(mask))
         return masked(model, example, mask, 1 / level if self._noise.weighting == "inverse" else 1.0)

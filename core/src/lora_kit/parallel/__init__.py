@@ -11,24 +11,25 @@ from lora_kit.parallel.sharded import Sharded
 from lora_kit.parallel.tensor import TensorParallel
 
 
-def splitter(model: Network, fillable: Fillable | None) -> Sharded | TensorParallel:
-    """How this model, still on the meta device, would be split. Raises if it cannot be."""
-    if fillable is None:
-        raise LoraKitError(
-            f"The plugin of {model.backbone.name} loads only whole models, so it has no --parallel {model.team.mode}. "
-            "Use --parallel ddp."
-        )
-    return Sharded(model) if model.team.mode == "fsdp" else TensorParallel(model)
+class Splitter:
+    """How a model, still on the meta device, is to be split. Raises if it cannot be."""
 
+    def __init__(self, model: Network, fillable: Fillable | None) -> None:
+        if fillable is None:
+            raise LoraKitError(
+                f"The plugin of {model.backbone.name} loads only whole models, so it has no "
+                f"--parallel {model.team.mode}. Use --parallel ddp."
+            )
+        self._model, self._fillable = model, fillable
+        self._way = Sharded(model) if model.team.mode == "fsdp" else TensorParallel(model)
+        model.sites.split = self._way.parameters
 
-def load_split(model: Network, fillable: Fillable | None, device: torch.device) -> None:
-    chosen = splitter(model, fillable)
-    assert fillable
-    check_tensors(model.module, model.source, fillable.unused)
-    processes.gather(None)  # every machine has downloaded, so no collective with a timeout waits for that
-    chosen.load(device)
-    processes.gather(None)
-    with torch.no_grad():
-        model.states([])  # FSDP takes the first module that runs for its root
-    if fillable.check:
-        fillable.check()
+    def load(self, device: torch.device) -> None:
+        check_tensors(self._model.module, self._model.source, self._fillable.unused)
+        processes.gather(None)  # every machine has downloaded, so no collective with a timeout waits for that
+        self._way.load(device)
+        processes.gather(None)
+        with torch.no_grad():
+            self._model.states([])  # FSDP takes the first module that runs for its root
+        if self._fillable.check:
+            self._fillable.check()

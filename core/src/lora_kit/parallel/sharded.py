@@ -8,22 +8,26 @@ from torch import Tensor, nn
 
 from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.filling import fill
+from lora_kit.layers.split import Split
 from lora_kit.network import Network
+from lora_kit.parallel.embedding import look_up_in_turn
 
 
 class Sharded:
-    """Each block, each stack of experts and the embedding is gathered only while it runs.
+    """Each block and each stack of experts is gathered only while it runs, and the embedding never.
 
-    The head stays whole: it is needed when activations peak, so sharding it would raise the peak. So do tied weights,
+    The head stays whole: it is needed when activations peak, so gathering it would raise the peak. So do tied weights,
     which FSDP2 cannot share between units. Adapters come later, and FSDP2 never sees them.
     """
 
     def __init__(self, model: Network) -> None:
         self._model, sites = model, model.sites
         tied = {name for names in sites.ties for name in names}
-        members = {unit: set(sites.parameters_in(unit)) - tied for unit in (sites.embedding, *sites.blocks)}
-        self._units = [unit for unit, names in members.items() if names]
-        self.parameters = set().union(*members.values())
+        members = {block: set(sites.parameters_in(block)) - tied for block in sites.blocks}
+        self._blocks = [block for block, names in members.items() if names]
+        self._gathered = set().union(*members.values())
+        self._table = {f"{sites.embedding}.weight"} - tied if sites.embedding in sites.sites else set()
+        self.parameters = self._gathered | self._table
 
     def load(self, device: torch.device) -> None:
         from torch.distributed.fsdp import fully_shard
@@ -32,15 +36,22 @@ class Sharded:
         mesh = model.team.mesh(device)["data"]
 
         def shard(unit: nn.Module) -> None:
-            whole = {p for name, p in module.named_parameters() if name not in self.parameters}
-            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
+            others = {p for name, p in module.named_parameters() if name not in self._gathered}
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=others)
 
-        for name in self._units:
+        if self._table:
+            fill(module, model.source, lambda _: torch.device("cpu"), within=model.sites.embedding)
+            embedding: Any = module.get_submodule(model.sites.embedding)
+            split = Split(mesh, "vocabulary", (len(embedding.weight),))
+            embedding.weight = nn.Parameter(split.own(embedding.weight, 0).to(device), requires_grad=False)
+            embedding.to(device)
+            look_up_in_turn(embedding, split)
+        for name in self._blocks:
             fill(module, model.source, lambda _: device, within=name)
-            unit = module.get_submodule(name)
-            for stack in (child for child in unit.modules() if isinstance(child, GroupedLinear)):
+            block = module.get_submodule(name)
+            for stack in (child for child in block.modules() if isinstance(child, GroupedLinear)):
                 shard(stack)  # nearly all of its block, and gathering takes several times a unit's size
-            shard(unit)
+            shard(block)
         fill(module, model.source, lambda _: device)
         model.run_to_head = root = _Root(module, model.run_to_head)
         shard(root)

@@ -13,6 +13,7 @@ from lora_kit.layers.filling import fill
 from lora_kit.layers.linear import SplitLinear
 from lora_kit.layers.split import Split
 from lora_kit.network import Network
+from lora_kit.parallel.embedding import look_up_together
 
 _CPU = torch.device("cpu")
 
@@ -60,7 +61,7 @@ class TensorParallel:
             if site.kind == "expert":
                 layer.split = split
             elif kind == "vocabulary":
-                _look_up_own_tokens(layer, split)
+                look_up_together(layer, split)
         fill(module, model.source, lambda _: device)
         module.to(device)
         if self._plan.adjust:
@@ -93,14 +94,3 @@ def _bias(layer: Any, split: Split, device: torch.device) -> nn.Parameter | None
     if layer.bias is None or (split.kind == "rows" and split.mesh.get_local_rank()):  # a sum needs it once
         return None
     return _frozen(layer.bias if split.kind == "rows" else split.own(layer.bias, 0), device)
-
-
-def _look_up_own_tokens(embedding: nn.Embedding, split: Split) -> None:
-    own = split.own(torch.arange(sum(split.sizes)), 0)
-    first, last, look_up = int(own[0]), int(own[-1]), embedding.forward  # a subclass's may scale
-
-    def forward(ids: Tensor) -> Tensor:
-        near = ids.clamp(first, last)
-        return split.summed(look_up(near - first) * (near == ids)[..., None])
-
-    embedding.padding_idx, embedding.forward = None, forward  # type: ignore[method-assign,assignment]

@@ -2,7 +2,7 @@
 
 from lora_kit.settings.base import CONFIG_VERSION, Settings, flag, split_options
 from lora_kit.settings.data import DataSettings, ReadSettings
-from lora_kit.settings.models import InitSettings, MergeSettings, ModelSettings, Plan, Selection
+from lora_kit.settings.models import InitSettings, MergeSettings, ModelSettings, Plan, Selection, SourceSettings
 from lora_kit.settings.running import DecodeSettings, EvalSettings
 from lora_kit.settings.training import NoiseSettings, PreferenceSettings, SelfPlaySettings, TrainSettings
 from lora_kit.settings.values import Location
@@ -23,6 +23,7 @@ __all__ = [
     "Selection",
     "SelfPlaySettings",
     "Settings",
+    "SourceSettings",
     "TrainSettings",
     "flag",
     "split_options",

@@ -36,6 +36,12 @@ class Settings(pydantic.BaseModel):
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
+    def take_from(cls, options: dict[str, Any]) -> Self:
+        """This group's options, which are removed from `options`. None stands for an option left out."""
+        taken = {name: options.pop(name) for name in cls.options() if name in options}
+        return cls(**{name: value for name, value in taken.items() if value is not None})
+
+    @classmethod
     def _explain(cls, problem: Mapping[str, Any]) -> str:
         reason = problem["msg"].removeprefix("Value error, ")
         if not problem["loc"]:

@@ -8,8 +8,8 @@ from lora_kit.settings.base import Settings
 from lora_kit.settings.values import Dtype, DtypeOrAuto, Layers, Location, Targets, Words
 
 
-class ModelSettings(Settings):
-    """Which model to load, and how."""
+class SourceSettings(Settings):
+    """Which model to take, for every command that takes one."""
 
     backbone: str | None = Field(default=None, description="Backbone to use in place of the detected one.")
     adapter: Location | None = Field(default=None, description="Adapter folder or Hub id to load on the model.")
@@ -30,21 +30,7 @@ class ModelSettings(Settings):
         default="auto", description="bf16, fp16, fp32, or auto for one that is fast on the device."
     )
     device: Annotated[str, BeforeValidator(str)] = Field(default="auto", description="cuda, cuda:1, mps, cpu, or auto.")
-    device_map: str | dict[str, str | int] | None = Field(
-        default=None, description="Spread the layers over devices: auto, or a list such as cuda:0,cuda:1."
-    )
-    parallel: Literal["ddp", "fsdp", "tp"] | None = Field(
-        default=None,
-        description="Under torchrun: a model for each process (the default), its weights sharded, or split.",
-    )
-    tp_size: int | None = Field(
-        default=None, ge=1, description="With --parallel tp: processes that split one model. Default: all."
-    )
     quantize: Literal["nf4"] | None = Field(default=None, description="Hold the base's projections in 4 bits.")
-    attention: Literal["auto", "flash3", "flash2", "varlen", "sdpa"] = Field(
-        default="auto", description="Attention kernel. auto takes the first of these that can run."
-    )
-    compile: bool = Field(default=False, description="Use torch.compile.")
     mask_token: str | None = Field(
         default=None, description="Token to use as the mask, for a checkpoint that has none."
     )
@@ -61,6 +47,25 @@ class ModelSettings(Settings):
     def supplied(self) -> dict[str, str]:
         """The options that supply parts of the model."""
         return {name: value for name, value in self.plain().items() if name in ("model_config", "tokenizer")}
+
+
+class ModelSettings(SourceSettings):
+    """Which model to load, and how to run it."""
+
+    device_map: str | dict[str, str | int] | None = Field(
+        default=None, description="Spread the layers over devices: auto, or a list such as cuda:0,cuda:1."
+    )
+    parallel: Literal["ddp", "fsdp", "tp"] | None = Field(
+        default=None,
+        description="Under torchrun: a model for each process (the default), its weights sharded, or split.",
+    )
+    tp_size: int | None = Field(
+        default=None, ge=1, description="With --parallel tp: processes that split one model. Default: all."
+    )
+    attention: Literal["auto", "flash3", "flash2", "varlen", "sdpa"] = Field(
+        default="auto", description="Attention kernel. auto takes the first of these that can run."
+    )
+    compile: bool = Field(default=False, description="Use torch.compile.")
 
 
 class Selection(Settings):

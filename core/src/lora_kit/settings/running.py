@@ -42,6 +42,7 @@ class EvalSettings(Settings):
         description="Compare only what this regular expression last matches; 'number' for the final number.",
     )
     draws: int = Field(default=4, ge=1, description="Diffusion: noise draws per example for the loss bound.")
+    token_budget: int = Field(default=2048, ge=1, description="Most tokens in one pass for the loss.")
     loss_only: bool = Field(default=False, description="Skip generation and exact match.")
     limit: int | None = Field(default=None, ge=1, description="Use only the first N examples.")
     predictions: Location | None = Field(default=None, description="Write each prediction to this JSON Lines file.")

@@ -41,7 +41,7 @@ def weights_digest(source: Source) -> str:
     """A hash of every tensor's name, shape and values. Cached until a weights file changes."""
     stats = [(path.resolve(), path.stat()) for path in sorted({info.file for info in source.tensors().values()})]
     files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats]
-    key = digest([files, source.decoding] if source.decoding else files)
+    key = digest([files, source.interpretation] if source.interpretation else files)
     cached = cache_folder("identities") / f"{key}.json"
     with FileLock(cached.with_suffix(".lock")):  # one process hashes, and the others wait for it
         with contextlib.suppress(LoraKitError, KeyError):  # absent or damaged: hash again

@@ -29,7 +29,7 @@ class Source(ABC):
     """As in config.json."""
     folder: Path | None = None
     """Its own folder in the Hub's layout, if it has one. A merge copies the small files there."""
-    decoding: object = None
+    interpretation: object = None
     """Anything besides its files that decides its tensors' values. Their hash is cached under both."""
     given_tokenizer: Path | None = None
     """Set by core, from --tokenizer."""

@@ -50,8 +50,7 @@ class Workload:
         }
 
     def _weights(self) -> float:
-        sites = self.skeleton.sites
-        repeats = {name for names in sites.ties for name in names[1:]}
+        sites, repeats = self.skeleton.sites, self.skeleton.sites.repeats
         matrices, team = {f"{site.path}.weight" for site in sites.sites.values()}, self.skeleton.team
         total = sum(
             torch.Size(s).numel() for name, s in sites.parameter_shapes.items() if name not in matrices | repeats

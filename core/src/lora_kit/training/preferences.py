@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from lora_kit.adapters.stored import StoredAdapter
 from lora_kit.data.sources import Data, absolute
-from lora_kit.errors import LoraKitError
 from lora_kit.files import content_digest
 from lora_kit.model import Model
 from lora_kit.objectives.preference import Preference
 from lora_kit.pair import check_names, make_pair
-from lora_kit.settings import PreferenceSettings, split_options
+from lora_kit.settings import PreferenceSettings
 from lora_kit.sources.hub import locate
 from lora_kit.training.job import TrainResult, train
 from lora_kit.training.loop import Callback
@@ -20,17 +18,16 @@ from lora_kit.training.run_folder import RunFolder
 
 
 class DPO(Preference):
-    def __init__(self, settings: PreferenceSettings, output: Path, resume: bool) -> None:
+    def __init__(self, settings: PreferenceSettings, folder: RunFolder, resume: bool) -> None:
         super().__init__(settings)
-        self._output, self._resume = output, resume
+        self._folder, self._resume = folder, resume
 
     def check(self, model: Model) -> dict[str, Any]:
         settings = self.settings
         check_names(settings.policy_name, settings.reference_name)
         if settings.reference:
             stored = StoredAdapter(locate(settings.reference))
-            if stored.folder.is_relative_to(self._output):
-                raise LoraKitError(f"The reference lies in {self._output}. Choose another --output.")
+            self._folder.check_outside(stored.folder, "reference")
             tensors = stored.fit(model.adapters, model.whole_tensor)[1]
         elif self._has_users_pair(model):
             tensors = model.adapters.tensors(settings.reference_name)
@@ -41,14 +38,14 @@ class DPO(Preference):
     def prepare(self, model: Model) -> None:
         settings, held = self.settings, model.notes.get(self.settings.reference_name)
         if held and held.reference_of:
-            if self._resume and held.reference_of == self._output:
+            if self._resume and held.reference_of == self._folder.path:
                 return
             model.remove_adapter(settings.reference_name)
         if settings.reference or not self._has_users_pair(model):
             make_pair(
                 model, settings.reference, policy_name=settings.policy_name, reference_name=settings.reference_name
             )
-            model.notes[settings.reference_name].reference_of = self._output
+            model.notes[settings.reference_name].reference_of = self._folder.path
 
     def _has_users_pair(self, model: Model) -> bool:
         held = model.notes.get(self.settings.reference_name)
@@ -68,9 +65,8 @@ def dpo(
 
     A loaded model is given a pair as by `make_pair`, unless you gave it one. Only the policy is saved.
     """
-    own = {name: options.pop(name) for name in PreferenceSettings.model_fields if name in options}
-    (settings,) = split_options(own, PreferenceSettings)
+    settings = PreferenceSettings.take_from(options)
     if settings.reference:
         settings = settings.replace(reference=absolute(settings.reference))
-    objective = DPO(settings, RunFolder(output).path, bool(options.get("resume")))
+    objective = DPO(settings, RunFolder(output), bool(options.get("resume")))
     return train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **options)

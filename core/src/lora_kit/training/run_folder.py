@@ -70,6 +70,14 @@ class RunFolder:
                 "--output."
             )
 
+    def check_outside(self, needed: Path, what: str) -> None:
+        """A run replaces what is in its folder, so nothing that resuming needs may be there."""
+        if needed.resolve().is_relative_to(self.path):
+            raise LoraKitError(
+                f"The {what} lies in {self.path}, which this run would replace. Choose another --output or, to "
+                f"continue the run that is there, use --config {self.path / CONFIG} --resume."
+            )
+
     def write_config(self, config: Mapping[str, Any]) -> None:
         """The first thing that a run writes. It marks the folder as a run's."""
         write_text(self.path / _MARK, "")

@@ -34,6 +34,7 @@ from lora_kit.training.preferences import dpo
 from lora_kit.training.run_folder import CONFIG, METRICS, SELF_PLAY, RunFolder
 
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
+_VERSION = 1
 
 
 @together()
@@ -47,64 +48,25 @@ def spin(
     **options: Any,
 ) -> TrainResult:
     """As `train`, by self-play from a starting adapter. Each round is a run of its own, in `output`/round-N."""
-    groups = split_options(options, ModelSettings, DataSettings, PreferenceSettings, SelfPlaySettings, TrainSettings)
-    model_settings, data_settings, preference, play, settings = groups
-    folder = RunFolder(output)
+    games = _Games(RunFolder(output), data, eval_data, options)
+    folder, settings = games.folder, games.settings
     lead(lambda: folder.check_vacancy(settings))
-    skeleton, load = inspect_then_load(model, model_settings)
-    if skeleton.active_adapter is None:
-        raise LoraKitError("Self-play starts from an adapter. Make one with `lora-kit train`, and give it as MODEL.")
-    held = skeleton.notes.get(preference.reference_name)
-    if preference.reference or (held and not held.reference_of):
-        raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
-    if any(
-        Path(name).resolve().is_relative_to(folder.path)
-        for name in (model, model_settings.adapter)
-        if isinstance(name, str | os.PathLike)
-    ):
-        raise LoraKitError(f"The starting adapter lies in {folder.path}. Choose another --output.")
-    sources = {name: as_sources(given) for name, given in (("data", data), ("eval_data", eval_data)) if given}
-    questions = {name: Questions(skeleton, names, data_settings) for name, names in sources.items()}
-    if unanswered := next((q for each in questions.values() for q in each if q.reference is None), None):
-        raise LoraKitError(f"{unanswered.conversation.where} ends in no answer to prefer. Add one, or remove the row.")
+    skeleton, load = inspect_then_load(model, games.loading)
+    games.check_start(skeleton, is_loaded=isinstance(model, Model))
+    questions = games.questions(skeleton)
     if settings.dry_run:
-        checked = model_settings.given() | data_settings.given() | settings.given()
-        return train(model, data, output, **checked)
-    # A round reads the generations, not the user's files.
-    shared = {name: value for name, value in data_settings.given().items() if name not in ReadSettings.model_fields}
-    shared |= preference.given() | settings.given() | {"overwrite": False}
-    fixed = {name: Reader(names, data_settings).fingerprint() for name, names in sources.items()}
-    fixed |= {name: value for name, value in play.plain().items() if name not in ("rounds", "generation_batch_size")}
-    fixed |= settings.fixed() | {"steps": settings.steps, "epochs": settings.epochs} | preference.plain()
-    fixed |= {name: value for name, value in data_settings.plain().items() if name != "skip_bad_rows"}
-    config: dict[str, Any] = {"model": absolute(os.fspath(model))} if not isinstance(model, Model) else {}
-    config |= {"output": str(folder.path), **{name: list(map(absolute, names)) for name, names in sources.items()}}
-    config |= {
-        name: value
-        for group in groups
-        for name, value in group.plain().items()
-        if name in group.given() or group is not model_settings
-    }
+        return train(model, data, output, **games.loading.given(), **games.reading.given(), **settings.given())
+    config = games.config(model)
     with folder.locked():
-        lead(lambda: _begin(folder, settings, fixed, config, play.rounds))
+        lead(lambda: games.begin(config))
         player = load()
         metrics: list[dict[str, Any]] = []
-        for number in range(1, play.rounds + 1):
-            place = folder.path / f"round-{number}"
-            log.info(f"Round {number} of {play.rounds}.")
-            files = {name: place / _FILES[name] for name in questions}
-            for name, path in files.items():
-                if not lead(path.exists):
-                    _play(player, questions[name], play, settings.seed + number, path, is_needed=name == "data")
-                if not all(gather(lead(path.exists) and path.exists())):
-                    raise LoraKitError(f"Not every machine sees {path}. Self-play needs an --output that they share.")
-            shared |= {"seed": settings.seed + number, "resume": lead((place / CONFIG).exists)}
-            held_out = files["eval_data"] if "eval_data" in files and files["eval_data"].stat().st_size else None
-            run = dpo(player, files["data"], place, eval_data=held_out, callbacks=callbacks, **shared)
+        for number in range(1, games.play.rounds + 1):
+            run = games.run_round(number, player, questions, callbacks)
             metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
             if is_leader() and number == 1:
                 folder.write_config(config)  # a resumed run's, now that the round has accepted its model
-            if is_leader() and not (folder.path / f"round-{number + 1}" / CONFIG).exists():
+            if is_leader() and not (games.place(number + 1) / CONFIG).exists():
                 write_text(folder.path / METRICS, "".join(json.dumps(line) + "\n" for line in metrics))
                 folder.publish(lambda path: player.save_adapter(path, dtype=settings.save_dtype))
             if len(run.metrics) < run.steps:  # a callback ended it
@@ -113,29 +75,93 @@ def spin(
     return dataclasses.replace(run, output=folder.path, steps=len(metrics), metrics=metrics)
 
 
-def _begin(
-    folder: RunFolder, settings: TrainSettings, fixed: dict[str, Any], config: Mapping[str, Any], rounds: int
-) -> None:
-    state = folder.path / SELF_PLAY
-    if settings.resume and state.exists():
-        before = read_json(state)
-        if before.get("version") != 1:
-            raise LoraKitError(
-                f"{state} has format version {before.get('version')}, from a later lora-kit. Upgrade it."
-            )
-        changed = [flag(name) for name, value in before["fixed"].items() if fixed.get(name) != value]
-        changed += [flag(name) for name in ("eval_data", "max_new_tokens") if name in fixed.keys() - before["fixed"]]
-        if changed := changed + ["--rounds"] * (folder.path / f"round-{rounds + 1}").exists():
-            raise LoraKitError(
-                f"Cannot resume {folder.path}: {', '.join(changed)} changed. Use --config {folder.path / CONFIG}."
-            )
-    elif settings.resume and any(folder.metrics()):
-        raise LoraKitError(f"{folder.path} holds a run that is not self-play. Choose another --output.")
-    if not (settings.resume and state.exists()):
+class _Games:
+    """What the rounds share."""
+
+    def __init__(self, folder: RunFolder, data: Data, eval_data: Data | None, options: Mapping[str, Any]) -> None:
+        self.folder = folder
+        self.loading, self.reading, self.preference, self.play, self.settings = split_options(
+            options, ModelSettings, DataSettings, PreferenceSettings, SelfPlaySettings, TrainSettings
+        )
+        self.sources = {"data": as_sources(data)} | ({"eval_data": as_sources(eval_data)} if eval_data else {})
+
+    def place(self, number: int) -> Path:
+        return self.folder.path / f"round-{number}"
+
+    def check_start(self, model: Model, is_loaded: bool) -> None:
+        if model.active_adapter is None:
+            raise LoraKitError("Self-play starts from an adapter. Give one from `lora-kit train` as MODEL.")
+        held = model.notes.get(self.preference.reference_name)
+        if self.preference.reference or (held and not held.reference_of):
+            raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
+        if not is_loaded and (stored_at := model.notes[model.active_adapter].folder):
+            self.folder.check_outside(stored_at, "starting adapter")
+
+    def questions(self, model: Model) -> dict[str, Questions]:
+        found = {name: Questions(model, names, self.reading) for name, names in self.sources.items()}
+        if unanswered := next((q for each in found.values() for q in each if q.reference is None), None):
+            raise LoraKitError(f"{unanswered.conversation.where} ends in no answer to prefer. Add one to the row.")
+        return found
+
+    def config(self, model: Model | str | os.PathLike[str]) -> dict[str, Any]:
+        config: dict[str, Any] = {} if isinstance(model, Model) else {"model": absolute(os.fspath(model))}
+        config["output"] = str(self.folder.path)
+        config |= {name: list(map(absolute, names)) for name, names in self.sources.items()}
+        config |= self.loading.model_dump(mode="json", exclude_unset=True)  # the adapter's record has the rest
+        return config | self.reading.plain() | self.preference.plain() | self.play.plain() | self.settings.plain()
+
+    def begin(self, config: Mapping[str, Any]) -> None:
+        """Clear the folder, or check that its run can be resumed."""
+        folder, state = self.folder, self.folder.path / SELF_PLAY
+        if self.settings.resume and state.exists():
+            return self._check_unchanged(state)
+        if self.settings.resume and any(folder.metrics()):
+            raise LoraKitError(f"{folder.path} holds a run that is not self-play. Choose another --output.")
+        fixed = self._fixed()
         folder.write_config(config)
         folder.clear()
         write_text(folder.path / METRICS, "")
-        write_json(state, {"version": 1, "fixed": fixed})
+        write_json(state, {"version": _VERSION, "fixed": fixed})
+
+    def run_round(
+        self, number: int, player: Model, questions: Mapping[str, Questions], callbacks: Sequence[Callback]
+    ) -> TrainResult:
+        log.info(f"Round {number} of {self.play.rounds}.")
+        place, seed = self.place(number), self.settings.seed + number
+        files = {name: place / _FILES[name] for name in questions}
+        for name, path in files.items():
+            if not lead(path.exists):
+                _play(player, questions[name], self.play, seed, path, is_needed=name == "data")
+            if not all(gather(lead(path.exists) and path.exists())):
+                raise LoraKitError(f"Not every machine sees {path}. Self-play needs an --output that they share.")
+        # A round reads the generations, not the user's files.
+        options = {name: value for name, value in self.reading.given().items() if name not in ReadSettings.options()}
+        options |= self.preference.given() | self.settings.given()
+        options |= {"overwrite": False, "seed": seed, "resume": lead((place / CONFIG).exists)}
+        held_out = files["eval_data"] if "eval_data" in files and files["eval_data"].stat().st_size else None
+        return dpo(player, files["data"], place, eval_data=held_out, callbacks=callbacks, **options)
+
+    def _fixed(self) -> dict[str, Any]:
+        return {
+            "eval_data": None,
+            **{name: Reader(names, self.reading).fingerprint() for name, names in self.sources.items()},
+            **self.play.model_dump(mode="json", exclude={"rounds", "generation_batch_size"}),
+            **self.settings.fixed(),
+            **self.settings.model_dump(include={"steps", "epochs"}),
+            **self.preference.plain(),
+            **self.reading.model_dump(mode="json", exclude={"skip_bad_rows"}),
+        }
+
+    def _check_unchanged(self, state: Path) -> None:
+        before, fixed = read_json(state), self._fixed()
+        if before.get("version") != _VERSION:
+            raise LoraKitError(f"{state} has format version {before.get('version')}. Upgrade lora-kit.")
+        changed = [flag(name) for name, value in before["fixed"].items() if fixed.get(name) != value]
+        if self.place(self.play.rounds + 1).exists():
+            changed.append("--rounds")
+        if changed:
+            folder = self.folder.path
+            raise LoraKitError(f"Cannot resume {folder}: {', '.join(changed)} changed. Use --config {folder / CONFIG}.")
 
 
 def _play(model: Model, questions: Questions, play: SelfPlaySettings, seed: int, path: Path, is_needed: bool) -> None:

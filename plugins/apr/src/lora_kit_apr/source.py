@@ -35,7 +35,7 @@ class AprSource(Source):
             del self._entries[HEAD]
         self.config["tie_word_embeddings"] = HEAD not in self._entries
         self._has_adjacent_pairs = self._rope_type() == _ADJACENT_PAIRS
-        self.decoding = self._has_adjacent_pairs, self.config["head_dim"], HEAD in self._entries
+        self.interpretation = self._has_adjacent_pairs, self.config["head_dim"], HEAD in self._entries
         self._tensors = {name: TensorInfo(self._shape(name, entry), path) for name, entry in self._entries.items()}
 
     def tensors(self) -> Mapping[str, TensorInfo]:

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import lora_kit
-from lora_kit.commands import ReadSettings, as_sources, split_options
+from lora_kit import Model
+from lora_kit.commands import ReadSettings, as_sources
 from lora_kit.objectives import Mean, Objective, Step
 from lora_kit_retrieval.encoder import Encoder, maxsim, with_named_backbone
 from lora_kit_retrieval.settings import ContrastiveSettings, EncoderSettings
@@ -27,9 +28,8 @@ def contrastive_losses(
     settings: ContrastiveSettings,
 ) -> dict[str, Tensor]:
     """Each query's positive [queries], and what is no negative for it [queries, passages] -> losses [queries]."""
-    dense = (maxsim(queries[0], passages[0]) / queries[0].shape[1] / settings.temperature).masked_fill(
-        excluded, -torch.inf
-    )
+    masks = queries[0].shape[1]
+    dense = (maxsim(queries[0], passages[0]) / masks / settings.temperature).masked_fill(excluded, -torch.inf)
     sparse = (queries[1] @ passages[1].T).masked_fill(excluded, -torch.inf)
     dense_loss, sparse_loss = (F.cross_entropy(scores, positives, reduction="none") for scores in (dense, sparse))
     return {
@@ -48,35 +48,31 @@ class Contrastive(Objective):
     def __init__(self, encoding: EncoderSettings, settings: ContrastiveSettings) -> None:
         self._encoding, self._settings = encoding, settings
 
-    def check(self, model: Any) -> dict[str, Any]:
+    def check(self, model: Model) -> dict[str, Any]:
         self.prepare(model)
         return {}
 
-    def prepare(self, model: Any) -> None:
+    def prepare(self, model: Model) -> None:
         self._encoder = Encoder(model, **self._encoding.given())
         self._encoding = EncoderSettings(**self._encoder.settings.plain())
 
-    def read(self, model: Any, sources: Sequence[str], settings: ReadSettings) -> Sequence[Query]:
+    def read(self, model: Model, sources: Sequence[str], settings: ReadSettings) -> Sequence[Query]:
         return Queries(sources, settings)
 
     def options(self) -> dict[str, Any]:
         return self._encoding.plain() | self._settings.plain()
 
     def lengths(self, example: Query) -> Sequence[int]:
-        (query,), (passage,) = (
-            self._encoder.inputs([example.text], True),
-            self._encoder.inputs(example.positives[:1], False),
-        )
-        return [
-            len(query.segment),
-            *[len(passage.segment)] * (1 + min(self._settings.negatives, len(example.negatives))),
-        ]
+        (query,) = self._encoder.inputs([example.text], is_query=True)
+        (passage,) = self._encoder.inputs(example.positives[:1], is_query=False)
+        passages = 1 + min(self._settings.negatives, len(example.negatives))
+        return [len(query.segment), *[len(passage.segment)] * passages]
 
-    def run(self, model: Any, step: Step) -> Mapping[str, Mean]:
+    def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         passages, positives, excluded = self._choose_passages(step)
         sides = (
-            self._encoder.inputs([query.text for query in step.examples], True),
-            self._encoder.inputs(passages, False),
+            self._encoder.inputs([query.text for query in step.examples], is_query=True),
+            self._encoder.inputs(passages, is_query=False),
         )
         tokens = np.unique(np.concatenate([query.content for query in sides[0]]))  # no other token adds to a score
         passes = [
@@ -110,9 +106,8 @@ class Contrastive(Objective):
             for (side, group), kept in zip(passes, first, strict=True):
                 dense, sparse = kept if keeps_graphs else represent(side, group)
                 step.backward((dense * slopes[2 * side][group]).sum() + (sparse * slopes[2 * side + 1][group]).sum())
-        return {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()} | {
-            "tokens": Mean(count, 1)
-        }
+        means = {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()}
+        return means | {"tokens": Mean(count, 1)}
 
     def _choose_passages(self, step: Step) -> tuple[list[str], Tensor, Tensor]:
         """The step's passages, each once; each query's positive among them; and its other known positives."""
@@ -125,22 +120,16 @@ class Contrastive(Objective):
                 places.setdefault(query.negatives[negative], len(places))
         excluded = torch.zeros(len(positives), len(places), dtype=torch.bool)
         for index, query in enumerate(step.examples):
-            excluded[index, [places[text] for text in {*query.positives, *query.known_positives} if text in places]] = (
-                True
-            )
+            known = [places[text] for text in {*query.positives, *query.known_positives} if text in places]
+            excluded[index, known] = True
             excluded[index, positives[index]] = False
         return list(places), torch.tensor(positives), excluded
 
 
-def train(
-    model: lora_kit.Model | str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Any
-) -> Any:
+def train(model: Model | str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Any) -> Any:
     """As `lora_kit.train`, with the options of `lora-kit retrieval train`."""
-    names = [*EncoderSettings.model_fields, *ContrastiveSettings.model_fields]
-    own = split_options(
-        {name: options.pop(name) for name in names if name in options}, EncoderSettings, ContrastiveSettings
-    )
+    objective = Contrastive(EncoderSettings.take_from(options), ContrastiveSettings.take_from(options))
     if held_out := as_sources(options.get("eval_data")):
         options["eval_data"] = [held_out_split(source) for source in held_out]
-    options = options if isinstance(model, lora_kit.Model) else with_named_backbone(model, options)
-    return lora_kit.train(model, data, output, objective=Contrastive(*own), **options)
+    options = options if isinstance(model, Model) else with_named_backbone(model, options)
+    return lora_kit.train(model, data, output, objective=objective, **options)

@@ -62,8 +62,8 @@ class Encoder:
     @classmethod
     def load(cls, source: str | os.PathLike[str], **options: Any) -> "Encoder":
         """From anything that `lora_kit.load` takes, with its options and this class's."""
-        own = {name: options.pop(name) for name in EncoderSettings.model_fields if name in options}
-        return cls(lora_kit.load(source, **with_named_backbone(source, options)), **own)
+        own = EncoderSettings.take_from(options)
+        return cls(lora_kit.load(source, **with_named_backbone(source, options)), **own.given())
 
     def encode_queries(self, texts: Sequence[str], token_budget: int = 4096) -> Encoded:
         return self._encode(self.inputs(texts, is_query=True), token_budget)

@@ -94,7 +94,7 @@ class Index:
         """The encoder that made this index, or an error."""
         made_by, settings = self.manifest["encoder"], settings or SearchSettings()
         options = made_by["options"] | ({"adapter": settings.adapter, "no_adapter": False} if settings.adapter else {})
-        options |= {"revision": None} if settings.model and Path(settings.model).exists() else {}
+        options |= {"revision": None} if settings.model and Path(settings.model).expanduser().exists() else {}
         try:
             encoder = Encoder.load(settings.model or made_by["model"], device=settings.device, **options)
         except LoraKitError as error:

@@ -72,7 +72,7 @@ def _prompt_ids(model: Model, prompt: str | Mapping[str, Any], masks: int) -> Ma
 
 def _read(prompt: str | Mapping[str, Any]) -> dict[str, str]:
     try:
-        parts = yaml.safe_load(Path(prompt).read_bytes()) if isinstance(prompt, str) else prompt
+        parts = yaml.safe_load(Path(prompt).expanduser().read_bytes()) if isinstance(prompt, str) else prompt
     except (OSError, yaml.YAMLError) as error:
         raise LoraKitError(
             f"Cannot read the prompt file {prompt}: {error}. Give a YAML file with the keys {', '.join(_KEYS)}."

@@ -55,7 +55,7 @@ def read_texts(sources: Sequence[str], settings: ReadSettings) -> Iterator[tuple
 
 
 def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]:
-    if Path(source).is_file() and {".tsv", ".txt"} & set(Path(source.lower()).suffixes):
+    if Path(source).expanduser().is_file() and {".tsv", ".txt"} & set(Path(source.lower()).suffixes):
         lines = lines_of(source, settings.encoding)
         header = {name.strip().lower() for name in _cells(next(lines, ("", ""))[1])}
         if not (settings.columns or header & set(_IDS)):
@@ -94,14 +94,15 @@ def _cells(line: str) -> list[str]:
 
 def lines_of(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, and where it is."""
-    opener = gzip.open if Path(path).suffix.lower() == ".gz" else open
+    path = Path(path).expanduser()
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rb") as raw:
             detected = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
         with opener(path, "rt", encoding=encoding or detected) as file:
             for number, line in enumerate(file, 1):
                 if line.strip():
-                    yield f"{Path(path).name}, line {number}", line.rstrip("\n")
+                    yield f"{path.name}, line {number}", line.rstrip("\n")
     except (OSError, UnicodeError, EOFError, LookupError) as error:
         raise LoraKitError(f"Cannot read {path}: {error}. Check the path, and save the file as UTF-8.") from error
 

@@ -61,14 +61,14 @@ class Queries(Sequence[Query]):
 
 def held_out_split(source: str) -> str:
     """As held-out data, a BEIR folder stands for its development queries."""
-    qrels = Path(source) / "qrels"
+    qrels = Path(source).expanduser() / "qrels"
     if qrels.is_dir() and not (qrels / "dev.tsv").exists():
         raise LoraKitError(f"{qrels} has no dev.tsv. Give --eval-data the file in it that holds the held-out queries.")
     return str(qrels / "dev.tsv") if qrels.is_dir() else source
 
 
 def _read(source: str, settings: ReadSettings) -> Iterator[Query]:
-    path = Path(source)
+    path = Path(source).expanduser()
     if (path / "qrels").is_dir():
         yield from _read_beir(path / "qrels/train.tsv", settings)
     elif path.resolve().parent.name == "qrels":

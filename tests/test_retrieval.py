@@ -264,3 +264,13 @@ def test_tables_as_spreadsheets_save_them(tmp_path):
         list(texts.read_texts([str(path)], ReadSettings()))
     path.write_text('"q"\t"007"\t"1.0"\n')
     assert texts.read_qrels(path) == {"q": {"007": 1}}
+
+
+def test_a_header_is_never_a_document(tmp_path):
+    path = tmp_path / "corpus.tsv"
+    for header in ("pid\tpassage", "docno\ttext", "query-id\ttext"):
+        path.write_text(f"{header}\n1\tlift\n")
+        assert list(texts.read_texts([str(path)], ReadSettings())) == [("1", "lift")]
+    path.write_text("number\ttext\n1\tlift\n")
+    with pytest.raises(LoraKitError, match="--columns"):
+        list(texts.read_texts([str(path)], ReadSettings()))

@@ -15,7 +15,7 @@ from lora_kit.model import Model
 from lora_kit.objectives import Supervised
 from lora_kit.objectives.held_out import held_out_metrics
 from lora_kit.processes import together
-from lora_kit.progress import progress
+from lora_kit.progress import log, progress
 from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, split_options
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
@@ -33,6 +33,8 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
     check_destination(settings.predictions, sources)
     if settings.loss_only and settings.predictions:
         raise LoraKitError("--loss-only makes no predictions to write. Leave out one of the two options.")
+    if settings.loss_only and settings.extract:
+        log.warning("--extract has no effect with --loss-only.")
     skeleton, load = inspect_then_load(model, model_settings)
     store = prepare_examples(sources, skeleton.encoder(data_settings), data_settings)
     examples = store[: settings.limit] if settings.limit else store

@@ -22,12 +22,8 @@ def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     try:
         blueprint = resolve(path, settings)
     except LoraKitError as error:
-        name = os.fspath(path)
-        if (
-            name in registry()
-            or Path(name).is_file()
-            or not holds_adapter(repository := locate(name, settings.revision))
-        ):
+        is_repository = isinstance(path, str | os.PathLike) and str(path) not in registry() and not Path(path).is_file()
+        if not is_repository or not holds_adapter(repository := locate(os.fspath(path), settings.revision)):
             raise
         return {"adapter": _describe_adapter(StoredAdapter(repository), None), "base_problem": str(error)}
     model = blueprint.skeleton()

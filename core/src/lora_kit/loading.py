@@ -164,6 +164,11 @@ def inspect_then_load(
 
 
 def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> Blueprint:
+    if not isinstance(model, str | os.PathLike):
+        raise LoraKitError(
+            f"A model's name or folder is needed here, not a {type(model).__name__}. For a loaded model, give the "
+            "folder that `train` or `save_adapter` wrote."
+        )
     settings = ModelSettings(**chosen.given())
     name, backbone = os.fspath(model), settings.backbone
     if settings.adapter and settings.no_adapter:

@@ -21,7 +21,7 @@ from lora_kit.loading import Blueprint, resolve
 from lora_kit.model import Model
 from lora_kit.progress import progress
 from lora_kit.settings import MergeSettings, SourceSettings, split_options
-from lora_kit.sources.folder import CONFIG, WEIGHTS, FolderSource
+from lora_kit.sources.folder import CONFIG, INDEX, WEIGHTS, FolderSource
 from lora_kit.sources.hub import locate
 from lora_kit.sources.identity import config_changes
 from lora_kit.sources.tokenizer import copy_tokenizer, is_tokenizer_file
@@ -73,6 +73,7 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
     dtype = None if model_settings.dtype == "auto" else getattr(torch, model_settings.dtype)
     with staged_folder(folder) as staging:
         _write_small_files(staging, skeleton, merger.unties, dtype)
+        _check_nothing_else_is_lost(folder, staging)
         merged = Blueprint(FolderSource(locate(str(staging)), {}), blueprint.installed, blueprint.settings, None, None)
         _check_same_maths(skeleton, merged.skeleton())
         _write_weights(staging, skeleton, merger, names, dtype)
@@ -90,6 +91,16 @@ def _check_destination(folder: Path, inputs: list[Path], overwrite: bool) -> Non
         raise LoraKitError(
             f"{folder} is not empty. Choose another --output. --overwrite replaces only a merged model, with no folder "
             "inside it."
+        )
+
+
+def _check_nothing_else_is_lost(folder: Path, small_files: Path) -> None:
+    replaced = {INDEX, *(file.name for file in small_files.iterdir())}
+    others = [file.name for file in folder.glob("*") if file.name not in replaced and file.suffix != ".safetensors"]
+    if others:
+        raise LoraKitError(
+            f"{folder} holds {name_some(sorted(others))}, which this merge would delete. Move that away, or choose "
+            "another --output."
         )
 
 

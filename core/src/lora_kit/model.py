@@ -167,7 +167,10 @@ class Model(Network):
             defaults.pop(name, None)
         if options.get("steps"):  # a set number of passes
             defaults.pop("threshold", None)
-        return DecodeSettings(**options).with_defaults(defaults)
+        settings = DecodeSettings(**options).with_defaults(defaults)
+        if not settings.temperature and (options.get("top_k") or options.get("top_p")):
+            log.warning("--top-k and --top-p have no effect without a --temperature above 0.")
+        return settings
 
     def record(self, name: str | None) -> Record:
         """How the model is to be used with this adapter."""
@@ -195,6 +198,7 @@ class Model(Network):
             layers=self.sites.layer_count,
             weights="merged in memory" if self._merged else weights_digest(self.source),
             config=self.config_values,
+            vocabulary=self.chat.vocabulary.fingerprint,
             supplied=self.settings.supplied(),
         )
 
@@ -211,7 +215,7 @@ class Model(Network):
         return {
             "model": base.source,
             "options": options | base.supplied,
-            "base": {"weights": base.weights, "config": base.config},
+            "base": base.model_dump(include={"weights", "config", "vocabulary"}),
             "adapter": adapter,
         }
 

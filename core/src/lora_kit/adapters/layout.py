@@ -59,6 +59,11 @@ class Layout(Frozen):
             found |= {key: (shape, module.dtype) for key, shape in zip(self.keys_of(name, sites), shapes, strict=False)}
         return found
 
+    def is_like(self, other: "Layout") -> bool:
+        """Equal, but for the order of what is shared."""
+        ours, theirs = (each.model_dump() | {"shared": set(map(frozenset, each.shared))} for each in (self, other))
+        return ours == theirs
+
     def parameter_count(self, sites: SiteMap) -> int:
         repeats = {key for group in self.shared for key in group[1:]}
         return sum(math.prod(shape) for key, (shape, _) in self.tensors(sites).items() if key not in repeats)

@@ -20,6 +20,7 @@ class BaseRecord(Frozen):
     layers: int
     weights: str
     config: dict[str, Any]
+    vocabulary: str | None = None
     supplied: dict[str, str] = pydantic.Field(default={})  # where any --model-config and --tokenizer were
 
 

@@ -80,8 +80,11 @@ class StoredAdapter:
         """How the base differs from the recorded one, if it does."""
         assert self.record and self.record.base
         trained_on = self.record.base
-        changed = config_changes(trained_on.config, base.config)
-        return f"config: {name_some(changed)}" if changed else "weights" if base.weights != trained_on.weights else None
+        if changed := config_changes(trained_on.config, base.config):
+            return f"config: {name_some(changed)}"
+        if base.weights != trained_on.weights:
+            return "weights"
+        return None if trained_on.vocabulary in (None, base.vocabulary) else "tokenizer"
 
     def fit(self, adapters: Adapters, read_base: Callable[[str], Tensor]) -> tuple[Layout, dict[str, Tensor]]:
         """The layout and the values on this model, if every tensor has a place and every place a tensor."""

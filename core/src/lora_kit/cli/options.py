@@ -1,18 +1,18 @@
 """Builds a command's flags from groups of settings, and fills them in from a config file."""
 
 import inspect
-import tomllib
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from pydantic.fields import FieldInfo
 
-from lora_kit.errors import LoraKitError, suggest
-from lora_kit.settings import CONFIG_VERSION, Settings, flag
+from lora_kit.cli.config_files import read_config
+from lora_kit.errors import LoraKitError
+from lora_kit.settings import Settings, flag
 
 ModelArgument = Annotated[
     str,
@@ -27,7 +27,6 @@ HeldOutOption = Annotated[list[str] | None, typer.Option(help="Held-out data, gi
 RunOption = Annotated[str, typer.Option(help="The run's folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _CONFIG = Annotated[Path | None, typer.Option(help="TOML or YAML file with any of these options. Flags win.")]
-_ONE_OR_THE_OTHER = ({"steps", "epochs"}, {"resume", "overwrite"}, {"adapter", "no_adapter"})
 
 
 def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -43,10 +42,7 @@ def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable
 
         def run(config: Path | None, **flags: Any) -> None:
             given = {name: value for name, value in flags.items() if value is not None and value != []}
-            values = _read_config(config, [*own, *fields]) if config else {}
-            for pair in _ONE_OR_THE_OTHER:
-                values = {name: value for name, value in values.items() if name not in pair or not pair & given.keys()}
-            values |= given
+            values = (read_config(config, [*own, *fields], given) if config else {}) | given
             for name, parameter in own.items():
                 if name not in values and parameter.default is parameter.empty:
                     marker = parameter.annotation.__metadata__[0]
@@ -98,28 +94,3 @@ def _own_value(name: str, value: Any, kind: Any) -> Any:
         return pydantic.TypeAdapter(kind).validate_python([value] if takes_list and isinstance(value, str) else value)
     except pydantic.ValidationError as error:
         raise LoraKitError(f"In the config file, {name} cannot be {value!r}: {error.errors()[0]['msg']}.") from None
-
-
-def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
-    import yaml
-
-    if path.suffix.lower() not in (".toml", ".yaml", ".yml"):
-        raise LoraKitError(f"The config file {path} must be TOML or YAML. Give it the ending .toml or .yaml.")
-    try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        values = tomllib.loads(text) if path.suffix.lower() == ".toml" else yaml.safe_load(text) or {}
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise LoraKitError(f"Cannot read the config file {path}: {error}") from error
-    if not isinstance(values, Mapping):
-        raise LoraKitError(f"{path} should map option names to values, such as `lr: 0.001`.")
-    found = {str(key).replace("-", "_"): value for key, value in values.items() if value is not None}
-    if (version := found.pop("format_version", CONFIG_VERSION)) != CONFIG_VERSION:
-        raise LoraKitError(
-            f"{path} has format_version {version}, and this lora-kit reads {CONFIG_VERSION}. Upgrade it."
-        )
-    if unknown := [key for key in found if key not in known]:
-        raise LoraKitError(
-            f"{path} has the unknown key '{unknown[0]}'.{suggest(unknown[0], known)} The keys are the flags of --help."
-        )
-    return found

@@ -13,6 +13,7 @@ from lora_kit.cli.printing import print_run
 from lora_kit.progress import log
 from lora_kit.settings import (
     DataSettings,
+    DPOSettings,
     ModelSettings,
     NoiseSettings,
     Plan,
@@ -33,7 +34,7 @@ def train(
     print_run(lora_kit.train(model, data, output, eval_data=eval_data, **options))
 
 
-@command(ModelSettings, Plan, DataSettings, PreferenceSettings, TrainSettings)
+@command(ModelSettings, Plan, DataSettings, DPOSettings, TrainSettings)
 def dpo(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:

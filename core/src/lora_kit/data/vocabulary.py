@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from lora_kit.files import digest
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -26,6 +28,12 @@ class Vocabulary:
         self._control = re.compile("(" + "|".join(map(re.escape, self._controls[:-1])) + ")")
         self._unsafe = re.compile("|".join(map(re.escape, self._controls)))
         self.control_ids = {self.ids[token] for token in controls}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the ordinary tokens' ids. Added tokens are left out: versions of transformers add different ones."""
+        added = self.tokenizer.added_tokens_decoder
+        return digest({token: id for token, id in self.ids.items() if id not in added})
 
     def escape(self, value: Any) -> Any:
         """Hide the control tokens in a user's strings, at any depth, so that `encode` takes them as text."""

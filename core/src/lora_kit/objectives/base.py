@@ -76,6 +76,12 @@ class Objective(ABC):
     data_options: type[ReadSettings] = DataSettings
     """The group of options that `read` takes."""
 
+    example_type: type = object
+    """What `train` takes as examples in place of data files."""
+
+    command: str | None = None
+    """The `lora-kit` command, if any, that trains with this very class. A run's config.toml names it."""
+
     @abstractmethod
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         """Compute the step's loss, calling `step.backward` on its parts. Return metrics, among them `loss`."""
@@ -108,6 +114,8 @@ def run_step(model: Model, objective: Objective, **fields: Any) -> dict[str, Mea
     """Run the step that has these fields. The metrics are summed over the processes."""
     step = Step(model=model, **fields)
     metrics = objective.run(model, step)
+    if not isinstance(metrics, Mapping) or not all(isinstance(mean, Mean) for mean in metrics.values()):
+        raise LoraKitError("An objective's `run` must return a dict of metrics. Make each a lora_kit.objectives.Mean.")
     if model.team.replicas > 1 and not step._asked:
         raise LoraKitError("With several processes, an objective must run only the sequences that `step.passes` gives.")
     totals: dict[str, Mean] = {}

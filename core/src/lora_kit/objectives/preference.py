@@ -36,6 +36,8 @@ def preference_loss(
 class Preference(Objective):
     """Scores every pass without gradients, then replays the policy's with them: memory is that of one pass."""
 
+    example_type = tuple
+
     def __init__(self, settings: PreferenceSettings) -> None:
         self.settings, self.adapter_name = settings, settings.policy_name
 

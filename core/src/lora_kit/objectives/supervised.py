@@ -29,6 +29,9 @@ class Supervised(Objective):
     Held-out loss is the negative log-likelihood per answer token or, for diffusion, the bound on it from `draws` draws.
     """
 
+    example_type = Example
+    command = "train"
+
     def __init__(self, noise: NoiseSettings | None = None, draws: int = 1) -> None:
         self._noise, self._draws = noise or NoiseSettings(), draws
         self._options = noise.plain() if noise else {}

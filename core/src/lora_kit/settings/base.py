@@ -9,6 +9,8 @@ from pydantic.fields import FieldInfo
 from lora_kit.errors import LoraKitError, suggest
 
 CONFIG_VERSION = 1  # of config files, whose keys are the options below
+RUN_MARK = ".lora-kit-run"  # beside a config that a run wrote
+FROM_PYTHON = "python"  # such a config's `command`, if no command could repeat the run
 
 
 def flag(name: str) -> str:

@@ -30,9 +30,14 @@ class PreferenceSettings(Settings):
     draws: int = Field(default=2, ge=1, description="Diffusion: noise draws for each answer's likelihood bound.")
     length_normalize: bool = Field(default=False, description="Divide each log-likelihood by its answer's length.")
     sft_weight: float = Field(default=0.0, ge=0, description="Weight of the chosen answer's loss per token, added.")
-    reference: Location | None = Field(default=None, description="Reference adapter. Default: the policy as it starts.")
     policy_name: str = Field(default="policy", description="Name of the trained adapter on the live model.")
     reference_name: str = Field(default="reference", description="Name of the frozen adapter on the live model.")
+
+
+class DPOSettings(PreferenceSettings):
+    """The same, outside self-play."""
+
+    reference: Location | None = Field(default=None, description="Reference adapter. Default: the policy as it starts.")
 
 
 class SelfPlaySettings(Settings):

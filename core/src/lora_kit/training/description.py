@@ -9,7 +9,7 @@ from lora_kit.data.sources import absolute
 from lora_kit.devices import dtype_name
 from lora_kit.files import content_digest, digest
 from lora_kit.model import Model
-from lora_kit.settings import Plan
+from lora_kit.settings import FROM_PYTHON, Plan
 from lora_kit.training.run_folder import ONE_OFF, PLAN_FIELDS
 from lora_kit.training.setup import Setup
 
@@ -30,6 +30,7 @@ def fixed_facts(setup: Setup) -> dict[str, Any]:
         "quantize": model.settings.quantize,
         "model": identity.weights,
         "config": identity.config,
+        "vocabulary": identity.vocabulary,
         "adapter": _starting_digest(setup),
         "plan": digest(setup.layout.model_dump(exclude_defaults=True)),
         "data": _fingerprint(setup.examples),
@@ -41,7 +42,9 @@ def fixed_facts(setup: Setup) -> dict[str, Any]:
 def whole_config(setup: Setup) -> dict[str, Any]:
     """Every option, so that `--config` with this file repeats the run."""
     model = setup.model
+    command = vars(type(setup.objective)).get("command")  # a subclass has another loss
     config = {
+        "command": command if command and (setup.blueprint or setup.plan) else FROM_PYTHON,
         "model": model.source.name,
         **{name: [absolute(source) for source in sources] for name, sources in setup.sources.items() if sources},
         "output": str(setup.folder.path),
@@ -60,7 +63,7 @@ def whole_config(setup: Setup) -> dict[str, Any]:
 
 
 def training_record(setup: Setup, config: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in config.items() if name not in ("model", "output", *ONE_OFF)}
+    kept = {name: value for name, value in config.items() if name not in ("command", "model", "output", *ONE_OFF)}
     return {"objective": type(setup.objective).__name__, **kept, "torch": str(torch.__version__)}
 
 

@@ -16,7 +16,7 @@ from lora_kit.progress import log
 from lora_kit.training import reports
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.description import fixed_facts, training_record, whole_config
-from lora_kit.training.loop import Callback, Loop
+from lora_kit.training.loop import Callback, Loop, check_callbacks
 from lora_kit.training.memory import Workload, check_fit
 from lora_kit.training.run_folder import CARD, RunFolder
 from lora_kit.training.setup import Setup
@@ -54,6 +54,7 @@ def train(
     added. `data` is files, folders or Hub data sets, or a sequence of the objective's own examples.
     `options` are those of `lora-kit train`, by their config-file names.
     """
+    check_callbacks(callbacks)
     folder = RunFolder(output)
     setup = Setup(model, data, eval_data, folder, objective, options)
     workload = setup.workload()

@@ -27,10 +27,17 @@ from lora_kit.training.optimizer import Optimizer
 from lora_kit.training.run_folder import RunFolder
 from lora_kit.training.schedule import Schedule
 
-Callback = Callable[[Model, dict[str, Any]], bool | None]
-"""Called in every process after each step with its metrics, to which it may add. True saves and ends the run."""
+Callback = Callable[[Model, dict[str, Any]], object]
+"""Called in every process after each step with its metrics, to which it may add. True saves and ends the run.
+Any other result is ignored.
+"""
 
 MOST_BAD_STEPS_IN_A_ROW = 5
+
+
+def check_callbacks(callbacks: Sequence[Callback]) -> None:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise LoraKitError("`callbacks` must be a list of functions of the model and a step's metrics. Give one.")
 
 
 @dataclass
@@ -69,7 +76,7 @@ class Loop:
                 if self.held_out and (state.step % eval_every == 0 or state.step == steps):
                     line |= self._evaluate("eval_")
                     log.info(f"Step {state.step:,}: {_describe(line, 'eval_')}")
-                stop = any([callback(self.model, line) for callback in self.callbacks])  # noqa: C419 (call them all)
+                stop = self._call_back(line)
                 lead(functools.partial(self.folder.log, line))
                 advance(note=f"{_describe(line, '')}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
                 if self._bad_steps >= min(MOST_BAD_STEPS_IN_A_ROW, steps):
@@ -85,6 +92,7 @@ class Loop:
                         f"Stopped and saved after step {state.step:,}. Continue with --resume.", *received
                     )
                 if stop:
+                    log.warning(f"A callback ended the run after step {state.step:,} of {steps:,}.")
                     break
 
     def _step(self) -> dict[str, Any]:
@@ -118,6 +126,11 @@ class Loop:
             line |= {f"{phase}_seconds": seconds for phase, seconds in self._seconds.items()}
         tokens = int(metrics.get("tokens") or sum(sum(self.objective.lengths(example)) for example in examples))
         return line | {"tokens": tokens, "seconds": time.perf_counter() - started}
+
+    def _call_back(self, line: dict[str, Any]) -> bool:
+        """Whether any asked to stop. A comparison of arrays or tensors counts as its value."""
+        results = [callback(self.model, line) for callback in self.callbacks]
+        return any((result.tolist() if hasattr(result, "tolist") else result) is True for result in results)
 
     def _backward(self, loss: Tensor) -> None:
         with self._timed("backward"):

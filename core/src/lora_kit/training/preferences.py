@@ -10,7 +10,7 @@ from lora_kit.files import content_digest
 from lora_kit.model import Model
 from lora_kit.objectives.preference import Preference
 from lora_kit.pair import check_names, make_pair
-from lora_kit.settings import PreferenceSettings
+from lora_kit.settings import DPOSettings
 from lora_kit.sources.hub import locate
 from lora_kit.training.job import TrainResult, train
 from lora_kit.training.loop import Callback
@@ -18,7 +18,10 @@ from lora_kit.training.run_folder import RunFolder
 
 
 class DPO(Preference):
-    def __init__(self, settings: PreferenceSettings, folder: RunFolder, resume: bool) -> None:
+    command = "dpo"
+    settings: DPOSettings
+
+    def __init__(self, settings: DPOSettings, folder: RunFolder, resume: bool) -> None:
         super().__init__(settings)
         self._folder, self._resume = folder, resume
 
@@ -65,7 +68,7 @@ def dpo(
 
     A loaded model is given a pair as by `make_pair`, unless you gave it one. Only the policy is saved.
     """
-    settings = PreferenceSettings.take_from(options)
+    settings = DPOSettings.take_from(options)
     if settings.reference:
         settings = settings.replace(reference=absolute(settings.reference))
     objective = DPO(settings, RunFolder(output), bool(options.get("resume")))

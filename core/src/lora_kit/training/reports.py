@@ -10,8 +10,11 @@ import yaml
 from lora_kit.errors import LoraKitError, import_extra
 from lora_kit.files import digest, staged_file, write_text
 from lora_kit.model import Model
+from lora_kit.progress import log
 from lora_kit.training.loop import Callback
 from lora_kit.training.run_folder import CARD, CONFIG, CURVE, RunFolder
+
+_SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "
 
 
 def check_trackers(names: Sequence[str]) -> None:
@@ -51,7 +54,15 @@ def trackers(names: Sequence[str], folder: Path, config: Mapping[str, Any], step
 def write_reports(folder: RunFolder, model: Model) -> None:
     lines = list(folder.metrics())
     _draw_curve(lines, folder.path / CURVE)
-    write_text(folder.path / CARD, _card(lines, model))
+    card = folder.path / CARD
+    if card.exists() and (text := card.read_text("utf-8", "replace")) != _sealed(text.rpartition(_SEAL)[0]):
+        log.warning(f"{card} was edited, so it is left as it is.")
+    else:
+        write_text(card, _sealed(_card(lines, model)))
+
+
+def _sealed(card: str) -> str:
+    return f"{card}{_SEAL}{digest(card)[:8]} -->\n"
 
 
 def _draw_curve(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -90,9 +101,10 @@ def _card(lines: Sequence[Mapping[str, Any]], model: Model) -> str:
             if last.get(key)
         },
     }
+    use = 'generate THIS_FOLDER --prompt "..."' if model.notes[name].decoding else "inspect THIS_FOLDER"
     table = "\n".join(f"| {label} | {value} |" for label, value in facts.items())
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n# LoRA adapter for {Path(model.source.name).name}\n\n"
         f"Trained with lora-kit. `{CONFIG}` has every setting.\n\n| | |\n|---|---|\n{table}\n\n![Loss]({CURVE})\n\n"
-        '```sh\nlora-kit generate THIS_FOLDER --prompt "..."\n```\n'
+        f"```sh\nlora-kit {use}\n```\n"
     )

@@ -17,7 +17,7 @@ from lora_kit.errors import LoraKitError, name_some
 from lora_kit.files import numbered, remove, remove_partial_writes, write_text
 from lora_kit.processes import lead
 from lora_kit.progress import log
-from lora_kit.settings import CONFIG_VERSION, TrainSettings, flag
+from lora_kit.settings import CONFIG_VERSION, RUN_MARK, TrainSettings, flag
 from lora_kit.sources.identity import config_changes
 from lora_kit.training.checkpoints import Checkpoints, RunState
 from lora_kit.training.schedule import Schedule
@@ -25,7 +25,7 @@ from lora_kit.training.schedule import Schedule
 METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", "config.toml", "README.md", "loss.png", "best"
 PLAN_FIELDS = ("rank", "alpha", "dropout", "targets", "layers")  # kept to say how a plan has changed
 SELF_PLAY = "self-play.json"
-_LOCK, _MARK, _NEXT = ".lock", ".lora-kit-run", ".next-adapter"
+_LOCK, _NEXT = ".lock", ".next-adapter"
 ONE_OFF = ("resume", "overwrite", "dry_run", "parallel", "tp_size")  # of one start of a run, so never recorded
 _RUN_FILES = (*saving.FILES, METRICS, CONFIG, CARD, CURVE, BEST, "checkpoints", "tensorboard", "wandb")
 
@@ -59,7 +59,7 @@ class RunFolder:
         found = [name for name in _RUN_FILES if (self.path / name).exists()]
         if (self.path / "config.json").exists():
             raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
-        is_run = (self.path / _MARK).exists() or {RECORD, METRICS} <= set(found)
+        is_run = (self.path / RUN_MARK).exists() or {RECORD, METRICS} <= set(found)
         if found and not is_run and not (settings.overwrite and set(found) <= set(saving.FILES)):
             raise LoraKitError(
                 f"{self.path} holds {name_some(found)}, which a run would replace. Choose another --output."
@@ -80,7 +80,7 @@ class RunFolder:
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         """The first thing that a run writes. It marks the folder as a run's."""
-        write_text(self.path / _MARK, "")
+        write_text(self.path / RUN_MARK, "")
         kept = {name: value for name, value in config.items() if value is not None and name not in ONE_OFF}
         write_text(self.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **kept}))
 
@@ -115,8 +115,16 @@ class RunFolder:
         return state.model_copy(update={"total_examples": schedule.total_examples})
 
     def _check_unchanged(self, state: RunState, schedule: Schedule, fixed: Mapping[str, Any]) -> None:
-        hashed = {"model": "the base model", "adapter": "the starting adapter", "plan": "the adapter plan"}
-        hashed |= {
+        if (kind := state.fixed["objective"]) != fixed["objective"]:
+            raise LoraKitError(
+                f"Cannot resume {self.path}: its objective was {kind}, not {fixed['objective']}. Use the command that "
+                f"{self.path / CONFIG} names, or another --output."
+            )
+        hashed = {
+            "model": "the base model",
+            "adapter": "the starting adapter",
+            "plan": "the adapter plan",
+            "vocabulary": "the tokenizer",
             "config": "the base model's config",
             "reference_adapter": "the reference adapter",
             "data": "the data (--data)",
@@ -139,8 +147,9 @@ class RunFolder:
             )
         if changed:
             raise LoraKitError(
-                f"Cannot resume {self.path}, since the result would change: {'; '.join(changed)}. Resume with "
-                f"--config {self.path / CONFIG}, or continue in another folder with --adapter {self.path}."
+                f"Cannot resume {self.path}, since the result would change: {'; '.join(changed)}. Resume as it "
+                f"began (--config {self.path / CONFIG}, or the same program), or continue in another folder with "
+                f"--adapter {self.path}."
             )
 
     def begin(self, state: RunState, config: Mapping[str, Any]) -> None:

@@ -18,6 +18,7 @@ from lora_kit.model import Model
 from lora_kit.processes import gather, lead, together
 from lora_kit.progress import log
 from lora_kit.settings import (
+    FROM_PYTHON,
     DataSettings,
     ModelSettings,
     PreferenceSettings,
@@ -29,7 +30,7 @@ from lora_kit.settings import (
 )
 from lora_kit.training import reports
 from lora_kit.training.job import TrainResult, train
-from lora_kit.training.loop import Callback
+from lora_kit.training.loop import Callback, check_callbacks
 from lora_kit.training.preferences import dpo
 from lora_kit.training.run_folder import CONFIG, METRICS, SELF_PLAY, RunFolder
 
@@ -48,6 +49,7 @@ def spin(
     **options: Any,
 ) -> TrainResult:
     """As `train`, by self-play from a starting adapter. Each round is a run of its own, in `output`/round-N."""
+    check_callbacks(callbacks)
     games = _Games(RunFolder(output), data, eval_data, options)
     folder, settings = games.folder, games.settings
     lead(lambda: folder.check_vacancy(settings))
@@ -55,7 +57,8 @@ def spin(
     games.check_start(skeleton, is_loaded=isinstance(model, Model))
     questions = games.questions(skeleton)
     if settings.dry_run:
-        return train(model, data, output, **games.loading.given(), **games.reading.given(), **settings.given())
+        one = train(model, data, output, **games.loading.given(), **games.reading.given(), **settings.given())
+        return dataclasses.replace(one, steps=one.steps * games.play.rounds)
     config = games.config(model)
     with folder.locked():
         lead(lambda: games.begin(config))
@@ -92,7 +95,7 @@ class _Games:
         if model.active_adapter is None:
             raise LoraKitError("Self-play starts from an adapter. Give one from `lora-kit train` as MODEL.")
         held = model.notes.get(self.preference.reference_name)
-        if self.preference.reference or (held and not held.reference_of):
+        if held and not held.reference_of:
             raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
         if not is_loaded and (stored_at := model.notes[model.active_adapter].folder):
             self.folder.check_outside(stored_at, "starting adapter")
@@ -105,7 +108,7 @@ class _Games:
 
     def config(self, model: Model | str | os.PathLike[str]) -> dict[str, Any]:
         config: dict[str, Any] = {} if isinstance(model, Model) else {"model": absolute(os.fspath(model))}
-        config["output"] = str(self.folder.path)
+        config = {"command": "spin" if config else FROM_PYTHON, **config, "output": str(self.folder.path)}
         config |= {name: list(map(absolute, names)) for name, names in self.sources.items()}
         config |= self.loading.model_dump(mode="json", exclude_unset=True)  # the adapter's record has the rest
         return config | self.reading.plain() | self.preference.plain() | self.play.plain() | self.settings.plain()

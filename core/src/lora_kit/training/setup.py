@@ -15,6 +15,7 @@ from lora_kit.loading import Blueprint, resolve
 from lora_kit.model import Model
 from lora_kit.objectives import Objective, Supervised
 from lora_kit.processes import agree, lead
+from lora_kit.progress import log
 from lora_kit.settings import ModelSettings, NoiseSettings, Plan, TrainSettings, split_options
 from lora_kit.team import Team
 from lora_kit.training import reports
@@ -64,6 +65,8 @@ class Setup:
         self.sources = {"data": as_sources(data), "eval_data": as_sources(eval_data)}
         self.examples = self._read(data)
         self.held_out = None if eval_data is None else self._read(eval_data)
+        if self.settings.eval_every and self.held_out is None:
+            log.warning("--eval-every has no effect without --eval-data.")
         self.schedule = Schedule(self.settings, len(self.examples))
         self.other_inputs = self.objective.check(self.model)
 
@@ -105,7 +108,7 @@ class Setup:
         if name is None or (self.own_run and self.own_run[1] is None):
             return plan, resolve_plan(plan, model.sites)
         layout = model.adapters.layouts[name]
-        if plan.given() and resolve_plan(plan, model.sites).modules != layout.modules:
+        if plan.given() and not resolve_plan(plan, model.sites).is_like(layout):
             plan.refuse("the run continues from an adapter, which keeps its own plan. Leave it out")
         return None, layout
 
@@ -114,4 +117,9 @@ class Setup:
         examples = self.objective.read(self.model, sources, self.data_settings) if sources else data
         if not isinstance(examples, Sequence) or not len(examples):
             raise LoraKitError("There are no examples. Give data files, or a list of the objective's examples.")
+        if not sources and not isinstance(examples[0], wanted := self.objective.example_type):
+            raise LoraKitError(
+                f"The data holds a {type(examples[0]).__name__}, where a file's name or a tokenised {wanted.__name__} "
+                "belongs. Write rows to a JSON Lines file, and give its name."
+            )
         return examples

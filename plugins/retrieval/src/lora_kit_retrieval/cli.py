@@ -88,7 +88,7 @@ def search(
 @command()
 def evaluate(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A TREC run.")],
-    qrels: Annotated[str, typer.Option(help="Judgements, as in BEIR or TREC.")],
+    qrels: Annotated[str, typer.Option(help="Judgements, as in BEIR or TREC, or a BEIR folder for its test split.")],
     json: Json = False,
 ) -> None:
     """Report nDCG@10, MRR@10 and recall."""

@@ -44,6 +44,8 @@ class Contrastive(Objective):
     """Encodes every text without gradients, differentiates the loss by those vectors, then replays each pass."""
 
     data_options = ReadSettings
+    example_type = Query
+    command = "retrieval train"
 
     def __init__(self, encoding: EncoderSettings, settings: ContrastiveSettings) -> None:
         self._encoding, self._settings = encoding, settings

@@ -32,7 +32,7 @@ class Input(NamedTuple):
 
 def with_named_backbone(source: str | os.PathLike[str], options: dict[str, Any]) -> dict[str, Any]:
     """The model options, with the backbone that a DiffRetriever checkpoint names."""
-    name = os.fspath(options.get("adapter") or source)
+    name = str(options.get("adapter") or source)
     with contextlib.suppress(LoraKitError):  # a file, a backbone's name, or a mistake that loading will explain
         config = small_files(name, None if options.get("adapter") else options.get("revision")) / RETRIEVER_CONFIG
         if config.exists():
@@ -44,6 +44,8 @@ class Encoder:
     """`options` are those of `EncoderSettings`, such as `query_masks` and `content_filter`."""
 
     def __init__(self, model: Model, **options: Any) -> None:
+        if not isinstance(model, Model):
+            raise LoraKitError("Encoder takes a loaded model. For a name or a folder, use Encoder.load.")
         if model.mask_id is None:
             raise LoraKitError(
                 f"Retrieval fills masks, and {model.backbone.name} has none. Use a diffusion --backbone."
@@ -72,7 +74,7 @@ class Encoder:
         return self._encode(self.inputs(texts, is_query=False), token_budget)
 
     def inputs(self, texts: Sequence[str], is_query: bool) -> list[Input]:
-        if isinstance(texts, str) or not texts:
+        if isinstance(texts, str) or not len(texts) or not all(isinstance(text, str) for text in texts):
             raise LoraKitError("Give a list of one or more texts.")
         before, after, masks, room = self._frames[is_query]
         encode, everything = self.model.chat.vocabulary.encode_text, np.arange(self.model.vocabulary_size)
@@ -107,8 +109,13 @@ class Encoder:
             places.append(torch.stack([torch.tensor(group)[rows], torch.from_numpy(tokens)[columns]]))
             weights.append(sparse[rows, columns])
         size = len(inputs), self.model.vocabulary_size
-        sparse = torch.sparse_coo_tensor(torch.cat(places, 1), torch.cat(weights), size, check_invariants=False)
-        return Encoded(dense, sparse.coalesce())
+        return Encoded(dense, sparse_matrix(torch.cat(places, 1), torch.cat(weights), size).coalesce())
+
+
+def sparse_matrix(places: Tensor, weights: Tensor, size: tuple[int, int]) -> Tensor:
+    """places [2, entries], weights [entries]"""
+    with torch.sparse.check_sparse_tensor_invariants():  # PyTorch 2.11 warns unless it is told this way
+        return torch.sparse_coo_tensor(places, weights, size)
 
 
 def maxsim(queries: Tensor, passages: Tensor) -> Tensor:

@@ -31,12 +31,26 @@ from lora_kit_retrieval.texts import read_texts, text_sources
 MANIFEST, CANDIDATES = "index.json", "candidates.faiss"
 _VERSION = 1
 _SNIPPET = 200  # characters of each document, for readable hits
+_WHERE = ("adapter", "no_adapter", "revision", "model_config", "tokenizer", "allow_different_base", "trust_remote_code")
 
 
 def describe(encoder: Encoder) -> dict[str, Any]:
     """How to load this encoder again, and fingerprints that tell whether it is still the same."""
     origin = encoder.model.origin()
     return origin | {"options": origin["options"] | encoder.settings.plain()}
+
+
+def _encoder_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Where its files lie does not count, nor does what only one version of the code describes."""
+
+    def facts(encoder: dict[str, Any]) -> dict[str, Any]:
+        base = encoder["base"]
+        found = {"weights": base["weights"], "tokenizer": base["vocabulary"], "adapter": encoder["adapter"]}
+        found |= {f"config's {key}": value for key, value in base["config"].items()}
+        return found | {f"option {key}": value for key, value in encoder["options"].items() if key not in _WHERE}
+
+    current = facts(now)
+    return [name for name, value in facts(before).items() if current.get(name, value) != value]
 
 
 class Index:
@@ -49,6 +63,9 @@ class Index:
             raise LoraKitError(f"{folder} has format version {self.manifest.get('version')}. Upgrade plugin-retrieval.")
         self.documents, self.shard_size = self.manifest["documents"], self.manifest["shard_size"]
         self.shards = range(math.ceil(self.documents / self.shard_size))
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     def path(self, shard: int) -> Path:
         return self.folder / f"shard-{shard:06d}.safetensors"
@@ -94,16 +111,16 @@ class Index:
         """The encoder that made this index, or an error."""
         made_by, settings = self.manifest["encoder"], settings or SearchSettings()
         options = made_by["options"] | ({"adapter": settings.adapter, "no_adapter": False} if settings.adapter else {})
+        if settings.model and not settings.adapter and not Path(options["adapter"] or "").exists():
+            options["adapter"] = None  # both may have moved as one run's folder
         options |= {"revision": None} if settings.model and Path(settings.model).expanduser().exists() else {}
         try:
             encoder = Encoder.load(settings.model or made_by["model"], device=settings.device, **options)
         except LoraKitError as error:
             raise LoraKitError(f"{error} If the index's encoder has moved, give --model or --adapter.") from error
-        now = describe(encoder)
-        config = {key: now["base"]["config"].get(key, value) for key, value in made_by["base"]["config"].items()}
-        if now["adapter"] != made_by["adapter"] or now["base"] | {"config": config} != made_by["base"]:
+        if changed := _encoder_changes(made_by, describe(encoder)):
             raise LoraKitError(
-                f"The model or adapter that made {self.folder} has changed. Restore it, or encode again."
+                f"The encoder that made {self.folder} has changed in its {changed[0]}. Restore it, or encode again."
             )
         return encoder
 
@@ -132,10 +149,7 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
     manifest["encoder"] = describe(encoder)
     lead(lambda: _begin(folder, manifest, settings.overwrite))
     index = Index(folder)
-    if changed := [key for key in manifest if manifest[key] != index.manifest[key]]:
-        raise LoraKitError(
-            f"{folder} was begun with another {changed[0].replace('_', ' ')}. Use the same, or another --output."
-        )
+    _check_same_work(index, manifest)
     mine = {shard for shard in index.missing() if shard % parts == part}
     mine = {shard for shard in mine if shard // parts % process_count() == rank()}
     documents = read_texts(sources, reading)
@@ -165,6 +179,18 @@ def _begin(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
         Index(folder).clear()
     if not (folder / MANIFEST).exists():
         write_json(folder / MANIFEST, manifest)
+
+
+def _check_same_work(index: Index, manifest: dict[str, Any]) -> None:
+    if index.manifest["corpus"] != manifest["corpus"]:
+        before = "another corpus"
+    elif index.shard_size != manifest["shard_size"]:
+        before = f"--shard-size {index.shard_size}"
+    elif changed := _encoder_changes(index.manifest["encoder"], manifest["encoder"]):
+        before = f"another encoder, which differs in its {changed[0]}"
+    else:
+        return
+    raise LoraKitError(f"{index.folder} was begun with {before}. Use the same (see {MANIFEST}), or another --output.")
 
 
 def _share(part: str | None) -> tuple[int, int]:

@@ -37,9 +37,11 @@ def write_run(index: str | os.PathLike[str], queries: Any, output: str | os.Path
 
 
 def measure(run: str | os.PathLike[str], qrels: str | os.PathLike[str]) -> dict[str, float]:
-    """Means over the judged queries. One that the run lacks scores 0."""
+    """Means over the judged queries. One that the run lacks scores 0. A BEIR folder stands for its test split."""
     import ir_measures
 
+    if (tests := Path(qrels).expanduser() / "qrels/test.tsv").exists():
+        qrels = tests
     judged, scored = read_qrels(Path(qrels)), _read_run(Path(run))
     absent = len(judged.keys() - scored.keys())
     if absent == len(judged):

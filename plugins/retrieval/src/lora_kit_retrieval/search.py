@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lora_kit import LoraKitError
 from lora_kit_retrieval.candidates import find_candidates
-from lora_kit_retrieval.encoder import Encoded, maxsim
+from lora_kit_retrieval.encoder import Encoded, maxsim, sparse_matrix
 from lora_kit_retrieval.index import Index
 from lora_kit_retrieval.settings import SearchSettings
 
@@ -26,6 +26,8 @@ def search(index: Index, queries: Encoded, settings: SearchSettings) -> list[lis
         raise LoraKitError(f"{index.folder} lacks {len(missing)} of {len(index.shards)} shards. Encode with --resume.")
     if settings.mode == "sparse" and settings.faiss:
         raise LoraKitError("--faiss finds dense candidates, which --mode sparse does not use. Leave it out.")
+    if "probes" in settings.given() and not settings.faiss:
+        raise LoraKitError("--probes is for --faiss. Add that, or leave it out.")
     count, lists = len(queries.dense), []
     if settings.mode != "sparse":
         lists.append(_best(_dense_scores(index, queries.dense, settings), count, settings.top_k))
@@ -80,9 +82,7 @@ def _sparse_scores(index: Index, queries: Tensor) -> Iterator[tuple[Tensor, Tens
         first, (rows, columns) = shard * index.shard_size, index.read(shard, "sparse_places").long()
         count, shared = min(index.shard_size, index.documents - first), torch.isin(columns, tokens)
         places = torch.stack([rows[shared], torch.searchsorted(tokens, columns[shared])])
-        passages = torch.sparse_coo_tensor(
-            places, index.read(shard, "sparse_weights")[shared], (count, len(tokens)), check_invariants=False
-        )
+        passages = sparse_matrix(places, index.read(shard, "sparse_weights")[shared], (count, len(tokens)))
         scores = (passages @ weights).T
         yield first + torch.arange(count), scores.masked_fill(scores == 0, -torch.inf)  # no shared token, no hit
 

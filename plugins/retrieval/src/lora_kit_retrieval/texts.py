@@ -11,8 +11,8 @@ from typing import Any, Literal
 from lora_kit import LoraKitError
 from lora_kit.commands import Reader, ReadSettings, Row, RowError, as_sources, log
 
-_IDS = ("_id", "id", "docid", "doc_id", "query_id", "qid")
-_TEXTS = ("text", "contents", "query")
+_IDS = ("_id", "id", "docid", "doc_id", "doc-id", "docno", "pid", "corpus-id", "query_id", "query-id", "qid")
+_TEXTS = ("text", "contents", "passage", "query")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 COLUMNS = (*_IDS, *_TEXTS, "title")
 
@@ -58,7 +58,8 @@ def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]
     if Path(source).expanduser().is_file() and {".tsv", ".txt"} & set(Path(source.lower()).suffixes):
         lines = lines_of(source, settings.encoding)
         header = {name.strip().lower() for name in _cells(next(lines, ("", ""))[1])}
-        if not (settings.columns or header & set(_IDS)):
+        names_a_column = header & set(_IDS) or (header & set(COLUMNS) and not re.search(r"\d", "".join(header)))
+        if not (settings.columns or names_a_column):
             yield from _read_tabbed(source, settings)
             return
     reader = Reader([source], settings, COLUMNS)

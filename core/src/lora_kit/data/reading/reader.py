@@ -42,7 +42,7 @@ class Reader:
         if isinstance(sources, str | os.PathLike):
             sources = [sources]
         if not sources:
-            raise LoraKitError("No data was given. Name a file, a folder or a Hub data set.")
+            raise LoraKitError("No data file was given. Name a file, a folder or a Hub data set.")
         if settings.encoding:
             check_encoding(settings.encoding)
         known = {normal_name(name) for name in known_columns}

@@ -1,0 +1,141 @@
+"""Ordinary mistakes end in a message, with nothing lost and nothing ignored."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import lora_kit
+import lora_kit_retrieval as retrieval
+from lora_kit import LoraKitError
+from lora_kit.objectives import Supervised
+from support import base, cli, contents, copy, load, load_adapted, toy_data, write_rows
+
+SHORT = {"steps": 1, "batch_size": 2}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return toy_data(tmp_path_factory.mktemp("data") / "rows.jsonl", 4)
+
+
+@pytest.fixture
+def run(data, tmp_path):
+    return lora_kit.train(base("dream"), data, tmp_path / "run", **SHORT).output
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    return write_rows(tmp_path / "corpus.jsonl", [{"id": "a", "text": "water"}, {"id": "b", "text": "stone"}])
+
+
+def test_a_copied_runs_config_leaves_the_original_alone(run, tmp_path):
+    before, copied = contents(run), copy(run, tmp_path / "copied")
+    command = "train", "--config", copied / "config.toml", "--resume", "--steps", 2
+    assert "moved or copied" in cli(*command, succeeds=False).err
+    cli(*command, "--output", copied)
+    assert contents(run) == before
+    assert "is for `lora-kit train`" in cli("eval", "--config", run / "config.toml", succeeds=False).err
+
+
+def test_a_config_that_cannot_repeat_its_run_is_refused(data, tmp_path):
+    class Own(Supervised):
+        pass
+
+    lora_kit.train(load_adapted("dream"), data, tmp_path / "adapter", **SHORT)
+    lora_kit.train(base("dream"), data, tmp_path / "objective", objective=Own(), **SHORT)
+    for name in ("adapter", "objective"):
+        assert "from Python" in cli("train", "--config", tmp_path / name / "config.toml", succeeds=False).err
+    assert (
+        "objective was Own"
+        in cli(
+            "train", base("dream"), "--data", data, "--output", tmp_path / "objective", "--resume", succeeds=False
+        ).err
+    )
+
+
+@pytest.mark.parametrize("plan", [{"dora": True}, {"tie": "A"}, {"modules_to_save": "head"}, {"rank": 2}])
+def test_a_starting_adapter_keeps_its_plan(plan, run, data, tmp_path):
+    with pytest.raises(LoraKitError, match="keeps its own plan"):
+        lora_kit.train(run, data, tmp_path / "next", dry_run=True, **plan)
+
+
+def test_wrong_arguments_are_refused_before_a_run_is_replaced(run, data):
+    before = contents(run)
+    for train in (lora_kit.train, lora_kit.dpo, retrieval.train):
+        with pytest.raises(LoraKitError, match="JSON Lines"):
+            train(base("dream"), [{"prompt": "a", "completion": "b"}], run, overwrite=True)
+    with pytest.raises(LoraKitError, match="list of functions"):
+        lora_kit.train(base("dream"), data, run, overwrite=True, callbacks=print)
+    assert contents(run) == before
+
+
+def test_a_loaded_model_is_no_name(corpus, tmp_path):
+    model = load_adapted("dream")
+    for function, *rest in (
+        (lora_kit.inspect,),
+        (lora_kit.merge, tmp_path / "m"),
+        (retrieval.encode, corpus, tmp_path / "i"),
+    ):
+        with pytest.raises(LoraKitError, match="save_adapter"):
+            function(model, *rest)
+    with pytest.raises(LoraKitError, match=r"Encoder\.load"):
+        retrieval.Encoder(base("dream"))
+
+
+@pytest.mark.parametrize(
+    ("result", "steps"), [(True, 1), (np.True_, 1), (torch.tensor(True), 1), (["text"], 2), (1.5, 2)]
+)
+def test_only_true_ends_a_run(result, steps, data, tmp_path):
+    run = lora_kit.train(base("dream"), data, tmp_path, steps=2, batch_size=1, callbacks=[lambda *_: result])
+    assert len(run.metrics) == steps
+
+
+def test_the_users_files_outlive_a_merge_and_a_longer_run(run, data, tmp_path):
+    merged = lora_kit.merge(run, tmp_path / "merged").output
+    lora_kit.merge(run, merged, overwrite=True)
+    (merged / "notes.md").write_text("mine")
+    with pytest.raises(LoraKitError, match=r"notes\.md"):
+        lora_kit.merge(run, merged, overwrite=True)
+    assert (merged / "notes.md").exists()
+    card = run / "README.md"
+    lora_kit.train(base("dream"), data, run, resume=True, **SHORT | {"steps": 2})
+    assert "| Steps | 2 |" in card.read_text()
+    card.write_text(card.read_text() + "Mine.")
+    lora_kit.train(base("dream"), data, run, resume=True, **SHORT | {"steps": 3})
+    assert card.read_text().endswith("Mine.")
+
+
+def test_another_tokenizer_is_another_base(run, corpus, tmp_path):
+    index, other = retrieval.encode(base("dream"), corpus, tmp_path / "index"), copy(base("dream"), tmp_path / "other")
+    vocabulary = json.loads((other / "vocab.json").read_text())
+    (other / "vocab.json").write_text(json.dumps(vocabulary | {"a": vocabulary["b"], "b": vocabulary["a"]}))
+    with pytest.raises(LoraKitError, match="differs in its tokenizer"):
+        load(other, adapter=run)
+    with pytest.raises(LoraKitError, match="changed in its tokenizer"):
+        retrieval.write_run(index, corpus, tmp_path / "hits", model=other)
+
+
+def test_a_moved_retriever_finishes_and_searches_its_index(run, corpus, tmp_path):
+    index = retrieval.encode(run, corpus, tmp_path / "index", shard_size=1, part="1/2")
+    moved = run.rename(tmp_path / "moved")
+    with pytest.raises(LoraKitError, match="--shard-size 1"):
+        retrieval.encode(moved, corpus, index, resume=True)
+    retrieval.encode(moved, corpus, index, shard_size=1, resume=True)
+    retrieval.write_run(index, corpus, tmp_path / "hits", model=moved, mode="maxsim")
+    (tmp_path / "qrels").mkdir()
+    (tmp_path / "qrels/test.tsv").write_text("a 0 b 1\n")
+    assert retrieval.measure(tmp_path / "hits", tmp_path)["Recall@100"] == 1
+
+
+def test_options_with_no_effect_are_named(run, data, tmp_path):
+    assert "no effect" in cli("generate", run, "--prompt", "a", "--top-k", 2).err
+    assert "no effect" in cli("eval", run, "--data", data, "--loss-only", "--extract", "number").err
+    assert (
+        "no effect" in cli("train", run, "--data", data, "--output", tmp_path / "b", "--eval-every", 1, "--dry-run").err
+    )
+
+
+def test_a_dry_run_of_self_play_counts_every_round(run, data, tmp_path):
+    assert lora_kit.spin(run, data, tmp_path / "spin", steps=5, rounds=3, dry_run=True).steps == 15

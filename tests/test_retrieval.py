@@ -7,7 +7,7 @@ import torch
 
 from lora_kit import LoraKitError
 from lora_kit.commands import ReadSettings
-from lora_kit_retrieval import contrastive, index, runs, texts
+from lora_kit_retrieval import contrastive, encode, index, runs, texts
 from lora_kit_retrieval.contrastive import Contrastive, contrastive_losses
 from lora_kit_retrieval.encoder import Encoder, maxsim
 from lora_kit_retrieval.search import fuse, search
@@ -40,13 +40,13 @@ def test_reference_values(family):
         base(family), adapter=REFERENCE / family / "retriever", dtype="fp32", device="cpu", content_filter=False
     )
     texts, values, sides = json.loads((REFERENCE / family / "retrieval_texts.json").read_text()), expected(family), []
-    for side, key, encode in (
+    for side, key, represent in (
         ("query", "queries", encoder.encode_queries),
         ("passage", "passages", encoder.encode_passages),
     ):
         for n, each in enumerate(encoder.inputs(texts[key], side == "query")):
             assert each.segment.ids.tolist() == values[f"retrieval.{side}_ids.{n}"].tolist()
-        dense, sparse = encode(texts[key])
+        dense, sparse = represent(texts[key])
         sides.append((dense, sparse.to_dense()))
         close(sides[-1], (values[f"retrieval.{side}_dense"], values[f"retrieval.{side}_sparse"]))
     close(maxsim(sides[0][0], sides[1][0]), values["retrieval.maxsim"])
@@ -149,7 +149,7 @@ def corpus(tmp_path):
     "options", [{"mode": "single"}, {"mode": "maxsim"}, {"mode": "sparse"}, {"mode": "maxsim", "faiss": True}]
 )
 def test_search_by_shards_equals_scoring_everything(options, corpus, tmp_path):
-    made = index.encode(base("llada"), corpus, tmp_path / "index", shard_size=4, dtype="fp32")
+    made = encode(base("llada"), corpus, tmp_path / "index", shard_size=4, dtype="fp32")
     queries, passages = made.encoder().encode_queries(QUERIES), made.encoder().encode_passages(DOCUMENTS)
     scores = {
         "single": queries.dense.mean(1) @ passages.dense.mean(1).T,
@@ -169,16 +169,16 @@ def test_fusion():
 
 def test_encoding_splits_resumes_and_never_mixes(corpus, tmp_path):
     arguments, options = (base("dream"), corpus, tmp_path / "index"), {"shard_size": 5}
-    made = index.encode(*arguments, part="2/2", **options)
+    made = encode(*arguments, part="2/2", **options)
     assert made.missing() == [0, 2, 4]
     assert "lacks 3 of 5" in cli("retrieval", "search", made.folder, "--query", "x", succeeds=False).err
     for changes, message in [({}, "already holds"), ({"resume": True, "passage_masks": 2}, "another encoder")]:
         with pytest.raises(LoraKitError, match=message):
-            index.encode(*arguments, **options, **changes)
-    assert index.encode(*arguments, resume=True, **options).missing() == []
+            encode(*arguments, **options, **changes)
+    assert encode(*arguments, resume=True, **options).missing() == []
     corpus.write_text("1\ta\n1\tb\n")
     with pytest.raises(LoraKitError, match=r"line 2: the id '1' is repeated from corpus\.tsv, line 1"):
-        index.encode(base("dream"), corpus, tmp_path / "other")
+        encode(base("dream"), corpus, tmp_path / "other")
 
 
 def test_train_encode_search_and_evaluate(corpus, tmp_path):
@@ -246,8 +246,8 @@ def test_a_beir_folder_in_every_command(tmp_path):
     (qrels := beir / "qrels/train.tsv").write_text("q Q0 a 1\n")
     with pytest.raises(LoraKitError, match=r"no dev\.tsv"):
         contrastive.train(model, beir, tmp_path / "run", eval_data=beir)
-    index.encode(model, beir, folder, shard_size=1)
-    assert index.encode(model, beir, folder, overwrite=True).documents == 2 and len([*folder.glob("shard*")]) == 1
+    encode(model, beir, folder, shard_size=1)
+    assert encode(model, beir, folder, overwrite=True).documents == 2 and len([*folder.glob("shard*")]) == 1
     search = "retrieval", "search", folder, "--queries", beir, "--model", model.rename(tmp_path / "moved"), "--output"
     assert "other than a run" in cli(*search, qrels, succeeds=False).err and qrels.read_text() == "q Q0 a 1\n"
     cli(*search, tmp_path / "run.txt")

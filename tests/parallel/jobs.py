@@ -12,7 +12,7 @@ from lora_kit.launch import is_leader, rank
 from lora_kit.layers import Experts
 from lora_kit.objectives import Supervised
 from lora_kit.training.optimizer import Optimizer
-from lora_kit_retrieval import contrastive, index
+from lora_kit_retrieval import contrastive, encode, index
 from support import cli, load, logits, randomize
 
 MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device")
@@ -81,7 +81,7 @@ def evaluation(folder, source, data):
 
 def encoding(folder, source, data):
     with mock.patch.object(index.Index, "write", autospec=True, side_effect=index.Index.write) as write:
-        made = index.encode(source, data, folder, shard_size=2, device="cpu")
+        made = encode(source, data, folder, shard_size=2, device="cpu")
     return {"missing": made.missing(), "written": [call.args[1] for call in write.call_args_list]}
 
 

@@ -7,11 +7,9 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
-
-import xxhash
 
 from lora_kit.errors import LoraKitError
 
@@ -49,33 +47,6 @@ def write_json(path: Path, value: object) -> None:
 def write_text(path: Path, text: str) -> None:
     with staged_file(path) as staging:
         staging.write_text(text, encoding="utf-8")
-
-
-def digest(value: object) -> str:
-    """A short hash of anything that JSON can hold."""
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
-
-
-def content_digest(value: Any) -> str:
-    """A hash of arrays, tensors, dataclasses and plain values, nested in any way."""
-    if hasattr(value, "detach"):
-        value = value.detach().cpu().double().numpy()
-    if hasattr(value, "tobytes"):
-        return xxhash.xxh3_128_hexdigest(value.tobytes())
-    if isinstance(value, Mapping) or (hasattr(value, "__dict__") and not isinstance(value, Sequence)):
-        fields = value if isinstance(value, Mapping) else vars(value)
-        return digest({str(key): content_digest(item) for key, item in fields.items()})
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return digest([content_digest(item) for item in value])
-    return digest(value)
-
-
-def file_digest(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
-    return hasher.hexdigest()
 
 
 @contextlib.contextmanager

@@ -17,8 +17,9 @@ from lora_kit.adapters.record import BaseRecord, Record
 from lora_kit.adapters.stored import StoredAdapter
 from lora_kit.backbone import Loaded
 from lora_kit.data.reading import Conversation, parse_chat
+from lora_kit.digests import content_digest
 from lora_kit.errors import LoraKitError, name_some
-from lora_kit.files import content_digest, staged_folder
+from lora_kit.files import staged_folder
 from lora_kit.layers.filling import stored_name
 from lora_kit.network import Network
 from lora_kit.progress import log

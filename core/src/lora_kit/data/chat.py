@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from lora_kit.backbone import Backbone
 from lora_kit.data.reading import Conversation, RowError
 from lora_kit.data.vocabulary import Vocabulary
+from lora_kit.digests import digest
 from lora_kit.errors import LoraKitError
-from lora_kit.files import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -8,8 +8,9 @@ import pydantic
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lora_kit.digests import digest, file_digest
 from lora_kit.errors import LoraKitError
-from lora_kit.files import digest, file_digest, numbered, read_json, remove, staged_folder, write_json
+from lora_kit.files import numbered, read_json, remove, staged_folder, write_json
 from lora_kit.progress import log
 from lora_kit.sources.folder import open_safetensors
 

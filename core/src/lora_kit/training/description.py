@@ -7,7 +7,7 @@ import torch
 
 from lora_kit.data.sources import absolute
 from lora_kit.devices import dtype_name
-from lora_kit.files import content_digest, digest
+from lora_kit.digests import content_digest, digest
 from lora_kit.model import Model
 from lora_kit.settings import FROM_PYTHON, Plan
 from lora_kit.training.run_folder import ONE_OFF, PLAN_FIELDS

@@ -20,6 +20,7 @@ from lora_kit.training.loop import Callback, Loop, check_callbacks
 from lora_kit.training.memory import Workload, check_fit
 from lora_kit.training.run_folder import CARD, RunFolder
 from lora_kit.training.setup import Setup
+from lora_kit.training.trackers import trackers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,8 +108,8 @@ def _run(setup: Setup, state: RunState, callbacks: Sequence[Callback]) -> None:
     notes.training = training_record(setup, config)
     lead(lambda: folder.begin(state, config))
     report_to = setup.settings.report_to if is_leader() else ()
-    with reports.trackers(report_to, folder.path, config, state.step) as trackers:
-        every = [*callbacks, *trackers]
+    with trackers(report_to, folder.path, config, state.step) as tracking:
+        every = [*callbacks, *tracking]
         Loop(model, setup.objective, setup.examples, setup.held_out, setup.schedule, folder, state, every).run()
     if is_leader() and (state.step > first_step or not (folder.path / CARD).exists()):
         reports.write_reports(folder, model)

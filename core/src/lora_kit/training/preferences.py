@@ -6,7 +6,7 @@ from typing import Any
 
 from lora_kit.adapters.stored import StoredAdapter
 from lora_kit.data.sources import Data, absolute
-from lora_kit.files import content_digest
+from lora_kit.digests import content_digest
 from lora_kit.model import Model
 from lora_kit.objectives.preference import Preference
 from lora_kit.pair import check_names, make_pair

@@ -1,54 +1,18 @@
-"""What a run leaves for people to read: a loss curve, a model card, and logs for other tools."""
+"""What a run leaves for people to read: a loss curve and a model card."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lora_kit.errors import LoraKitError, import_extra
-from lora_kit.files import digest, staged_file, write_text
+from lora_kit.digests import digest
+from lora_kit.files import staged_file, write_text
 from lora_kit.model import Model
 from lora_kit.progress import log
-from lora_kit.training.loop import Callback
 from lora_kit.training.run_folder import CARD, CONFIG, CURVE, RunFolder
 
 _SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "
-
-
-def check_trackers(names: Sequence[str]) -> None:
-    for name in names:
-        import_extra(name, f"--report-to {name}")
-
-
-@contextlib.contextmanager
-def trackers(names: Sequence[str], folder: Path, config: Mapping[str, Any], step: int) -> Iterator[list[Callback]]:
-    with contextlib.ExitStack() as stack:
-        callbacks: list[Callback] = []
-        if "tensorboard" in names:
-            from torch.utils.tensorboard import SummaryWriter
-
-            writer = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1))
-
-            def to_tensorboard(_: Model, line: dict[str, Any]) -> None:
-                for name, value in line.items():
-                    if isinstance(value, int | float):
-                        writer.add_scalar(name, value, line["step"])
-
-            callbacks.append(to_tensorboard)
-        if "wandb" in names:
-            wandb = import_extra("wandb", "--report-to wandb")
-            try:
-                run = stack.enter_context(
-                    wandb.init(name=folder.name, group=digest(str(folder))[:8], dir=folder, config=dict(config))
-                )
-            except wandb.Error as error:
-                raise LoraKitError(
-                    f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
-                ) from error
-            callbacks.append(lambda _, line: run.log(line, step=line["step"]))
-        yield callbacks
 
 
 def write_reports(folder: RunFolder, model: Model) -> None:

@@ -18,10 +18,10 @@ from lora_kit.processes import agree, lead
 from lora_kit.progress import log
 from lora_kit.settings import ModelSettings, NoiseSettings, Plan, TrainSettings, split_options
 from lora_kit.team import Team
-from lora_kit.training import reports
 from lora_kit.training.memory import Workload
 from lora_kit.training.run_folder import RunFolder
 from lora_kit.training.schedule import Schedule
+from lora_kit.training.trackers import check_trackers
 
 
 class Setup:
@@ -42,7 +42,7 @@ class Setup:
         self.folder = folder
         agree(settings.plain() | {"parallel": Team.of(model.settings if isinstance(model, Model) else loading)})
         lead(lambda: folder.check_vacancy(settings))
-        reports.check_trackers(settings.report_to)
+        check_trackers(settings.report_to)
         self.blueprint: Blueprint | None = None
         if isinstance(model, Model):
             loading.refuse("the model is loaded already. Pass it to `load`")

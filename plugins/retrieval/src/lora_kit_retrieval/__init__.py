@@ -8,12 +8,12 @@ from lora_kit.plugin import Command, hookimpl
 if TYPE_CHECKING:
     from lora_kit_retrieval.contrastive import train
     from lora_kit_retrieval.encoder import Encoder, maxsim
-    from lora_kit_retrieval.index import encode
+    from lora_kit_retrieval.indexing import encode
     from lora_kit_retrieval.runs import measure, write_run
 
 _HOMES = {
     "Encoder": "encoder",
-    "encode": "index",
+    "encode": "indexing",
     "maxsim": "encoder",
     "measure": "runs",
     "train": "contrastive",

@@ -48,9 +48,9 @@ def encode(
     **options: Any,
 ) -> None:
     """Encode a corpus into an index."""
-    from lora_kit_retrieval import index
+    from lora_kit_retrieval import indexing
 
-    made = index.encode(model, data, output, **options)
+    made = indexing.encode(model, data, output, **options)
     print_facts(
         {
             "documents": made.documents,

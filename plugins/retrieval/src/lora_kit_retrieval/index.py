@@ -1,6 +1,5 @@
 """An encoded corpus on disk: `index.json`, and shards that each appear whole or not at all."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -15,21 +14,14 @@ from safetensors.torch import save_file
 
 from lora_kit import LoraKitError
 from lora_kit.commands import (
-    ModelSettings,
-    ReadSettings,
-    progress,
     read_json,
-    split_options,
     staged_file,
-    write_json,
 )
-from lora_kit.processes import lead, process_count, rank, together
 from lora_kit_retrieval.encoder import Encoded, Encoder
-from lora_kit_retrieval.settings import EncoderSettings, IndexSettings, SearchSettings
-from lora_kit_retrieval.texts import read_texts, text_sources
+from lora_kit_retrieval.settings import SearchSettings
 
 MANIFEST, CANDIDATES = "index.json", "candidates.faiss"
-_VERSION = 1
+VERSION = 1
 _SNIPPET = 200  # characters of each document, for readable hits
 _WHERE = ("adapter", "no_adapter", "revision", "model_config", "tokenizer", "allow_different_base", "trust_remote_code")
 
@@ -40,7 +32,7 @@ def describe(encoder: Encoder) -> dict[str, Any]:
     return origin | {"options": origin["options"] | encoder.settings.plain()}
 
 
-def _encoder_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+def encoder_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Where its files lie does not count, nor does what only one version of the code describes."""
 
     def facts(encoder: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +51,7 @@ class Index:
         self.manifest = read_json(self.folder / MANIFEST) if (self.folder / MANIFEST).exists() else {}
         if not self.manifest.keys() >= {"version", "documents", "shard_size"}:
             raise LoraKitError(f"{folder} is not an index. Make one with `lora-kit retrieval encode`, in a new folder.")
-        if self.manifest.get("version") != _VERSION:
+        if self.manifest.get("version") != VERSION:
             raise LoraKitError(f"{folder} has format version {self.manifest.get('version')}. Upgrade plugin-retrieval.")
         self.documents, self.shard_size = self.manifest["documents"], self.manifest["shard_size"]
         self.shards = range(math.ceil(self.documents / self.shard_size))
@@ -118,86 +110,8 @@ class Index:
             encoder = Encoder.load(settings.model or made_by["model"], device=settings.device, **options)
         except LoraKitError as error:
             raise LoraKitError(f"{error} If the index's encoder has moved, give --model or --adapter.") from error
-        if changed := _encoder_changes(made_by, describe(encoder)):
+        if changed := encoder_changes(made_by, describe(encoder)):
             raise LoraKitError(
                 f"The encoder that made {self.folder} has changed in its {changed[0]}. Restore it, or encode again."
             )
         return encoder
-
-
-@together()
-def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Any) -> Index:
-    """Encode a corpus into the folder `output`. `options` are those of `lora-kit retrieval encode`."""
-    loading, encoding, reading, settings = split_options(
-        options, ModelSettings, EncoderSettings, ReadSettings, IndexSettings
-    )
-    if loading.parallel not in (None, "ddp"):
-        raise LoraKitError("Each process encodes its own shards, with a whole model. Leave out --parallel.")
-    folder, sources, (part, parts) = Path(output).expanduser(), text_sources(data, "corpus"), _share(settings.part)
-    lead(lambda: _check_vacancy(folder, settings))
-    hasher, count = hashlib.sha256(), 0
-    for document in read_texts(sources, reading):  # every row is checked before the model loads
-        hasher.update(json.dumps(document).encode())
-        count += 1
-    encoder = Encoder.load(model, **loading.given(), **encoding.given())
-    manifest = {
-        "version": _VERSION,
-        "corpus": hasher.hexdigest(),
-        "documents": count,
-        "shard_size": settings.shard_size,
-    }
-    manifest["encoder"] = describe(encoder)
-    lead(lambda: _begin(folder, manifest, settings.overwrite))
-    index = Index(folder)
-    _check_same_work(index, manifest)
-    mine = {shard for shard in index.missing() if shard % parts == part}
-    mine = {shard for shard in mine if shard // parts % process_count() == rank()}
-    documents = read_texts(sources, reading)
-    with progress("Encoding shard", len(mine)) as advance:
-        for shard in range(max(mine, default=-1) + 1):
-            members = list(itertools.islice(documents, index.shard_size))
-            if shard in mine:
-                index.write(
-                    shard, members, encoder.encode_passages([text for _, text in members], settings.token_budget)
-                )
-                advance()
-    return index
-
-
-def _check_vacancy(folder: Path, settings: IndexSettings) -> None:
-    if settings.overwrite and (settings.resume or settings.part):
-        raise LoraKitError("--overwrite would undo what --resume or the other parts rely on. Leave out one of them.")
-    if not (folder / MANIFEST).exists():
-        if any(folder.glob("[!.]*")):
-            raise LoraKitError(f"{folder} is not empty. Choose another --output.")
-    elif Index(folder) and not (settings.resume or settings.overwrite or settings.part):
-        raise LoraKitError(f"{folder} already holds an index. Use --resume to finish it, or --overwrite to replace it.")
-
-
-def _begin(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
-    if overwrite and (folder / MANIFEST).exists():
-        Index(folder).clear()
-    if not (folder / MANIFEST).exists():
-        write_json(folder / MANIFEST, manifest)
-
-
-def _check_same_work(index: Index, manifest: dict[str, Any]) -> None:
-    if index.manifest["corpus"] != manifest["corpus"]:
-        before = "another corpus"
-    elif index.shard_size != manifest["shard_size"]:
-        before = f"--shard-size {index.shard_size}"
-    elif changed := _encoder_changes(index.manifest["encoder"], manifest["encoder"]):
-        before = f"another encoder, which differs in its {changed[0]}"
-    else:
-        return
-    raise LoraKitError(f"{index.folder} was begun with {before}. Use the same (see {MANIFEST}), or another --output.")
-
-
-def _share(part: str | None) -> tuple[int, int]:
-    """This part's number from 0, and how many there are."""
-    if part is None:
-        return 0, 1
-    number, count = map(int, part.split("/"))
-    if not 1 <= number <= count:
-        raise LoraKitError(f"--part {part} is out of range. Count from 1/{count} to {count}/{count}.")
-    return number - 1, count

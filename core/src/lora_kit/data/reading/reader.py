@@ -17,8 +17,8 @@ from lora_kit.data.reading.rows import Record, Row, RowError, normal_name
 from lora_kit.data.reading.sources import FORMATS, format_of, resolve
 from lora_kit.data.reading.streams import first_lines, open_bytes, open_text, unreadable
 from lora_kit.data.reading.text_files import read_text
+from lora_kit.digests import digest, file_digest
 from lora_kit.errors import LoraKitError
-from lora_kit.files import digest, file_digest
 from lora_kit.settings import ReadSettings
 
 T = TypeVar("T")

@@ -42,7 +42,9 @@ def capture_at_head(module: nn.Module, head_name: str) -> Callable[..., Tensor]:
 
 def checkpoint_blocks(module: Any, blocks: Iterable[str], options: Mapping[str, Any]) -> None:
     if getattr(module, "supports_gradient_checkpointing", False):
-        module.gradient_checkpointing_enable(gradient_checkpointing_kwargs=dict(options))
+        # Early versions of transformers 5 have only the second name, and transformers 6 will have only the first.
+        enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
+        enable(dict(options))
         # transformers checkpoints only the modules that are in training mode, which must not bring dropout with it.
         for child in module.modules():
             if getattr(child, "gradient_checkpointing", False):

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Half-trains the demo's adapter, then improves it by DPO and, apart from that, by self-play.
+# Half-trains the demo's adapter, then tunes it by DPO and, apart from that, by self-play.
 set -eu
 model="HuggingFaceTB/SmolLM2-135M-Instruct --backbone dream --mask-token <empty_output> --template plain"
 data=runs/dates
@@ -13,5 +13,8 @@ lora-kit dpo runs/half --data $data/train-preferences.jsonl --eval-data $data/te
     --output runs/dpo --steps 30 --batch-size 8 --lr 3e-4 --eval-every 30 --draws 2 $shared
 
 head -n 64 $data/train.jsonl > $data/few.jsonl
-lora-kit spin runs/half --data $data/few.jsonl --output runs/spin --rounds 2 --batch-size 8 --lr 1e-4 --draws 1 $shared
-lora-kit eval runs/spin --data $data/test.jsonl --draws 1
+for weight in 0 1; do
+    lora-kit spin runs/half --data $data/few.jsonl --output runs/spin-$weight --rounds 2 --batch-size 8 --lr 1e-4 \
+        --draws 1 --sft-weight $weight $shared
+    lora-kit eval runs/spin-$weight --data $data/test.jsonl --draws 1
+done

@@ -17,6 +17,7 @@ from support import (
     cli,
     close,
     contents,
+    copy,
     example,
     gradients,
     load,
@@ -241,5 +242,7 @@ def test_self_play_changes_nothing_when_it_refuses_and_replaces_only_its_own(tmp
     with pytest.raises(LoraKitError, match="starting adapter lies in"):
         lora_kit.spin(run / "round-1", *arguments[1:], overwrite=True)
     assert contents(run) == before
+    with pytest.raises(LoraKitError, match="base model lies in"):
+        lora_kit.spin(copy(base("dream"), run / "round-1/base"), *arguments[1:], overwrite=True, **options)
     lora_kit.spin(*arguments, rounds=1, overwrite=True, **options)
     assert [path.name for path in run.glob("round-2*")] == ["round-2-notes.txt"]

@@ -99,6 +99,8 @@ class _Games:
             raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
         if not is_loaded and (stored_at := model.notes[model.active_adapter].folder):
             self.folder.check_outside(stored_at, "starting adapter")
+            if (base := Path(model.source.name)).exists():  # not a Hub id
+                self.folder.check_outside(base, "base model")
 
     def questions(self, model: Model) -> dict[str, Questions]:
         found = {name: Questions(model, names, self.reading) for name, names in self.sources.items()}
@@ -107,8 +109,9 @@ class _Games:
         return found
 
     def config(self, model: Model | str | os.PathLike[str]) -> dict[str, Any]:
-        config: dict[str, Any] = {} if isinstance(model, Model) else {"model": absolute(os.fspath(model))}
-        config = {"command": "spin" if config else FROM_PYTHON, **config, "output": str(self.folder.path)}
+        config: dict[str, Any] = {"command": FROM_PYTHON, "output": str(self.folder.path)}
+        if not isinstance(model, Model):
+            config |= {"command": "spin", "model": absolute(os.fspath(model))}
         config |= {name: list(map(absolute, names)) for name, names in self.sources.items()}
         config |= self.loading.model_dump(mode="json", exclude_unset=True)  # the adapter's record has the rest
         return config | self.reading.plain() | self.preference.plain() | self.play.plain() | self.settings.plain()

@@ -70,7 +70,7 @@ class Setup:
         self.schedule = Schedule(self.settings, len(self.examples))
         self.other_inputs = self.objective.check(self.model)
 
-    def load(self) -> Model:
+    def load(self) -> None:
         """Give `model` its weights, and the adapter that the run starts from."""
         if self.blueprint:
             self.model = self.blueprint.load(self.objective.adapter_name)
@@ -78,7 +78,6 @@ class Setup:
             self.model.add_adapter(self.objective.adapter_name, seed=self.settings.seed, **self.plan.given())
         self.objective.prepare(self.model)
         self.model.check_saveable()
-        return self.model
 
     def workload(self) -> Workload:
         count = len(self.examples)

@@ -13,10 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from lora_kit import LoraKitError
-from lora_kit.commands import (
-    read_json,
-    staged_file,
-)
+from lora_kit.commands import read_json, staged_file
 from lora_kit_retrieval.encoder import Encoded, Encoder
 from lora_kit_retrieval.settings import SearchSettings
 

@@ -1,0 +1,75 @@
+"""Programs and plugins written against each release keep working. What lies in a release's folder is never edited."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+
+from lora_kit.registry import registry
+from support import FAMILIES, load
+
+HERE = Path(__file__).parent
+releases = pytest.mark.parametrize("release", sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)
+
+
+def broken_parameters(before, now):
+    """Old parameters keep their kind, default and position. New ones are optional."""
+    current = {name: rest for name, *rest in now}
+    for position, (name, kind, default) in enumerate(before):
+        if current.get(name) != [kind, default] or (kind.startswith("POSITIONAL") and now[position][0] != name):
+            yield name
+    old = [name for name, *_ in before]
+    yield from (name for name, kind, default in now if name not in old and default is None and "VAR" not in kind)
+
+
+def breaks(before, now, path=""):
+    """What `before` promises and `now` lacks. Additions break nothing."""
+    for key, value in before.items():
+        if key not in now:
+            yield f"{path}{key}"
+        elif key == "parameters":
+            yield from (f"{path}({name})" for name in broken_parameters(value, now[key]))
+        elif isinstance(value, dict):
+            yield from breaks(value, now[key], f"{path}{key}/")
+        elif value != now[key]:
+            yield f"{path}{key}"
+
+
+@pytest.fixture(scope="module")
+def surface():
+    return json.loads(json.dumps(runpy.run_path(HERE / "surface.py")["surface"]()))
+
+
+@releases
+def test_the_public_surface_has_only_grown(release, surface):
+    assert not list(breaks(json.loads((release / "surface.json").read_text()), surface))
+
+
+A, B, C = ([name, "POSITIONAL_OR_KEYWORD", default] for name, default in (("a", None), ("b", "1"), ("c", "2")))
+
+
+@pytest.mark.parametrize(
+    ("now", "is_broken"),
+    [([A, B, C], False), ([A], True), ([A, C, B], True), ([A, [*B[:2], "3"]], True), ([A, B, [*C[:2], None]], True)],
+)
+def test_the_comparison_notices_a_changed_signature(now, is_broken):
+    assert any(breaks({"f": {"parameters": [A, B]}}, {"f": {"parameters": now}})) == is_broken
+
+
+@releases
+def test_the_plugin_that_a_release_generated_passes_its_own_tests(release, monkeypatch):
+    monkeypatch.syspath_prepend(release / "plugin/src")
+    registry().add(__import__("lora_kit_released"), "plugin-released", "0.1.0")
+    try:
+        runpy.run_path(release / "plugin/tests/test_backbone.py")["test_the_contract_is_kept"]()
+    finally:
+        registry.cache_clear()
+
+
+@releases
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_bases_identity_keeps_its_keys(release, family):
+    """Identities are compared by the keys that both have, so a renamed field of a `Shape` would go unchecked."""
+    before, now = json.loads((release / "identities.json").read_text())[family], load(family).origin()["base"]
+    assert not list(breaks(before, now))

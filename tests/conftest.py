@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import FAMILIES, base
+from look_alikes import write_look_alike
+from support import FAMILIES, base, shared
 from toy_models import write_toy
 
 settings.register_profile(
@@ -15,11 +16,20 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_cache(tmp_path_factory):
+def _same_on_every_machine(tmp_path_factory):
     os.environ["LORA_KIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["LORA_KIT_CPU_BF16"] = "0"  # so that --dtype auto is float32
     # Toy models gain nothing from threads, and test workers share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["float32 products", "bfloat16 products"])
+def native_bfloat16(request, monkeypatch):
+    """Runs a test as on a CPU without bfloat16 instructions, then as on one with them. PyTorch can emulate them."""
+    native = request.param == "bfloat16 products"
+    monkeypatch.setenv("LORA_KIT_CPU_BF16", str(int(native)))
+    return native
 
 
 def pytest_runtest_setup(item):
@@ -32,3 +42,9 @@ def toys(tmp_path_factory):
     """Folders of small random models by name: the reference ones, and transformers' architectures on demand."""
     root = tmp_path_factory.mktemp("toys")
     return functools.cache(lambda name: base(name) if name in FAMILIES else write_toy(name, root / name))
+
+
+@pytest.fixture(params=["synthetic", "real"])
+def public_data(request, tmp_path):
+    """A public data set by name: first a synthetic one in its layout, then the real one if it is at hand."""
+    return lambda name: shared(f"data/{name}") if request.param == "real" else write_look_alike(tmp_path / name)

@@ -57,6 +57,9 @@ def test_other_templates_and_plain_text():
 @pytest.mark.parametrize(
     ("name", "family", "header", "end"),
     [
+        (None, "dream", "<|im_start|>assistant\n", "<|im_end|>"),  # the toys' own templates have the real ones' quirks
+        (None, "llada", "<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"),
+        (None, "llada2", "<role>ASSISTANT</role>", "<|role_end|>"),
         ("Dream-v0-Instruct-7B", None, "<|im_start|>assistant\n", "<|im_end|>"),
         ("LLaDA-8B-Instruct", "llada", "<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"),
         ("LLaDA-1.5", "llada", "<|start_header_id|>assistant<|end_header_id|>\n\n", "<|eot_id|>"),
@@ -65,8 +68,8 @@ def test_other_templates_and_plain_text():
     ],
 )
 def test_real_templates(name, family, header, end, tmp_path):
-    folder = shared(f"hub/{name}")
-    if family:
+    folder = shared(f"hub/{name}") if name else base(family)
+    if name and family:
         template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
         folder = copy(base(family), tmp_path / "model")
         edit_json(folder / "tokenizer_config.json", chat_template=template)

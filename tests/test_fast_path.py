@@ -89,14 +89,12 @@ def test_checkpointing_stores_less(family):
 
 
 @pytest.mark.parametrize("family", ["dream", "llada"])  # rounding can send a LLaDA2 token to other experts
-@pytest.mark.parametrize("native", [False, True])
-def test_bfloat16_base_has_float32_gradients(family, native, monkeypatch):
-    monkeypatch.setattr(devices, "_cpu_multiplies", lambda dtype: native or dtype.itemsize == 4)
+def test_bfloat16_base_has_float32_gradients(family, native_bfloat16, monkeypatch):
     monkeypatch.setattr(products, "_TILE", 1000)
     _, grads = loss_and_gradients(load_adapted(family, dtype="bf16"))
     assert {grad.dtype for grad in grads.values()} == {torch.float32}
     assert distance(grads, loss_and_gradients(load_adapted(family))[1]) < 0.1
-    assert devices.choose_dtype("auto", torch.device("cpu")) == (torch.bfloat16 if native else torch.float32)
+    assert devices.choose_dtype("auto", torch.device("cpu")) == (torch.bfloat16 if native_bfloat16 else torch.float32)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -37,6 +37,32 @@ REAL = {
 }
 
 
+REAL_SIZES = {
+    "dream": {
+        **{"vocab_size": 152_064, "hidden_size": 3584, "intermediate_size": 18_944, "num_hidden_layers": 28},
+        **{"num_attention_heads": 28, "num_key_value_heads": 4},
+    },
+    "llada": {
+        **{"vocab_size": 126_464, "embedding_size": 126_464, "d_model": 4096, "mlp_hidden_size": 12_288},
+        **{"n_layers": 32, "n_heads": 32, "n_kv_heads": 32},
+    },
+    "llada2": {
+        **{"vocab_size": 157_184, "hidden_size": 2048, "intermediate_size": 5120, "num_hidden_layers": 20},
+        **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128, "rotary_dim": 64},
+        **{"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512, "n_group": 8, "topk_group": 4},
+    },
+}
+
+
+@pytest.mark.parametrize(("family", "parameters", "tensors"), sorted(set(REAL.values())))
+def test_real_sizes_give_the_real_counts(family, parameters, tensors, tmp_path):
+    """The toy checkpoints have the real ones' config keys and tensor names, so only the sizes are needed."""
+    edit_json(copy(base(family), tmp_path / "model") / "config.json", **REAL_SIZES[family])
+    module = resolve(tmp_path / "model", ModelSettings()).skeleton().module
+    assert len(module.state_dict()) == tensors
+    assert sum(parameter.numel() for parameter in module.parameters()) == parameters
+
+
 @pytest.mark.parametrize("name", REAL)
 def test_real_configs_give_the_real_tensors(name, tmp_path):
     family, parameters, tensors = REAL[name]

@@ -24,7 +24,6 @@ from support import (
     gradients,
     load,
     randomize,
-    shared,
     training_step,
     write_rows,
 )
@@ -134,8 +133,8 @@ def test_training_layouts(tmp_path):
         Queries([str(write_rows(tmp_path / "d.jsonl", [{"query": "q"}]))], ReadSettings())
 
 
-def test_a_real_beir_folder():
-    folder = shared("data/cranfield")
+def test_a_public_beir_folder(public_data):
+    folder = public_data("cranfield")
     assert [len(Queries([str(path)], ReadSettings())) for path in (folder, folder / "qrels/test.tsv")] == [150, 75]
 
 

@@ -2,8 +2,9 @@
 
 import functools
 import json
+import os
 import signal
-import time
+import sys
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
 from parallel.launching import HERE, accelerate_launch, torchrun, unsupervised
-from support import COMMAND, FAMILIES, REFERENCE, base, cli, close, load, read_rows, toy_data, write_rows
+from support import COMMAND, FAMILIES, REFERENCE, ROOT, base, cli, close, load, read_rows, toy_data, write_rows
 
 pytestmark = pytest.mark.xdist_group("parallel")
 MODES = ("ddp", "fsdp", "tp")
@@ -294,13 +295,15 @@ def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
         "cpu",
     ]
     metrics = tmp_path / "killed/metrics.jsonl"
-    leader, worker = unsupervised(*[[*COMMAND, *train(metrics.parent), "--parallel", "fsdp"]] * 2)
-    while not (metrics.exists() and metrics.read_text().count("\n") >= 3):
-        assert leader.poll() is None, leader.stderr.read()
-        time.sleep(0.01)
-    worker.send_signal(signal.SIGKILL)
+    arguments = [*train(metrics.parent), "--parallel", "fsdp"]
+    # The leader stops itself at a set step, so that the kill comes in mid-run however busy the machine is.
+    pausing = [sys.executable, ROOT / "tests/training/signalled.py", int(signal.SIGSTOP), "metrics.jsonl", 6]
+    leader, worker = unsupervised([*pausing, *arguments], [*COMMAND, *arguments])
+    assert os.WIFSTOPPED(os.waitpid(leader.pid, os.WUNTRACED)[1]), leader.stderr.read()
+    worker.kill()
     worker.communicate()
-    message = leader.communicate(timeout=60)[1]
+    leader.send_signal(signal.SIGCONT)
+    message = leader.communicate(timeout=900)[1]
     assert leader.returncode == 1 and "--resume" in message and "Traceback" not in message
     assert len(read_rows(metrics)) < 30
     resumed = accelerate_launch(2, "-m", "lora_kit", *train(metrics.parent), "--parallel", "fsdp")
@@ -312,6 +315,6 @@ def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
 def test_an_error_in_one_process_is_told_by_the_other(files, tmp_path):
     command = [*COMMAND, "train", base("dream"), "--output", tmp_path / "run", "--device", "cpu", "--data"]
     started = unsupervised([*command, files["train"]], [*command, tmp_path / "absent.jsonl"])
-    messages = [process.communicate(timeout=300)[1] for process in started]
+    messages = [process.communicate(timeout=900)[1] for process in started]
     assert all("absent.jsonl" in message and "Traceback" not in message for message in messages)
     assert [process.returncode for process in started] == [1, 1]

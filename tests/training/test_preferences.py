@@ -25,7 +25,6 @@ from support import (
     logits,
     randomize,
     read_rows,
-    shared,
     toy_data,
     training_step,
     write_rows,
@@ -161,19 +160,9 @@ def test_dpo_resumes_against_the_first_reference(data, tmp_path):
     assert (tmp_path / "run" / WEIGHTS).read_bytes() == (tmp_path / "whole" / WEIGHTS).read_bytes()
 
 
-def test_a_real_file_trains_as_it_is_against_the_base(tmp_path):
-    done = cli(
-        "dpo",
-        base("dream"),
-        "--data",
-        shared("data/dpo_en_demo.json"),
-        "--output",
-        tmp_path,
-        "--steps",
-        1,
-        "--batch-size",
-        1,
-    )
+def test_a_public_file_trains_as_it_is_against_the_base(public_data, tmp_path):
+    options = "--output", tmp_path / "run", "--steps", 1, "--batch-size", 1
+    done = cli("dpo", base("dream"), "--data", public_data("dpo_en_demo.json"), *options)
     assert "the reference is the base model" in done.err and "0.6931" in done.out
 
 

@@ -15,7 +15,7 @@ from lora_kit.evaluation import extractor
 from lora_kit.settings import TrainSettings
 from lora_kit.training import memory
 from lora_kit.training.schedule import Schedule
-from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, shared, toy_data, write_rows
+from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, toy_data, write_rows
 
 
 @pytest.fixture
@@ -171,7 +171,7 @@ def test_steps_equal_pytorchs_adamw_with_clipping(data, tmp_path):
         {"dora": True, "dtype": "bf16", "modules_to_save": "head,norm"},
     ],
 )
-def test_sixteen_bit_training_learns(options, data, tmp_path):
+def test_sixteen_bit_training_learns(options, native_bfloat16, data, tmp_path):
     lines = lora_kit.train(base("dream"), data, tmp_path / "run", eval_data=data, steps=8, lr=5e-3, **options).metrics
     assert lines[-1]["eval_loss"] < lines[0]["start_eval_loss"] - 1
 
@@ -220,6 +220,6 @@ def test_the_custom_objective_example(data, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gsm8k-test-200.jsonl", "alpaca_en_demo.json", "glaive_toolcall_en_demo.json"])
-def test_real_files_train_as_they_are(name, tmp_path):
-    run = lora_kit.train(base("llada2"), shared(f"data/{name}"), tmp_path / "run", steps=1, batch_size=4)
+def test_public_files_train_as_they_are(name, public_data, tmp_path):
+    run = lora_kit.train(base("llada2"), public_data(name), tmp_path / "run", steps=1, batch_size=4)
     assert run.examples >= 200 and run.metrics[0]["loss"] > 0

@@ -1,11 +1,13 @@
 """Runs that are killed, damaged, changed or starved."""
 
 import math
+import os
 import random
 import resource
 import signal
 import subprocess
-import time
+import sys
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -15,7 +17,7 @@ from lora_kit import LoraKitError
 from lora_kit.objectives import Supervised
 from lora_kit.settings import flag
 from lora_kit.training.run_folder import RunFolder
-from support import COMMAND, base, close, contents, edit_json, read_rows, toy_data
+from support import base, close, contents, edit_json, read_rows, toy_data
 
 OPTIONS = {"steps": 8, "batch_size": 5, "lr": 1e-2, "dropout": 0.1, "save_every": 2, "eval_every": 3, "rank": 2}
 
@@ -30,7 +32,7 @@ def train(tmp_path):
             base(model), data, tmp_path / name, eval_data=data, callbacks=callbacks, **OPTIONS | options
         )
 
-    run.command = [*COMMAND, "train", str(base("dream")), "--data", str(data), "--eval-data", str(data)]
+    run.arguments = ["train", str(base("dream")), "--data", str(data), "--eval-data", str(data)]
     return run
 
 
@@ -42,43 +44,35 @@ def assert_same_run(folder, wanted):
     assert not list(folder.rglob(".partial*"))
 
 
-def start(train, folder, options, after_lines):
-    """A real process, once its run has logged that many steps."""
+def start(train, folder, options, signal_number, when):
+    """A real process that sends itself a signal at a set point of its run, so that no test races it."""
     flags = [str(part) for name, value in (OPTIONS | options).items() for part in (flag(name), value)]
-    process = subprocess.Popen(
-        [*train.command, "--output", str(folder), "--resume", *flags], stderr=subprocess.PIPE, text=True
-    )
-    deadline = time.monotonic() + 120
-    while len(list(RunFolder(folder).metrics())) < after_lines:
-        assert process.poll() is None and time.monotonic() < deadline, process.communicate()[1]
-        time.sleep(0.002)
-    return process
+    arguments = [*train.arguments, "--output", str(folder), "--resume", *flags]
+    script = Path(__file__).with_name("signalled.py")
+    command = [sys.executable, script, str(int(signal_number)), *map(str, when), *arguments]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
 
 
 def test_kills_at_random_moments(train, tmp_path):
-    options, rng, folder = {"steps": 80, "save_every": 1}, random.Random(0), tmp_path / "run"
-    for lines in (1, 12, 24, 36):
-        process = start(train, folder, options, lines)
-        if lines == 12:  # in the middle of a save
-            while not any(folder.glob("checkpoints/.partial*")) and process.poll() is None:
-                pass
-        else:
-            time.sleep(rng.uniform(0, 0.1))
-        process.kill()
-        process.communicate()
-        assert process.returncode == -signal.SIGKILL
+    options, rng, folder = {"steps": 24, "save_every": 1}, random.Random(0), tmp_path / "run"
+    for when in (("metrics.jsonl", 3), ("checkpoints/.partial", 9), *((folder, rng.randrange(100, 300)) for _ in "ab")):
+        process = start(train, folder, options, signal.SIGKILL, when)
+        said = process.communicate()[1]
+        assert process.returncode == -signal.SIGKILL, said
     assert_same_run(train(resume=True, **options).output, train("whole", **options).output)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_save_and_a_second_run_is_kept_out(number, train, tmp_path):
-    options = {"steps": 60, "save_every": 1000}
-    process = start(train, tmp_path / "run", options, 1)
-    process.send_signal(signal.SIGSTOP)
-    with pytest.raises(LoraKitError, match="Another run is using"):
-        train(resume=True, **options)
-    process.send_signal(number)
-    process.send_signal(signal.SIGCONT)
+    options = {"steps": 12, "save_every": 1000}
+    process = start(train, tmp_path / "run", options, signal.SIGSTOP, ("metrics.jsonl", 5))
+    assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), process.stderr.read()
+    try:
+        with pytest.raises(LoraKitError, match="Another run is using"):
+            train(resume=True, **options)
+    finally:
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
     said = process.communicate()[1]
     assert process.returncode == 128 + number and "--resume" in said and "Traceback" not in said
     assert RunFolder(tmp_path / "run").checkpoints.latest().step == len(read_rows(tmp_path / "run/metrics.jsonl"))
@@ -93,7 +87,7 @@ def test_signals_save_and_a_second_run_is_kept_out(number, train, tmp_path):
         {"dtype": "fp16"},
     ],
 )
-def test_resuming_is_exact(options, train):
+def test_resuming_is_exact(options, native_bfloat16, train):
     train(stop_at=5, **options)
     assert_same_run(train(resume=True, **options).output, train("whole", **options).output)
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 from collections.abc import Mapping
 from pathlib import Path
@@ -68,13 +69,17 @@ def product_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.is_cpu and not _cpu_multiplies(tensor.dtype) else tensor.dtype
 
 
-@functools.cache
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
-    if dtype.itemsize >= 4:
-        return True
+    if dtype == torch.bfloat16 and (stated := os.environ.get("LORA_KIT_CPU_BF16")):
+        return stated != "0"
+    wanted = {"avx512_bf16", "amx_bf16", "bf16"} if dtype == torch.bfloat16 else {"amx_fp16"}
+    return dtype.itemsize >= 4 or not wanted.isdisjoint(_cpu_flags())
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str]:
     cpuinfo = Path("/proc/cpuinfo")
-    flags = set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
-    return bool(flags & ({"avx512_bf16", "amx_bf16", "bf16"} if dtype == torch.bfloat16 else {"amx_fp16"}))
+    return frozenset(cpuinfo.read_text().split() if cpuinfo.exists() else ())
 
 
 def free_memory(device: torch.device) -> int:

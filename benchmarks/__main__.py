@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import decoding, estimates, retrieval, training, whole_runs
 from benchmarks.checkpoints import write_random
-from lora_kit.devices import choose_device, choose_dtype
+from lora_kit.common.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")

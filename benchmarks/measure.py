@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lora_kit.devices import product_dtype, synchronize
+from lora_kit.common.devices import product_dtype, synchronize
 
 Result = TypeVar("Result")
 GIB = 2**30

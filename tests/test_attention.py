@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_kit import LoraKitError
-from lora_kit.formats import pattern_spans
 from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, pack
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.batch import dense_mask
+from lora_kit.layers.padding import pattern_spans
 from lora_kit.objectives.scoring import _two_copies
 from support import close
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lora_kit import LoraKitError
-from lora_kit.sampling.choosing import Chooser
+from lora_kit.decoding.sampler import TokenSampler
 from lora_kit.settings import DecodeSettings
 from support import FAMILIES, load
 
@@ -92,7 +92,7 @@ def test_confidence_rules():
     model = load()
     for best, rule in enumerate(["probability", "margin", "entropy"]):
         assert (
-            Chooser(model, DecodeSettings(confidence=rule), [0])(probabilities.log(), [0] * 3).confidence.argmax()
+            TokenSampler(model, DecodeSettings(confidence=rule), [0])(probabilities.log(), [0] * 3).confidence.argmax()
             == best
         )
 
@@ -109,7 +109,7 @@ def test_confidence_rules():
 )
 def test_sampled_frequencies(options, wanted):
     row = torch.tensor([0.5, 0.3, 0.2] + [0] * 317).log()
-    tokens = Chooser(load(), DecodeSettings(**{"temperature": 1, **options}), [0])(
+    tokens = TokenSampler(load(), DecodeSettings(**{"temperature": 1, **options}), [0])(
         row.expand(4000, -1), [0] * 4000
     ).tokens
     assert (tokens.bincount(minlength=3) / 4000).tolist() == pytest.approx(wanted, abs=0.025)

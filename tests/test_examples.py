@@ -9,7 +9,7 @@ import pytest
 from lora_kit import LoraKitError
 from lora_kit.data import prepare
 from lora_kit.data.reading import Conversation
-from lora_kit.loading import resolve
+from lora_kit.model.loading import resolve
 from lora_kit.settings import DataSettings, ModelSettings
 from support import FAMILIES, base, cli, copy, edit_json, load, shared, toy_data, write_rows
 
@@ -73,7 +73,7 @@ def test_real_templates(name, family, header, end, tmp_path):
         template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
         folder = copy(base(family), tmp_path / "model")
         edit_json(folder / "tokenizer_config.json", chat_template=template)
-    model = resolve(folder, ModelSettings()).skeleton()
+    model = resolve(folder, ModelSettings()).meta_model()
     found = spans(model, CHAT, block_size=1)
     assert [answer for _, answer in found] == [f"A1{end}", f"A2{end}"]
     assert [prompt.count(header) for prompt, _ in found] == [1, 2] and all(p.endswith(header) for p, _ in found)

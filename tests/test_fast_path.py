@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lora_kit import LoraKitError, devices
+from lora_kit import LoraKitError
+from lora_kit.common import devices
 from lora_kit.layers import Experts, NF4Linear, NF4Weight, elementwise, products
 from lora_kit.objectives import likelihood_draw, token_losses
 from support import FAMILIES, IDS, close, example, gradients, load, load_adapted, logits, randomize

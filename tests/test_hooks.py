@@ -10,7 +10,7 @@ from torch import nn
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.plugin import Backbone, Loaded, hookimpl
-from lora_kit.registry import Registry
+from lora_kit.plugin.registry import Registry
 from lora_kit.sources import load_tokenizer
 from support import IDS, base, close, gradients, load, randomize, toy_data
 
@@ -60,7 +60,7 @@ def tiny(monkeypatch):
         hooks |= {"mask_format": lambda: mask_format} if mask_format else {}
         found = Registry()
         found.add(SimpleNamespace(**{name: hookimpl(hook) for name, hook in hooks.items()}), "tiny", "1")
-        monkeypatch.setattr("lora_kit.loading.registry", lambda: found)
+        monkeypatch.setattr("lora_kit.model.loading.registry", lambda: found)
         return load(base("llada2"), backbone="tiny", **options)
 
     return install

@@ -7,9 +7,9 @@ import transformers
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.backbone import LoadRequest
-from lora_kit.layers.weights import _placement
-from lora_kit.loading import resolve
+from lora_kit.layers.loading import _placement
+from lora_kit.model.loading import resolve
+from lora_kit.plugin.records import LoadRequest
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import hub
 from support import (
@@ -58,7 +58,7 @@ REAL_SIZES = {
 def test_real_sizes_give_the_real_counts(family, parameters, tensors, tmp_path):
     """The toy checkpoints have the real ones' config keys and tensor names, so only the sizes are needed."""
     edit_json(copy(base(family), tmp_path / "model") / "config.json", **REAL_SIZES[family])
-    module = resolve(tmp_path / "model", ModelSettings()).skeleton().module
+    module = resolve(tmp_path / "model", ModelSettings()).meta_model().module
     assert len(module.state_dict()) == tensors
     assert sum(parameter.numel() for parameter in module.parameters()) == parameters
 
@@ -68,7 +68,7 @@ def test_real_configs_give_the_real_tensors(name, tmp_path):
     family, parameters, tensors = REAL[name]
     folder = copy(base(family), tmp_path / "model")
     shutil.copyfile(shared(f"hub/{name}/config.json"), folder / "config.json")
-    module = resolve(folder, ModelSettings()).skeleton().module
+    module = resolve(folder, ModelSettings()).meta_model().module
     index = json.loads(shared(f"hub/{name}/model.safetensors.index.json").read_text())["weight_map"]
     assert module.state_dict().keys() == index.keys() and len(index) == tensors
     assert sum(parameter.numel() for parameter in module.parameters()) == parameters
@@ -197,10 +197,10 @@ def test_the_end_token_stands_in_for_a_missing_pad_token(tmp_path):
 def test_hub_weights_come_on_demand_from_the_same_commit(monkeypatch, tmp_path):
     folder, asked = copy(base("llada2"), tmp_path / "abc123"), []
     monkeypatch.setattr(hub, "_download", lambda *request: asked.append(request) or folder)
-    blueprint = resolve("llada2", ModelSettings(revision="v2"))
-    blueprint.skeleton()
+    model_spec = resolve("llada2", ModelSettings(revision="v2"))
+    model_spec.meta_model()
     assert [request[:2] for request in asked] == [("inclusionAI/LLaDA2.0-mini", "v2")]
-    blueprint.load()
+    model_spec.load()
     assert asked[1][1:] == ("abc123", [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)])
 
 

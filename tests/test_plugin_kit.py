@@ -13,9 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import lora_kit
 import lora_kit_dream as sound
-from lora_kit import LoraKitError, contract
+from lora_kit import LoraKitError
+from lora_kit.builtin.plugin_kit import conformance
 from lora_kit.plugin import hookimpl
-from lora_kit.registry import registry
+from lora_kit.plugin.registry import registry
 from support import base, cli, close, contents, copy, load, logits
 
 HOOKS = ("backbones", "load", "lora_config", "mask_format", "hidden_hook", "checkpointing")
@@ -150,7 +151,7 @@ def test_each_check_fails_on_its_fault(fresh_registry, monkeypatch, check, cause
     backbone = dataclasses.replace(sound.DREAM, name="broken", **declared)
     own = {name: hookimpl(hook) for name, hook in (hooks | {"backbones": lambda: [backbone]}).items()}
     fresh_registry.add(SimpleNamespace(**{name: getattr(sound, name) for name in HOOKS} | own), "plugin-broken", "1")
-    monkeypatch.setattr(contract, "_CHECKS", {check: contract._CHECKS[check]})
+    monkeypatch.setattr(conformance, "_CHECKS", {check: conformance._CHECKS[check]})
     with pytest.raises(LoraKitError, match=f"{check}: .*{cause}"):
         lora_kit.check_backbone("broken")
 

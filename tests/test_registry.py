@@ -8,7 +8,7 @@ import pytest
 
 from lora_kit import LoraKitError
 from lora_kit.plugin import Backbone, hookimpl
-from lora_kit.registry import Registry, registry
+from lora_kit.plugin.registry import Registry, registry
 from support import COMMAND, base, cli, load
 
 

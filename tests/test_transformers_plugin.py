@@ -3,8 +3,8 @@ import torch
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.decoding import left_to_right
 from lora_kit.objectives import next_tokens, token_losses
-from lora_kit.sampling import left_to_right
 from support import IDS, cli, close, copy, edit_json, editing, example, gradients, load, logits, randomize, toy_data
 from toy_models import TOYS, auto_class, stock_logits
 

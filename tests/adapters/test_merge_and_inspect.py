@@ -107,7 +107,7 @@ def test_inspect(tmp_path, monkeypatch):
     model = load(copy(base("dream"), tmp_path / "model"))
     model.add_adapter(targets="query", select=[{"layers": 0, "rank": 2}, {"layers": 1, "rank": 5}])
     model.save_adapter(tmp_path / "a")
-    monkeypatch.setattr("lora_kit.layers.weights.fill", lambda *_: pytest.fail("loaded weights"))
+    monkeypatch.setattr("lora_kit.layers.loading.fill", lambda *_: pytest.fail("loaded weights"))
     found = json.loads(cli("inspect", tmp_path / "a", "--json").out)
     assert found["model"]["identity"] == found["adapter"]["base_identity"] == model.identity().weights
     assert found["model"]["parameters"] == sum(

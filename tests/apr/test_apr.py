@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from apr.writer import file_bytes, gguf_name, imported, own_4_bit, own_8_bit, plain
 from lora_kit import LoraKitError
-from lora_kit.loading import resolve
+from lora_kit.model.loading import resolve
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import load_tokenizer
 from lora_kit_apr.container import Entry

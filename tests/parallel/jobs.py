@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import lora_kit
-from lora_kit.launch import is_leader, rank
+from lora_kit.common.ranks import is_leader, rank
 from lora_kit.layers import Experts
 from lora_kit.objectives import Supervised
 from lora_kit.training.optimizer import Optimizer

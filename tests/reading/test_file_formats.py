@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading import Reader, RowError, json_files, to_conversation
 from lora_kit.data.reading.rows import MAX_CHARACTERS, MAX_DEPTH
-from lora_kit.errors import LoraKitError
 from lora_kit.settings import ReadSettings
 
 ROWS = [{"prompt": "Café, s’il vous plaît", "completion": "007"}, {"prompt": 'Say "hi"', "completion": "a\nb"}]

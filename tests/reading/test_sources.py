@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading import Reader, to_conversation
-from lora_kit.errors import LoraKitError
 from lora_kit.settings import ReadSettings
 
 

@@ -5,14 +5,14 @@ import importlib
 import inspect
 import json
 import re
-import sys
 from pathlib import Path
 
 import pydantic
 import typer
 
+import lora_kit
 from lora_kit.cli.app import build_app
-from lora_kit.plugin import hookimpl
+from lora_kit.plugin import hookspecs
 
 ROOT = Path(__file__).parents[2]
 
@@ -87,11 +87,7 @@ def commands(group, prefix=""):
 
 
 def hooks():
-    import lora_kit.plugin
-
-    module = sys.modules.get("lora_kit.plugin.hookspecs") or sys.modules["lora_kit.hookspecs"]
-    assert module.hookimpl is hookimpl is lora_kit.plugin.hookimpl
-    specs = {name: value for name, value in vars(module).items() if hasattr(value, "lora_kit_spec")}
+    specs = {name: value for name, value in vars(hookspecs).items() if hasattr(value, "lora_kit_spec")}
     return {
         name: {"takes": dict.fromkeys(inspect.signature(spec).parameters, True), **spec.lora_kit_spec}
         for name, spec in specs.items()
@@ -105,8 +101,6 @@ def reach(value, path):
 
 
 def surface():
-    import lora_kit
-
     model = lora_kit.load(ROOT / "tests/reference/dream/model", device="cpu")
     names = {
         f"{module.__name__}.{name}": {} if name == "Model" else describe(getattr(module, name))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from lora_kit.registry import registry
+from lora_kit.plugin.registry import registry
 from support import FAMILIES, load
 
 HERE = Path(__file__).parent

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.builtin.preference.loss import Preference
 from lora_kit.objectives import likelihood_draw, token_losses
-from lora_kit.objectives.preference import Preference
 from lora_kit.settings import PreferenceSettings
 from support import (
     FAMILIES,
@@ -178,10 +178,8 @@ def test_self_play_resumes_within_and_between_rounds(name, toys, tmp_path):
         2,
         3,
     ]
-    assert [row["chosen"] for row in read_rows(whole.output / "round-2/generations.jsonl")][:2] == [
-        "it is 0",
-        "it is 1",
-    ]
+    pairs = read_rows(whole.output / "round-2/generations.jsonl")  # less those that the model answered with nothing
+    assert pairs and all(row["chosen"] == f"it is {row['prompt'][0]['content'][4]}" != row["rejected"] for row in pairs)
     arguments = tmp_path / "start", data, tmp_path / "run"
     lora_kit.spin(*arguments, rounds=1, **options)
     lora_kit.spin(*arguments, rounds=3, resume=True, callbacks=[lambda _, line: line["step"] == 2], **options)
@@ -197,7 +195,7 @@ def test_self_play_needs_an_adapter_and_answers_that_differ(tmp_path, monkeypatc
     with pytest.raises(LoraKitError, match="starts from an adapter"):
         lora_kit.spin(base("dream"), data, tmp_path / "run")
     monkeypatch.setattr(
-        "lora_kit.training.self_play.answer", lambda _, questions, *__: ((q, q.reference) for q in questions)
+        "lora_kit.builtin.preference.spin.answer", lambda _, questions, *__: ((q, q.reference) for q in questions)
     )
     with pytest.raises(LoraKitError, match="every answer is the same"):
         lora_kit.spin(load_adapted("dream"), data, tmp_path / "run")

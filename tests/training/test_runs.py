@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.evaluation import extractor
 from lora_kit.settings import TrainSettings
+from lora_kit.tasks.evaluate import extractor
 from lora_kit.training import memory
 from lora_kit.training.schedule import Schedule
 from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, toy_data, write_rows

@@ -3,33 +3,33 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.errors import LoraKitError
+from lora_kit.common.errors import LoraKitError
 
 if TYPE_CHECKING:
-    from lora_kit.contract import check_backbone
-    from lora_kit.evaluation import evaluate
-    from lora_kit.inspection import inspect
-    from lora_kit.loading import load
-    from lora_kit.merging import merge
-    from lora_kit.model import Model
-    from lora_kit.pair import make_pair
-    from lora_kit.random_models import init
-    from lora_kit.training.job import train
-    from lora_kit.training.preferences import dpo
-    from lora_kit.training.self_play import spin
+    from lora_kit.builtin.plugin_kit.conformance import check_backbone
+    from lora_kit.builtin.preference.dpo import dpo
+    from lora_kit.builtin.preference.pair import make_pair
+    from lora_kit.builtin.preference.spin import spin
+    from lora_kit.model.loading import load
+    from lora_kit.model.model import Model
+    from lora_kit.tasks.evaluate import evaluate
+    from lora_kit.tasks.init import init
+    from lora_kit.tasks.inspect import inspect
+    from lora_kit.tasks.merge import merge
+    from lora_kit.training.train import train
 
 _HOMES = {
-    "Model": "model",
-    "check_backbone": "contract",
-    "dpo": "training.preferences",
-    "evaluate": "evaluation",
-    "init": "random_models",
-    "inspect": "inspection",
-    "load": "loading",
-    "make_pair": "pair",
-    "merge": "merging",
-    "spin": "training.self_play",
-    "train": "training.job",
+    "Model": "model.model",
+    "check_backbone": "builtin.plugin_kit.conformance",
+    "dpo": "builtin.preference.dpo",
+    "evaluate": "tasks.evaluate",
+    "init": "tasks.init",
+    "inspect": "tasks.inspect",
+    "load": "model.loading",
+    "make_pair": "builtin.preference.pair",
+    "merge": "tasks.merge",
+    "spin": "builtin.preference.spin",
+    "train": "training.train",
 }
 __all__ = [
     "LoraKitError",

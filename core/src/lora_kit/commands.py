@@ -2,11 +2,11 @@
 
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
 from lora_kit.cli.printing import print_facts, print_json, print_run
+from lora_kit.common.errors import import_extra
+from lora_kit.common.files import check_replaceable, read_json, staged_file, text_output, write_json
+from lora_kit.common.progress import log, progress
 from lora_kit.data.reading import Reader, Row, RowError
-from lora_kit.data.sources import as_sources
-from lora_kit.errors import import_extra
-from lora_kit.files import check_replaceable, read_json, staged_file, text_output, write_json
-from lora_kit.progress import log, progress
+from lora_kit.data.reading.locations import as_sources
 from lora_kit.settings import Location, ModelSettings, Plan, ReadSettings, Settings, TrainSettings, split_options
 
 __all__ = [

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from lora_kit.adapters.layers import LoraExperts, WholeCopies, with_lora
 from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.adapters.modules import LoraExperts, WholeCopies, with_lora
 from lora_kit.adapters.sites import SiteMap
-from lora_kit.errors import LoraKitError
-from lora_kit.seeds import named_generator
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.hashing import named_seed
 
 
 class Adapters:
@@ -23,7 +23,7 @@ class Adapters:
         self.module, self.sites = module, sites
         self.layouts: dict[str, Layout] = {}
         self.active: str | None = None
-        self._carriers: dict[str, Any] = {}  # by the path of the module, or the name of the parameter, that they wrap
+        self._wrappers: dict[str, Any] = {}  # by the path of the module, or the name of the parameter, that they wrap
         self._dropping = False
 
     def attach(self, name: str, layout: Layout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
@@ -53,15 +53,15 @@ class Adapters:
 
     def remove(self, name: str) -> None:
         del self.layouts[self.named(name)]
-        for path, carrier in list(self._carriers.items()):
-            if name in carrier.holds():
-                carrier.drop(name)
-            if not carrier.holds():
-                del self._carriers[path]
-                if isinstance(carrier, WholeCopies):
+        for path, wrapper in list(self._wrappers.items()):
+            if name in wrapper.holds():
+                wrapper.drop(name)
+            if not wrapper.holds():
+                del self._wrappers[path]
+                if isinstance(wrapper, WholeCopies):
                     parametrize.remove_parametrizations(*self.owner(path), leave_parametrized=False)
                 else:
-                    self.module.set_submodule(path, carrier.base_layer)
+                    self.module.set_submodule(path, wrapper.base_layer)
         self.active = None if self.active == name else self.active
         self._apply_state()
 
@@ -112,25 +112,25 @@ class Adapters:
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The live values, by key. A shared parameter is under each of its keys."""
         layout = self.layouts[name]
-        found = {key: self._carriers[key].copies[name] for key in layout.whole_parameters(self.sites)}
+        found = {key: self._wrappers[key].copies[name] for key in layout.whole_parameters(self.sites)}
         for module in layout.modules:
             site = self.sites.sites[module]
-            carrier = self._carriers[site.path]
-            values = carrier.get(name) if site.expert is None else carrier.get(name, site.expert)
+            wrapper = self._wrappers[site.path]
+            values = wrapper.get(name) if site.expert is None else wrapper.get(name, site.expert)
             found.update(zip(layout.keys_of(module, self.sites), values, strict=True))
         return found
 
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
         """What an optimiser should hold: each parameter once, with the experts' factors in their stacks."""
         found = {key: tensor for key, tensor in self.tensors(name).items() if isinstance(tensor, nn.Parameter)}
-        for path, carrier in self._carriers.items():
-            if isinstance(carrier, LoraExperts) and name in carrier.holds():
-                found.update(carrier.lora[name].named_parameters(prefix=path))
+        for path, wrapper in self._wrappers.items():
+            if isinstance(wrapper, LoraExperts) and name in wrapper.holds():
+                found.update(wrapper.lora[name].named_parameters(prefix=path))
         first_keys = {id(parameter): key for key, parameter in reversed(found.items())}
         return {key: parameter for key, parameter in found.items() if first_keys[id(parameter)] == key}
 
     def base_layer(self, path: str) -> Any:
-        return self._carriers[path].base_layer if path in self._carriers else self.module.get_submodule(path)
+        return self._wrappers[path].base_layer if path in self._wrappers else self.module.get_submodule(path)
 
     def owner(self, parameter: str) -> tuple[Any, str]:
         """The base module that holds a parameter, and its name there."""
@@ -139,7 +139,7 @@ class Adapters:
 
     def base_tensor(self, parameter: str) -> Tensor:
         module, leaf = self.owner(parameter)
-        return module.parametrizations[leaf].original if parameter in self._carriers else getattr(module, leaf)
+        return module.parametrizations[leaf].original if parameter in self._wrappers else getattr(module, leaf)
 
     def fresh_tensors(self, layout: Layout, seed: int) -> dict[str, Tensor]:
         """Values that leave the model's outputs as they are. Each module's depend only on the seed and its name."""
@@ -148,7 +148,7 @@ class Adapters:
         values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.sites)}
         for name, module in layout.modules.items():
             site, keys = self.sites.sites[name], layout.keys_of(name, self.sites)
-            generator = named_generator(seed, name)
+            generator = torch.Generator().manual_seed(named_seed(seed, name))
             a, b = torch.zeros(module.rank, site.shape[1]), torch.zeros(site.shape[0], module.rank)
             if site.kind == "embedding":  # as in PEFT, here it is A that starts at zero
                 b.normal_(generator=generator)
@@ -180,26 +180,26 @@ class Adapters:
                 continue
             base = self.base_layer(module)
             device = next(iter((*base.parameters(), *base.buffers()))).device
-            carrier = self._wrap(module, with_lora(self.module.get_submodule(module), name, adapted, layout))
-            carrier.put(name, [parameter(key, device) for key in layout.keys_of(module, self.sites)])
+            wrapper = self._wrap(module, with_lora(self.module.get_submodule(module), name, adapted, layout))
+            wrapper.put(name, [parameter(key, device) for key in layout.keys_of(module, self.sites)])
         for path, experts in stacks.items():
-            self._wrap(path, self._carriers.get(path) or LoraExperts(self.base_layer(path))).add(name, experts)
+            self._wrap(path, self._wrappers.get(path) or LoraExperts(self.base_layer(path))).add(name, experts)
         for key in layout.whole_parameters(self.sites):
             copy = parameter(key, self.base_tensor(key).device)
-            if key not in self._carriers:
+            if key not in self._wrappers:
                 parametrize.register_parametrization(*self.owner(key), (copies := WholeCopies()), unsafe=True)
-                self._carriers[key] = copies
-            self._carriers[key].copies[name] = copy
+                self._wrappers[key] = copies
+            self._wrappers[key].copies[name] = copy
         for key, view in self.tensors(name).items():
             if not isinstance(view, nn.Parameter):
                 view.copy_(tensors[key])
 
-    def _wrap(self, path: str, carrier: Any) -> Any:
-        self.module.set_submodule(path, carrier)
-        self._carriers[path] = carrier
-        return carrier
+    def _wrap(self, path: str, wrapper: Any) -> Any:
+        self.module.set_submodule(path, wrapper)
+        self._wrappers[path] = wrapper
+        return wrapper
 
     def _apply_state(self) -> None:
-        for carrier in self._carriers.values():
-            carrier.select(self.active)
-            carrier.train(self._dropping)
+        for wrapper in self._wrappers.values():
+            wrapper.select(self.active)
+            wrapper.train(self._dropping)

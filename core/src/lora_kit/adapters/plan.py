@@ -6,9 +6,9 @@ from typing import Any
 
 from lora_kit.adapters.layout import AdaptedModule, Layout, scaling
 from lora_kit.adapters.sites import Site, SiteMap
-from lora_kit.backbone import ATTENTION_ROLES, ROLES
-from lora_kit.errors import LoraKitError, name_some, suggest
-from lora_kit.progress import log
+from lora_kit.common.errors import LoraKitError, name_some, suggest
+from lora_kit.common.progress import log
+from lora_kit.plugin.records import ATTENTION_ROLES, ROLES
 from lora_kit.settings import Plan, Selection, flag
 
 _PRESETS = ("all", "attention", "qv")

@@ -10,9 +10,9 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lora_kit.backbone import ROLES, LoraTargets
-from lora_kit.errors import LoraKitError
+from lora_kit.common.errors import LoraKitError
 from lora_kit.layers.experts import GroupedLinear, expert_name
+from lora_kit.plugin.records import ROLES, LoraTargets
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lora_kit.backbone import Command
-from lora_kit.errors import LoraKitError
-from lora_kit.launch import is_leader
-from lora_kit.progress import log
-from lora_kit.registry import registry
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.progress import log
+from lora_kit.common.ranks import is_leader
+from lora_kit.plugin.records import Command
+from lora_kit.plugin.registry import registry
 
 _COMMANDS = (
     Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),

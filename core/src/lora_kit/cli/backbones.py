@@ -8,7 +8,7 @@ import typer
 
 import lora_kit
 from lora_kit.cli.printing import print_json, print_table
-from lora_kit.registry import registry
+from lora_kit.plugin.registry import registry
 
 _Name = Annotated[str, typer.Argument(metavar="NAME", help="The backbone's name.")]
 
@@ -31,7 +31,7 @@ def list_backbones(json: Annotated[bool, typer.Option("--json", help="Print JSON
 
 
 def new_plugin(name: _Name, output: Annotated[str, typer.Option(help="New or empty folder for the package.")]) -> None:
-    from lora_kit.scaffold import write_plugin
+    from lora_kit.builtin.plugin_kit.scaffold import write_plugin
 
     folder = write_plugin(name, output)
     print(f"Wrote {folder}. Next:\n  pip install -e {shlex.quote(str(folder))}\n  lora-kit check-backbone {name}")

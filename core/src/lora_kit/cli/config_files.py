@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_kit.errors import LoraKitError, suggest
+from lora_kit.common.errors import LoraKitError, suggest
 from lora_kit.settings import CONFIG_VERSION, FROM_PYTHON, RUN_MARK
 
 _ONE_OR_THE_OTHER = ({"steps", "epochs"}, {"resume", "overwrite"}, {"adapter", "no_adapter"})

@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lora_kit.progress import size_text
+from lora_kit.common.progress import size_text
 
 if TYPE_CHECKING:
-    from lora_kit.training.job import TrainResult
+    from lora_kit.training.train import TrainResult
 
 
 def print_json(value: object) -> None:

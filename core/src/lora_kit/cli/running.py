@@ -7,8 +7,8 @@ import typer
 import lora_kit
 from lora_kit.cli.options import DataOption, Json, ModelArgument, command
 from lora_kit.cli.printing import print_facts, print_json
-from lora_kit.errors import LoraKitError
-from lora_kit.progress import log
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.progress import log
 from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, ReadSettings, split_options
 
 
@@ -25,7 +25,7 @@ def generate(
     if (prompt is None) != bool(data) or bool(data) != bool(output):
         raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
     if data and output:
-        from lora_kit.generation import write_answers
+        from lora_kit.tasks.generate import write_answers
 
         return log.info(f"Wrote {write_answers(model, data, output, **options):,} answers to {output}.")
     loading, decoding, _ = split_options(options, ModelSettings, DecodeSettings, ReadSettings)

@@ -10,7 +10,7 @@ import typer
 import lora_kit
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
 from lora_kit.cli.printing import print_run
-from lora_kit.progress import log
+from lora_kit.common.progress import log
 from lora_kit.settings import (
     DataSettings,
     DPOSettings,
@@ -57,11 +57,11 @@ def preview(
     **options: Any,
 ) -> None:
     from lora_kit.data.prepare import prepare_examples
-    from lora_kit.loading import resolve
+    from lora_kit.model.loading import resolve
 
     model_settings, settings = split_options(options, SourceSettings, DataSettings)
-    skeleton = resolve(model, model_settings).skeleton()
-    examples = prepare_examples(data, skeleton.encoder(settings), settings)
+    meta_model = resolve(model, model_settings).meta_model()
+    examples = prepare_examples(data, meta_model.encoder(settings), settings)
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     for number, example in enumerate(itertools.islice(examples, limit or (None if json else _PREVIEWED)), 1):
         ids, answer = example.ids.tolist(), example.answer.astype(int).tolist()
@@ -70,7 +70,7 @@ def preview(
             continue
         print(f"--- Example {number}: {len(ids):,} tokens, {sum(answer):,} {opening}supervised{closing}")
         for supervised, run in itertools.groupby(zip(ids, answer, strict=True), key=lambda pair: pair[1]):
-            text = skeleton.chat.vocabulary.decode(token for token, _ in run)
+            text = meta_model.chat.vocabulary.decode(token for token, _ in run)
             print(f"{opening}{text}{closing}" if supervised else text, end="")
         print("\n")
     (log.info if json else print)(examples.describe())

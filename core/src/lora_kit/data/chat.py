@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.backbone import Backbone
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.hashing import digest
 from lora_kit.data.reading import Conversation, RowError
 from lora_kit.data.vocabulary import Vocabulary
-from lora_kit.digests import digest
-from lora_kit.errors import LoraKitError
+from lora_kit.plugin.records import Backbone
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -93,7 +93,7 @@ class ChatFormat:
         except Exception as error:  # templates are programs, and raise what they like
             raise RowError(
                 f"{where}: the model's chat template refuses this conversation ({error}). "
-                "Mend the row, or use --template plain."
+                "Fix the row, or use --template plain."
             ) from error
 
     def _render_plainly(self, messages: Messages, ready: bool) -> str:

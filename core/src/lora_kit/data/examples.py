@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_kit.backbone import Pattern
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.reading import Conversation, RowError
+from lora_kit.plugin.records import Pattern
 
 
 @dataclass(frozen=True, eq=False)

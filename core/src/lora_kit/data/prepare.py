@@ -7,13 +7,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.files import cache_folder, staged_folder, write_json
+from lora_kit.common.hashing import digest, file_digest
+from lora_kit.common.progress import log, progress
 from lora_kit.data.examples import Encoder, Example
 from lora_kit.data.reading import Reader, Row, to_conversation
 from lora_kit.data.store import SUMMARY, ExampleStore, content_files, file_sizes, write_examples
-from lora_kit.digests import digest, file_digest
-from lora_kit.errors import LoraKitError
-from lora_kit.files import cache_folder, staged_folder, write_json
-from lora_kit.progress import log, progress
 from lora_kit.settings import DataSettings
 
 Convert = Callable[[Row], list[tuple[Example, ...]]]

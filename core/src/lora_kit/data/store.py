@@ -9,9 +9,9 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.files import read_json
 from lora_kit.data.examples import Example
-from lora_kit.errors import LoraKitError
-from lora_kit.files import read_json
 
 SUMMARY = "summary.json"
 _TOKENS, _INDEX = "tokens.bin", "index.bin"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_kit.devices import product_dtype
+from lora_kit.common.devices import product_dtype
 from lora_kit.layers.attention_calls import Call, VariableLengthCall, plan_calls
 from lora_kit.layers.batch import Batch
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lora_kit.errors import LoraKitError
+from lora_kit.common.errors import LoraKitError
 
 _FLASH_MODULES = {"flash3": ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), "flash2": ("flash_attn",)}
 
@@ -31,7 +31,7 @@ def choose_kernel(wanted: str, device: torch.device, dtype: torch.dtype, head_si
         usable = (name for name in ("flash3", "flash2", "varlen") if not _obstacle(name, device, dtype, head_size))
         return next(usable, "sdpa")
     if wanted != "sdpa" and (obstacle := _obstacle(wanted, device, dtype, head_size)):
-        raise LoraKitError(f"--attention {wanted} is unavailable: {obstacle}. Mend that, or use --attention auto.")
+        raise LoraKitError(f"--attention {wanted} is unavailable: {obstacle}. Fix that, or use --attention auto.")
     return wanted
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from lora_kit.errors import LoraKitError
+from lora_kit.common.errors import LoraKitError
 from lora_kit.sources import Source
 
 Value = TypeVar("Value", int, float, bool)
@@ -23,7 +23,7 @@ class ConfigReader:
             found = "lacks it" if value is None else f"has {value!r}"
             raise LoraKitError(
                 f"The {self._backbone} backbone needs {key} ({kind.__name__}). {self._where} {found}. "
-                "Mend config.json, or choose another --backbone."
+                "Fix config.json, or choose another --backbone."
             )
         return kind(value)
 

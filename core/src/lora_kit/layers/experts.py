@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_kit.devices import product_dtype
+from lora_kit.common.devices import product_dtype
 from lora_kit.layers.elementwise import swiglu, swiglu_gradient
 from lora_kit.layers.products import Weight, tiles
 from lora_kit.layers.split import Split

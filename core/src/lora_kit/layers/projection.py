@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_kit.devices import product_dtype
+from lora_kit.common.devices import product_dtype
 from lora_kit.layers import elementwise
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.products import Weight, multiply, multiply_back

@@ -1,103 +1,95 @@
-"""Loads a `PackedModel`: its dtype, quantisation, attention kernel and devices."""
+"""Fills a module on the meta device from a checkpoint, one tensor at a time."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from lora_kit.backbone import Fillable, Loaded, LoadRequest
-from lora_kit.errors import LoraKitError, name_some
-from lora_kit.layers.attention import PackedAttention
-from lora_kit.layers.attention_kernels import choose_kernel
-from lora_kit.layers.experts import GroupedLinear
-from lora_kit.layers.filling import check_tensors, fill
-from lora_kit.layers.linear import Linear, NF4Linear
+from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.layers.experts import GroupedLinear, expert_name
+from lora_kit.layers.linear import NF4Linear
 from lora_kit.layers.nf4 import NF4Weight
-from lora_kit.layers.packed_model import PackedModel
-from lora_kit.sources import load_tokenizer
-
-_UNUSED = (r"rotary_emb\.inv_freq$",)  # old versions of transformers saved it
+from lora_kit.sources import Source
 
 
-def load_packed(
-    build: Callable[[], PackedModel],
-    request: LoadRequest,
-    *,
-    max_length: int | None = None,
-    tokenizer_stand_ins: dict[str, str] | None = None,
-) -> Loaded:
-    """Answer the `load` hook with the model that `build` makes.
+def stored_name(model: nn.Module, source: Source, name: str) -> str | None:
+    """A tensor's name in the checkpoint, which may lack the model's prefix."""
+    spellings = name, name.removeprefix(f"{getattr(model, 'base_model_prefix', '')}.")
+    return next((spelt for spelt in spellings if spelt in source.tensors()), None)
 
-    Parameters take the requested dtype and buffers keep their own. Quantising covers the blocks' `Linear` layers
-    and experts.
-    """
-    tokenizer = load_tokenizer(request.source, tokenizer_stand_ins)
-    with torch.device("meta"):
-        model = build()
-    model.requires_grad_(False)
-    for parameter in model.parameters():
-        parameter.data = parameter.data.to(request.dtype)
-    embedding, blocks, _, head = model.parts()
-    if model.shape.tied_head:
-        head.weight = embedding.weight
-    model.config.name_or_path = model.name_or_path = request.source.name
-    device, reads_weights = request.runs_on or request.device, request.device.type != "meta"
-    kernel = "sdpa"
-    if device.type != "meta":
-        kernel = choose_kernel(request.attention, device, request.dtype, model.shape.head_size)
-    if reads_weights:
-        check_tensors(model, request.source, _UNUSED)
-    if request.quantize:
-        _quantize(blocks)
-    if reads_weights:
-        fill(model, request.source, _placement(model, request))
-    for module in model.modules():
-        if isinstance(module, PackedAttention):
-            module.kernel = kernel
-    return Loaded(
-        module=model,
-        tokenizer=tokenizer,
-        attention=kernel,
-        config_values=dataclasses.asdict(model.shape),
-        max_length=max_length,
-        fillable=Fillable(unused=_UNUSED),
+
+def check_tensors(model: nn.Module, source: Source, unused: Sequence[str]) -> None:
+    """Raise unless the checkpoint has what the model lacks, and nothing else but what the patterns `unused` find."""
+    expected, stored = model.state_dict(keep_vars=True), source.tensors()
+    found = {spelt: tensor for name, tensor in expected.items() if (spelt := stored_name(model, source, name))}
+    present = {id(tensor) for tensor in found.values()}  # a tied weight needs one name only
+    check_tensor_problems(
+        source,
+        missing=[name for name, tensor in expected.items() if tensor.is_meta and id(tensor) not in present],
+        surplus=[name for name in stored if name not in found and not any(re.search(p, name) for p in unused)],
+        misshapen=[(name, stored[name].shape, t.shape) for name, t in found.items() if stored[name].shape != t.shape],
     )
 
 
-def _quantize(blocks: nn.Module) -> None:
-    for name, module in list(blocks.named_modules()):
-        if isinstance(module, Linear | GroupedLinear):
-            quantized = NF4Weight(tuple(module.weight.shape), module.weight.dtype, torch.device("meta"))
-            if isinstance(module, Linear):
-                blocks.set_submodule(name, NF4Linear(quantized, module.bias))
-            else:
-                del module.weight
-                module.weight = quantized
+def check_tensor_problems(
+    source: Source,
+    missing: Sequence[str],
+    surplus: Sequence[str],
+    misshapen: Sequence[tuple[str, Sequence[int], Sequence[int]]],
+) -> None:
+    """Raise if there are any. A misshapen tensor comes with its stored and its expected shape."""
+    shapes = [f"{name} is {list(stored)}, not {list(expected)}" for name, stored, expected in misshapen]
+    problems = {"missing": missing, "surplus": surplus, "misshapen": shapes}
+    if found := [f"{kind} tensors: {name_some(names)}" for kind, names in problems.items() if names]:
+        raise LoraKitError(
+            f"The weights of {source.name} do not fit its config. It has {'; '.join(found)}. "
+            "Download the model again, or check --backbone."
+        )
 
 
-def _placement(model: PackedModel, request: LoadRequest) -> Callable[[str], torch.device]:
-    """Each module's device, by its name. The embedding, each block, the final norm and the head stay in one piece."""
-    embedding, blocks, norm, head = model.parts()
-    names = {module: name for name, module in model.named_modules()}
-    pieces = [embedding, *blocks.children(), norm, head]
-    wanted = request.device_map or (request.device,)
-    devices: dict[str, torch.device] = {}
-    if isinstance(wanted, Mapping):
-        for name in (names[piece] for piece in pieces):
-            prefixes = [prefix for prefix in wanted if not prefix or f"{name}.".startswith(f"{prefix}.")]
-            if not prefixes:
-                raise LoraKitError(f"The device map has no place for {name}. Add it, or a default under the key ''.")
-            devices[name] = wanted[max(prefixes, key=len)]
-        if unused := [key for key in wanted if key and not any(f"{name}.".startswith(f"{key}.") for name in devices)]:
+def fill(model: nn.Module, source: Source, device_of: Callable[[str], torch.device], within: str = "") -> None:
+    """Read what is still empty in the module named `within`. Call `check_tensors` first."""
+    aliases: dict[int, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(id(parameter), []).append(name)
+    for prefix, module in model.get_submodule(within).named_modules(prefix=within):
+        device = device_of(prefix)
+        if isinstance(module, GroupedLinear):
+            _fill_experts(module, prefix, source, device)
+        elif not isinstance(module, NF4Weight):
+            if isinstance(module, NF4Linear):
+                module.quantized.to_empty(device=device).store(source.read(f"{prefix}.weight"))
+            for empty in [parameter for parameter in module.parameters(recurse=False) if parameter.is_meta]:
+                names = aliases[id(empty)]
+                value = nn.Parameter(_read_once(model, source, names).to(device, empty.dtype), requires_grad=False)
+                for owner, _, leaf in (name.rpartition(".") for name in names):
+                    setattr(model.get_submodule(owner), leaf, value)
+            for leaf, buffer in list(module.named_buffers(recurse=False)):
+                spelt = stored_name(model, source, f"{prefix}.{leaf}".lstrip("."))
+                is_stored = spelt and leaf not in module._non_persistent_buffers_set
+                setattr(module, leaf, (source.read(str(spelt)) if is_stored else buffer).to(device, buffer.dtype))
+
+
+def _read_once(model: nn.Module, source: Source, names: list[str]) -> Tensor:
+    first, *others = filter(None, (stored_name(model, source, name) for name in names))
+    value = source.read(first)
+    for other in others:
+        if not torch.equal(value, source.read(other)):
             raise LoraKitError(
-                f"The device map names {name_some(unused)}. Name whole blocks, such as {names[pieces[1]]}."
+                f"The config of {source.name} ties {other} to {first}, but their values differ. "
+                "Untie them in config.json."
             )
-    else:
-        sizes = [sum(tensor.nbytes for tensor in (*piece.parameters(), *piece.buffers())) for piece in pieces]
-        for index, piece in enumerate(pieces):
-            middle = (sum(sizes[:index]) + sizes[index] / 2) / sum(sizes)
-            devices[names[piece]] = wanted[int(middle * len(wanted))]
-    if model.shape.tied_head:
-        devices[names[head]] = devices[names[embedding]]
-    return lambda name: next((d for piece, d in devices.items() if f"{name}.".startswith(f"{piece}.")), request.device)
+    return value
+
+
+def _fill_experts(module: GroupedLinear, name: str, source: Source, device: torch.device) -> None:
+    if module.weight.device.type != "meta":
+        return
+    weight = module.to_empty(device=device).weight
+    for expert in range(weight.shape[0]):
+        matrix = source.read(f"{expert_name(name, expert)}.weight")
+        if isinstance(weight, NF4Weight):
+            weight.store(matrix, expert)
+        else:
+            weight[expert] = matrix

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.prepare import prepare_examples
 from lora_kit.data.store import ExampleStore
-from lora_kit.errors import LoraKitError
-from lora_kit.model import Model
+from lora_kit.model.model import Model
 from lora_kit.settings import DataSettings, ReadSettings
 
 
@@ -50,11 +50,11 @@ class Step:
         Under fsdp a pass can be empty, and must be run all the same.
         """
         self._asked.append(lengths)
-        return self.model.team.passes(lengths, lambda own: self.model.group(own, self.token_budget))
+        return self.model.dims.passes(lengths, lambda own: self.model.group(own, self.token_budget))
 
     def total(self, tensor: Tensor) -> Tensor:
         """The sum of what each process made of its own passes. No gradient flows through it."""
-        return self.model.team.total(tensor.detach(), self.model.device)
+        return self.model.dims.total(tensor.detach(), self.model.device)
 
     def rng(self, index: int) -> np.random.Generator:
         """Random numbers for one example, that depend only on the seed and the example's place in the run."""
@@ -116,9 +116,9 @@ def run_step(model: Model, objective: Objective, **fields: Any) -> dict[str, Mea
     metrics = objective.run(model, step)
     if not isinstance(metrics, Mapping) or not all(isinstance(mean, Mean) for mean in metrics.values()):
         raise LoraKitError("An objective's `run` must return a dict of metrics. Make each a lora_kit.objectives.Mean.")
-    if model.team.replicas > 1 and not step._asked:
+    if model.dims.dp_size > 1 and not step._asked:
         raise LoraKitError("With several processes, an objective must run only the sequences that `step.passes` gives.")
     totals: dict[str, Mean] = {}
-    for share in model.team.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
+    for share in model.dims.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
         totals |= {name: totals.get(name, Mean()).plus(*mean) for name, mean in share.items()}
     return totals

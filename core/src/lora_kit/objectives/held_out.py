@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from lora_kit.model import Model
+from lora_kit.common.progress import Advance
+from lora_kit.model.model import Model
 from lora_kit.objectives.base import Mean, Objective, run_step
-from lora_kit.progress import Advance
 
 _BATCH = 64
 

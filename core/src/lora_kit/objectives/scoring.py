@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora_kit.data.examples import Example
 from lora_kit.layers.batch import Segment, Span, block_spans
-from lora_kit.model import Model
+from lora_kit.model.model import Model
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.examples import Example
-from lora_kit.errors import LoraKitError
-from lora_kit.model import Model
+from lora_kit.model.model import Model
 from lora_kit.objectives.base import Mean, Objective, Step
 from lora_kit.objectives.scoring import Scored, likelihood_draw, masked, next_tokens, token_losses
 from lora_kit.settings import NoiseSettings

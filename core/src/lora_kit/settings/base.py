@@ -6,7 +6,7 @@ from typing import Any, Self
 import pydantic
 from pydantic.fields import FieldInfo
 
-from lora_kit.errors import LoraKitError, suggest
+from lora_kit.common.errors import LoraKitError, suggest
 
 CONFIG_VERSION = 1  # of config files, whose keys are the options below
 RUN_MARK = ".lora-kit-run"  # beside a config that a run wrote

@@ -8,10 +8,10 @@ import pydantic
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_kit.digests import digest, file_digest
-from lora_kit.errors import LoraKitError
-from lora_kit.files import numbered, read_json, remove, staged_folder, write_json
-from lora_kit.progress import log
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.files import numbered, read_json, remove, staged_folder, write_json
+from lora_kit.common.hashing import digest, file_digest
+from lora_kit.common.progress import log
 from lora_kit.sources.folder import open_safetensors
 
 _STATE, _OPTIMIZER = "state.json", "optimizer.safetensors"

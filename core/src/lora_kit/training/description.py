@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from lora_kit.data.sources import absolute
-from lora_kit.devices import dtype_name
-from lora_kit.digests import content_digest, digest
-from lora_kit.model import Model
+from lora_kit.common.devices import dtype_name
+from lora_kit.common.files import absolute
+from lora_kit.common.hashing import content_digest, digest
+from lora_kit.model.model import Model
 from lora_kit.settings import FROM_PYTHON, Plan
 from lora_kit.training.run_folder import ONE_OFF, PLAN_FIELDS
 from lora_kit.training.setup import Setup
@@ -44,7 +44,7 @@ def whole_config(setup: Setup) -> dict[str, Any]:
     model = setup.model
     command = vars(type(setup.objective)).get("command")  # a subclass has another loss
     config = {
-        "command": command if command and (setup.blueprint or setup.plan) else FROM_PYTHON,
+        "command": command if command and (setup.model_spec or setup.plan) else FROM_PYTHON,
         "model": model.source.name,
         **{name: [absolute(source) for source in sources] for name, sources in setup.sources.items() if sources},
         "output": str(setup.folder.path),

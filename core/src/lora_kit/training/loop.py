@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kit.devices import synchronize
-from lora_kit.errors import LoraKitError
-from lora_kit.model import Model
+from lora_kit.common.devices import synchronize
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.progress import log, progress
+from lora_kit.model.model import Model
 from lora_kit.objectives import Objective
 from lora_kit.objectives.base import run_step
 from lora_kit.objectives.held_out import averages, held_out_metrics
-from lora_kit.processes import gather, lead
-from lora_kit.progress import log, progress
+from lora_kit.processes.collectives import gather, lead
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.interrupts import InterruptedRunError, deferred_signals
 from lora_kit.training.optimizer import Optimizer
@@ -100,18 +100,18 @@ class Loop:
         self._seconds.clear()
         with self._timed("data"):
             examples = [self.examples[index] for index in self.schedule.indices(state.place)]
-        team, seed = self.model.team, self.settings.seed
+        dims, seed = self.model.dims, self.settings.seed
         same = {"training": True, "seed": seed, "token_budget": self.settings.token_budget, "backward": self._backward}
         # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
-        torch.manual_seed(int(np.random.default_rng([seed, 3, state.step, team.replica]).integers(2**63)))
+        torch.manual_seed(int(np.random.default_rng([seed, 3, state.step, dims.dp_rank]).integers(2**63)))
         with self._timed("forward"), torch.enable_grad(), self.model.adapters.using(self.adapter, dropout=True):
             metrics = averages(run_step(self.model, self.objective, examples=examples, first_place=state.place, **same))
-        if "loss" not in metrics or not any(team.gather("backward" in self._seconds)):
+        if "loss" not in metrics or not any(dims.gather("backward" in self._seconds)):
             raise LoraKitError("An objective's `run` must call `step.backward`, and return a metric named `loss`.")
         self._seconds["forward"] -= self._seconds["backward"]
         rate = self.schedule.learning_rate(min(state.step + 1, self.schedule.steps))
         with self._timed("optimizer"):
-            team.reduce_gradients(gradients := self.optimizer.gradients())
+            dims.reduce_gradients(gradients := self.optimizer.gradients())
             norm = self.optimizer.step(gradients, rate, math.isfinite(metrics["loss"]))
         state.step, state.place = state.step + 1, state.place + len(examples)
         line: dict[str, Any] = {"step": state.step, **metrics, "lr": rate, "grad_norm": norm}

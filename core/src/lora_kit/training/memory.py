@@ -9,13 +9,13 @@ import psutil
 import torch
 
 from lora_kit.adapters.layout import Layout
-from lora_kit.devices import free_memory
-from lora_kit.errors import LoraKitError
+from lora_kit.common.devices import free_memory
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.progress import size_text
 from lora_kit.layers.experts import Experts
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.nf4 import BYTES_PER_WEIGHT
-from lora_kit.model import Model
-from lora_kit.progress import size_text
+from lora_kit.model.model import Model
 
 _CUDA_CONTEXT = 600 << 20
 _ESTIMATE_ERROR = 0.1  # a run is stopped only if it would not fit even so
@@ -25,7 +25,7 @@ _ESTIMATE_ERROR = 0.1  # a run is stopped only if it would not fit even so
 class Workload:
     """What decides a run's memory."""
 
-    skeleton: Model
+    meta_model: Model
     layout: Layout
     device: torch.device
     dtype: torch.dtype
@@ -37,11 +37,11 @@ class Workload:
 
     @property
     def pass_tokens(self) -> int:
-        return max(self.longest, min(self.token_budget, self.step_tokens // self.skeleton.team.replicas))
+        return max(self.longest, min(self.token_budget, self.step_tokens // self.meta_model.dims.dp_size))
 
     def parts(self) -> dict[str, float]:
         """Bytes, by what they hold."""
-        adapter = self.layout.parameter_count(self.skeleton.sites)
+        adapter = self.layout.parameter_count(self.meta_model.sites)
         return {
             "program": psutil.Process().memory_info().rss if self.device.type == "cpu" else _CUDA_CONTEXT,
             "weights": self._weights(),
@@ -50,8 +50,8 @@ class Workload:
         }
 
     def _weights(self) -> float:
-        sites, repeats = self.skeleton.sites, self.skeleton.sites.repeats
-        matrices, team = {f"{site.path}.weight" for site in sites.sites.values()}, self.skeleton.team
+        sites, repeats = self.meta_model.sites, self.meta_model.sites.repeats
+        matrices, dims = {f"{site.path}.weight" for site in sites.sites.values()}, self.meta_model.dims
         total = sum(
             torch.Size(s).numel() for name, s in sites.parameter_shapes.items() if name not in matrices | repeats
         )
@@ -61,13 +61,13 @@ class Workload:
             if f"{site.name}.weight" not in repeats:
                 shrinks = self.quantized and site.layer is not None
                 whole = site.shape[0] * site.shape[1] * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
-                size += whole / team.shards if f"{site.path}.weight" in sites.split else whole
+                size += whole / dims.shards if f"{site.path}.weight" in sites.split else whole
                 blocks[site.stack, site.layer] += whole * (site.layer is not None)
         # FSDP runs one block while it gathers the next, which arrives in a buffer of its own.
-        return size + (2 * max(blocks.values()) if team.mode == "fsdp" else 0)
+        return size + (2 * max(blocks.values()) if dims.mode == "fsdp" else 0)
 
     def _activations(self) -> float:
-        model = self.skeleton
+        model = self.meta_model
         blocks = [self._kept_per_token(block) for block in model.sites.blocks] or [0.0]
         # The backward pass through one block needs about twice again what that block kept.
         kept = (len(blocks) * model.width + max(blocks) if self.checkpointing else sum(blocks)) + 2 * max(blocks)
@@ -76,10 +76,10 @@ class Workload:
 
     def _kept_per_token(self, block: str) -> float:
         """Values that a block stores for the backward pass."""
-        model = self.skeleton
+        model = self.meta_model
         sites = [site for site in model.sites.sites.values() if site.path.startswith(f"{block}.") and not site.expert]
         if model.mask_format != "packed":  # every projection's input and output, and the steps between them
-            return 1.2 * sum(min(site.shape) + max(site.shape) / model.team.degree for site in sites)
+            return 1.2 * sum(min(site.shape) + max(site.shape) / model.dims.tp_size for site in sites)
         per_token = max(
             (m.per_token for m in model.module.get_submodule(block).modules() if isinstance(m, Experts)), default=0
         )
@@ -90,7 +90,7 @@ class Workload:
                 kept += per_token * (min(site.shape) * 2 / 3 + inputs * (site.name in self.layout.modules))
             elif "down" not in site.roles:
                 kept += inputs if "output" in site.roles else outputs
-        return 2 * model.width + kept / model.team.degree
+        return 2 * model.width + kept / model.dims.tp_size
 
 
 def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
@@ -109,7 +109,7 @@ def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
         "--quantize nf4": {"quantized": True},
         "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
     }
-    if workload.skeleton.sites.split:
+    if workload.meta_model.sites.split:
         del cures["--quantize nf4"]
     advice = "No option makes it fit: use a smaller model, or split it over more devices with --parallel fsdp."
     taken: list[str] = []

@@ -6,10 +6,10 @@ from typing import Any
 
 import yaml
 
-from lora_kit.digests import digest
-from lora_kit.files import staged_file, write_text
-from lora_kit.model import Model
-from lora_kit.progress import log
+from lora_kit.common.files import staged_file, write_text
+from lora_kit.common.hashing import digest
+from lora_kit.common.progress import log
+from lora_kit.model.model import Model
 from lora_kit.training.run_folder import CARD, CONFIG, CURVE, RunFolder
 
 _SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "

@@ -13,10 +13,10 @@ from filelock import FileLock, Timeout
 
 from lora_kit.adapters import saving
 from lora_kit.adapters.record import RECORD
-from lora_kit.errors import LoraKitError, name_some
-from lora_kit.files import numbered, remove, remove_partial_writes, write_text
-from lora_kit.processes import lead
-from lora_kit.progress import log
+from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.common.files import numbered, remove, remove_partial_writes, write_text
+from lora_kit.common.progress import log
+from lora_kit.processes.collectives import lead
 from lora_kit.settings import CONFIG_VERSION, RUN_MARK, TrainSettings, flag
 from lora_kit.sources.identity import config_changes
 from lora_kit.training.checkpoints import Checkpoints, RunState

@@ -8,16 +8,16 @@ import numpy as np
 
 from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.plan import resolve_plan
-from lora_kit.data.sources import Data, as_sources
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.progress import log
+from lora_kit.data.reading.locations import Data, as_sources
 from lora_kit.data.store import ExampleStore
-from lora_kit.errors import LoraKitError
-from lora_kit.loading import Blueprint, resolve
-from lora_kit.model import Model
+from lora_kit.model.loading import ModelSpec, resolve
+from lora_kit.model.model import Model
 from lora_kit.objectives import Objective, Supervised
-from lora_kit.processes import agree, lead
-from lora_kit.progress import log
+from lora_kit.processes.collectives import agree, lead
+from lora_kit.processes.dims import ParallelDims
 from lora_kit.settings import ModelSettings, NoiseSettings, Plan, TrainSettings, split_options
-from lora_kit.team import Team
 from lora_kit.training.memory import Workload
 from lora_kit.training.run_folder import RunFolder
 from lora_kit.training.schedule import Schedule
@@ -25,7 +25,7 @@ from lora_kit.training.trackers import check_trackers
 
 
 class Setup:
-    """Until `load`, `model` is a skeleton, unless the caller gave a loaded one. Then there is no `blueprint`."""
+    """Until `load`, `model` is a meta_model, unless the caller gave a loaded one. Then there is no `model_spec`."""
 
     def __init__(
         self,
@@ -40,17 +40,17 @@ class Setup:
             options, ModelSettings, Plan, (objective or Supervised).data_options, NoiseSettings, TrainSettings
         )
         self.folder = folder
-        agree(settings.plain() | {"parallel": Team.of(model.settings if isinstance(model, Model) else loading)})
+        agree(settings.plain() | {"parallel": ParallelDims.of(model.settings if isinstance(model, Model) else loading)})
         lead(lambda: folder.check_vacancy(settings))
         check_trackers(settings.report_to)
-        self.blueprint: Blueprint | None = None
+        self.model_spec: ModelSpec | None = None
         if isinstance(model, Model):
             loading.refuse("the model is loaded already. Pass it to `load`")
             self.model = model
         else:
-            self.blueprint = resolve(model, loading)
-            self.model = self.blueprint.skeleton((objective or Supervised).adapter_name)
-        self.starting_adapter = self.blueprint.adapter if self.blueprint else None
+            self.model_spec = resolve(model, loading)
+            self.model = self.model_spec.meta_model((objective or Supervised).adapter_name)
+        self.starting_adapter = self.model_spec.adapter if self.model_spec else None
         if self.starting_adapter:
             folder.check_outside(self.starting_adapter.folder, "starting adapter")
         if objective or not self.model.backbone.is_diffusion:
@@ -72,8 +72,8 @@ class Setup:
 
     def load(self) -> None:
         """Give `model` its weights, and the adapter that the run starts from."""
-        if self.blueprint:
-            self.model = self.blueprint.load(self.objective.adapter_name)
+        if self.model_spec:
+            self.model = self.model_spec.load(self.objective.adapter_name)
         if self.plan and not self.model.active_adapter:
             self.model.add_adapter(self.objective.adapter_name, seed=self.settings.seed, **self.plan.given())
         self.objective.prepare(self.model)
@@ -88,11 +88,11 @@ class Setup:
         totals, batch = np.array([sum(lengths) for lengths in sample]), self.settings.batch_size
         step_tokens = min(batch * totals.max(), batch * totals.mean() + 2 * batch**0.5 * totals.std())
         copies = 1.5 if self.model.pattern == "block-causal" else 1  # between a short answer's 1 and a long one's 2
-        source = self.blueprint or self.model
+        source = self.model_spec or self.model
         return Workload(
-            skeleton=self.model,
+            meta_model=self.model,
             layout=self.layout,
-            device=self.blueprint.devices[0] if self.blueprint else self.model.device,
+            device=self.model_spec.devices[0] if self.model_spec else self.model.device,
             dtype=source.dtype,
             quantized=bool(source.settings.quantize),
             checkpointing=self.settings.checkpointing,

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_kit.digests import digest
-from lora_kit.errors import LoraKitError, import_extra
-from lora_kit.model import Model
+from lora_kit.common.errors import LoraKitError, import_extra
+from lora_kit.common.hashing import digest
+from lora_kit.model.model import Model
 from lora_kit.training.loop import Callback
 
 

@@ -104,10 +104,12 @@ class Contrastive(Objective):
             queries, texts, positives.to(model.device), excluded.to(model.device), self._settings
         )
         if step.training:
-            slopes = torch.autograd.grad(metrics["loss"].mean(), [*queries, *texts])
+            gradients = torch.autograd.grad(metrics["loss"].mean(), [*queries, *texts])
             for (side, group), kept in zip(passes, first, strict=True):
                 dense, sparse = kept if keeps_graphs else represent(side, group)
-                step.backward((dense * slopes[2 * side][group]).sum() + (sparse * slopes[2 * side + 1][group]).sum())
+                step.backward(
+                    (dense * gradients[2 * side][group]).sum() + (sparse * gradients[2 * side + 1][group]).sum()
+                )
         means = {name: Mean().plus(values.sum(), len(values)) for name, values in metrics.items()}
         return means | {"tokens": Mean(count, 1)}
 

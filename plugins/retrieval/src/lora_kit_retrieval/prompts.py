@@ -78,7 +78,7 @@ def _read(prompt: str | Mapping[str, Any]) -> dict[str, str]:
             f"Cannot read the prompt file {prompt}: {error}. Give a YAML file with the keys {', '.join(_KEYS)}."
         ) from error
     if not isinstance(parts, Mapping) or parts.keys() - set(_KEYS):
-        raise LoraKitError(f"The prompt {prompt} should have only the keys {', '.join(_KEYS)}. Mend it.")
+        raise LoraKitError(f"The prompt {prompt} should have only the keys {', '.join(_KEYS)}. Fix it.")
     return {key: str(parts.get(key) or "") for key in _KEYS}
 
 

@@ -64,7 +64,7 @@ def _read_run(path: Path) -> dict[str, dict[str, float]]:
                 raise ValueError
         except ValueError:
             raise LoraKitError(
-                f"{where} repeats a hit, or is not 'query Q0 document rank score tag'. Mend it."
+                f"{where} repeats a hit, or is not 'query Q0 document rank score tag'. Fix it."
             ) from None
         scored[query][document] = float(score)
     return scored

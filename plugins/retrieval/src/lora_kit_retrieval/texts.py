@@ -79,7 +79,7 @@ def _read_tabbed(source: str, settings: ReadSettings) -> Iterator[tuple[str, str
             skipped += 1
         else:
             raise LoraKitError(
-                f"{where} is not an id, a tab and a text. Mend it, name more columns in a header line, or use "
+                f"{where} is not an id, a tab and a text. Fix it, name more columns in a header line, or use "
                 "--skip-bad-rows."
             )
     if not read:
@@ -117,7 +117,7 @@ def read_qrels(path: str | Path) -> dict[str, dict[str, int]]:
         if len(parts) in (3, 4) and re.fullmatch(r"-?\d+(\.0*)?", parts[-1]):
             judged.setdefault(parts[0], {})[parts[-2]] = int(float(parts[-1]))
         elif index:  # the first line may be a header
-            raise LoraKitError(f"{where} is not 'query document grade' or 'query 0 document grade'. Mend it.")
+            raise LoraKitError(f"{where} is not 'query document grade' or 'query 0 document grade'. Fix it.")
     if not judged:
         raise LoraKitError(f"{path} holds no judgements. Give a BEIR or TREC qrels file.")
     return judged

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
+from lora_kit.common.errors import LoraKitError, import_extra
 from lora_kit.data.reading.rows import Record, brief
-from lora_kit.errors import LoraKitError, import_extra
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 512

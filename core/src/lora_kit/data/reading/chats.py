@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from lora_kit.common.errors import suggest
 from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import as_text, brief, check_value, field_error, is_blank, is_missing, normal_name
 from lora_kit.data.reading.tool_use import parse_tool_calls
-from lora_kit.errors import suggest
 
 Message = dict[str, Any]
 

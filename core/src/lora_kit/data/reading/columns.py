@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Set
 
+from lora_kit.common.errors import LoraKitError, name_some, suggest
 from lora_kit.data.reading.rows import (
     MAX_CHARACTERS,
     TOO_LONG,
@@ -12,7 +13,6 @@ from lora_kit.data.reading.rows import (
     check_value,
     normal_name,
 )
-from lora_kit.errors import LoraKitError, name_some, suggest
 
 
 def parse_mapping(pairs: Iterable[str], known: Set[str]) -> dict[str, str]:

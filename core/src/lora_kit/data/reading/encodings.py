@@ -5,8 +5,8 @@ import io
 import re
 from typing import IO
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading.rows import BAD_BYTE
-from lora_kit.errors import LoraKitError
 
 MARK_BAD_BYTES = "lora-kit-mark"
 codecs.register_error(MARK_BAD_BYTES, lambda error: (BAD_BYTE, error.end))

@@ -5,8 +5,8 @@ import re
 from collections.abc import Set
 from dataclasses import dataclass
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading.rows import normal_name
-from lora_kit.errors import LoraKitError
 
 HEADER_SEARCH_LINES = 30
 DELIMITERS = ",;\t|"

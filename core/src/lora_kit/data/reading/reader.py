@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.hashing import digest, file_digest
 from lora_kit.data.reading.arrow_data import HubData, read_parquet
 from lora_kit.data.reading.columns import RowMaker, parse_mapping
 from lora_kit.data.reading.csv_files import read_csv
@@ -13,12 +15,10 @@ from lora_kit.data.reading.encodings import check_encoding
 from lora_kit.data.reading.headers import parse_delimiter
 from lora_kit.data.reading.json_files import read_json
 from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
+from lora_kit.data.reading.locations import FORMATS, format_of, resolve
 from lora_kit.data.reading.rows import Record, Row, RowError, normal_name
-from lora_kit.data.reading.sources import FORMATS, format_of, resolve
 from lora_kit.data.reading.streams import first_lines, open_bytes, open_text, unreadable
 from lora_kit.data.reading.text_files import read_text
-from lora_kit.digests import digest, file_digest
-from lora_kit.errors import LoraKitError
 from lora_kit.settings import ReadSettings
 
 T = TypeVar("T")

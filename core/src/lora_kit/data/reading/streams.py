@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO, cast
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading.encodings import MARK_BAD_BYTES, choose_encoding
 from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_LONG, RowError
-from lora_kit.errors import LoraKitError
 
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",

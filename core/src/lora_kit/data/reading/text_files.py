@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Set
 from typing import TextIO
 
+from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading.headers import DELIMITERS, split_header
 from lora_kit.data.reading.rows import Record, RowError, normal_name
 from lora_kit.data.reading.streams import filled_lines, first_lines
-from lora_kit.errors import LoraKitError
 
 
 def read_text(text: TextIO, name: str, known: Set[str]) -> Iterator[Record]:

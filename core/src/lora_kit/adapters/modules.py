@@ -1,0 +1,172 @@
+"""The modules that carry adapters. Each can hold several, and applies the one that `select` names."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from peft import LoraConfig
+from peft.tuners import lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.common.devices import product_dtype
+from lora_kit.layers.experts import GroupedLinear, grouped_product
+from lora_kit.layers.linear import SplitLinear, frozen_projection
+from lora_kit.layers.projection import Projection, apply_projection, is_observed
+
+
+class _PeftLayer(lora.LoraLayer):
+    """Manages a PEFT layer's adapters without `set_adapter`, which would change what is frozen."""
+
+    _active_adapter: list[str]
+
+    def select(self, name: str | None) -> None:
+        self._active_adapter = [name] if name and name in self.r else []
+
+    def holds(self) -> set[str]:
+        return set(self.r)
+
+    def drop(self, name: str) -> None:
+        for attribute in (*self.adapter_layer_names, *self.other_param_names, "lora_variant", "use_dora", "use_rslora"):
+            if name in (held := getattr(self, attribute)):
+                del held[name]
+
+    def put(self, name: str, parameters: list[nn.Parameter]) -> None:
+        raise NotImplementedError
+
+
+class LoraLinear(_PeftLayer, lora.Linear):
+    """PEFT's layer, with its parameters, names and results, on the fused path wherever that can express it."""
+
+    def put(self, name: str, parameters: list[nn.Parameter]) -> None:
+        for holder, parameter in zip((self.lora_A, self.lora_B, self.lora_magnitude_vector), parameters, strict=False):
+            holder[name].weight = parameter
+
+    def get(self, name: str) -> list[Tensor]:
+        return [held[name].weight for held in (self.lora_A, self.lora_B, self.lora_magnitude_vector) if name in held]
+
+    def projection(self) -> Projection | None:
+        base = None if is_observed(self.base_layer) else frozen_projection(self.base_layer)
+        if base is None or not self._active_adapter:
+            return base
+        (name,) = self._active_adapter
+        dropout = self.lora_dropout[name]
+        if name in self.lora_variant or (dropout.training and isinstance(dropout, nn.Dropout)):
+            return None
+        a, b = self.get(name)
+        return base._replace(factors=base.split.factors(a, b) if base.split else (a, b), scale=self.scaling[name])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if projection := self.projection():
+            return apply_projection(projection, x)
+        if not isinstance(self.base_layer, SplitLinear) or not self._active_adapter:
+            return lora.Linear.forward(self, x)
+        (name,), split = self._active_adapter, self.base_layer.split
+        a, b = split.factors(*self.get(name))
+        update = self.lora_dropout[name](split.enter(x).to(a.dtype)) @ a.T @ b.T * self.scaling[name]
+        return self.base_layer(x) + split.leave(update.to(x.dtype))
+
+
+class LoraEmbedding(_PeftLayer, lora.Embedding):
+    def put(self, name: str, parameters: list[nn.Parameter]) -> None:
+        self.lora_embedding_A[name], self.lora_embedding_B[name] = parameters
+
+    def get(self, name: str) -> list[Tensor]:
+        return [self.lora_embedding_A[name], self.lora_embedding_B[name]]
+
+
+def with_lora(layer: Any, name: str, module: AdaptedModule, layout: Layout) -> LoraLinear | LoraEmbedding:
+    """The layer, wrapped unless it already is, with room for one more adapter."""
+    base = layer.base_layer if isinstance(layer, _PeftLayer) else layer
+    config = LoraConfig(
+        lora_dropout=module.dropout,
+        use_rslora=layout.rslora,
+        use_dora=layout.dora,
+        fan_in_fan_out=isinstance(base, Conv1D),
+    )
+    arguments = {"r": module.rank, "lora_alpha": module.alpha, "config": config}
+    if base is not layer:
+        layer.update_layer(name, **arguments)
+        return layer
+    return (LoraEmbedding if isinstance(base, nn.Embedding) else LoraLinear)(base, name, **arguments)
+
+
+class _ExpertFactors(nn.Module):
+    """One adapter's factors for a stack of experts.
+
+    Experts of a lower rank, or with no adapter, are padded with zeros in both A and B, which get no gradient.
+    """
+
+    scaling: Tensor  # [experts, 1, 1]
+
+    def __init__(self, base: GroupedLinear, experts: Mapping[int, AdaptedModule]) -> None:
+        super().__init__()
+        (count, outputs, inputs), self._split = base.shape, base.split
+        first, device = next(iter(experts.values())), base.weight.device
+        rank, dtype = max(module.rank for module in experts.values()), getattr(torch, first.dtype)
+        self.ranks = {expert: module.rank for expert, module in experts.items()}
+        self.dropout = nn.Dropout(first.dropout)
+        self.a = nn.Parameter(torch.zeros(count, rank, inputs, dtype=dtype, device=device))
+        self.b = nn.Parameter(torch.zeros(count, outputs, rank, dtype=dtype, device=device))
+        scalings = [experts[expert].scaling if expert in experts else 0.0 for expert in range(count)]
+        self.register_buffer("scaling", torch.tensor(scalings, device=device)[:, None, None], persistent=False)
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        dtype, spare = product_dtype(x), -self.a.shape[1] % 8  # grouped products want a multiple of 8
+        a, b = self._split.factors(self.a, self.b) if self._split else (self.a, self.b)
+        a, b = F.pad(a * self.scaling, (0, 0, 0, spare)).to(dtype), F.pad(b, (0, spare)).to(dtype)
+        return grouped_product(grouped_product(self.dropout(x).to(dtype), a.mT, ends), b.mT, ends).to(x.dtype)
+
+
+class LoraExperts(nn.Module):
+    def __init__(self, base_layer: GroupedLinear) -> None:
+        super().__init__()
+        self.base_layer = base_layer
+        self.lora = nn.ModuleDict()
+        self.split = base_layer.split
+        self._active: str | None = None
+
+    def add(self, name: str, experts: Mapping[int, AdaptedModule]) -> None:
+        self.lora[name] = _ExpertFactors(self.base_layer, experts)
+
+    def get(self, name: str, expert: int) -> list[Tensor]:
+        """Views of one expert's A and B."""
+        factors: Any = self.lora[name]
+        rank = factors.ranks[expert]
+        return [factors.a.detach()[expert, :rank], factors.b.detach()[expert, :, :rank]]
+
+    def select(self, name: str | None) -> None:
+        self._active = name if name in self.holds() else None
+
+    def holds(self) -> set[str]:
+        return set(self.lora)
+
+    def drop(self, name: str) -> None:
+        del self.lora[name]
+
+    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+        output = self.base_layer(x, ends)
+        return output if self._active is None else output + self.lora[self._active](x, ends)
+
+
+class WholeCopies(nn.Module):
+    """A parametrisation that puts an adapter's trained copy of a parameter in its place, in the base's dtype."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies = nn.ParameterDict()
+        self._active: str | None = None
+
+    def select(self, name: str | None) -> None:
+        self._active = name if name in self.holds() else None
+
+    def holds(self) -> set[str]:
+        return set(self.copies)
+
+    def drop(self, name: str) -> None:
+        del self.copies[name]
+
+    def forward(self, original: Tensor) -> Tensor:
+        return original if self._active is None else self.copies[self._active].to(original.dtype)

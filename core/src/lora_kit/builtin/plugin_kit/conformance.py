@@ -1,0 +1,204 @@
+"""`check_backbone`: what core relies on, tried on a backbone's toy model. Each check's docstring is its promise."""
+
+import copy
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import Tensor
+
+from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.common.progress import quiet
+from lora_kit.data.examples import Example
+from lora_kit.layers.batch import Segment, dense_mask, pack
+from lora_kit.layers.padding import padded_inputs
+from lora_kit.model.loading import load
+from lora_kit.model.model import Model
+from lora_kit.plugin.registry import registry
+from lora_kit.tasks.init import init
+from lora_kit.tasks.merge import merge
+from lora_kit.training.train import train
+
+_TOLERANCE = 1e-4  # of the largest value compared
+_FIRST_TOKEN = 40  # past the special ones
+
+
+def check_backbone(name: str) -> dict[str, str]:
+    """Run every check, in float32 on the CPU. Return their names and promises, or raise with each that failed."""
+    package = registry().get(name).package
+    failures = []
+    with tempfile.TemporaryDirectory() as scratch, quiet():
+        toy = init(name, Path(scratch) / "toy", dtype="float32")
+        for check, run in _CHECKS.items():
+            try:
+                run(_load(toy))
+            except _BrokenPromiseError as broken:
+                failures.append(f"{check}: {broken}")
+            except Exception as error:  # a plugin may raise anything, and the other checks still tell something
+                failures.append(f"{check}: raised {type(error).__name__}: {error}")
+    if failures:
+        heading = f"The {name} backbone fails {len(failures)} of {len(_CHECKS)} checks. Fix {package}:"
+        raise LoraKitError("\n  ".join([heading, *failures]))
+    return {check: str(run.__doc__) for check, run in _CHECKS.items()}
+
+
+class _BrokenPromiseError(Exception):
+    pass
+
+
+@torch.no_grad()
+def _attention(model: Model) -> None:
+    """The declared attention pattern is the real one."""
+    length = 2 * model.block_size + 3 if model.pattern == "block-causal" else 12
+    plain = _segment(model, length)
+    before = model.states([plain])  # [length, width]
+
+    def moved(ids: Any, source: Any) -> Tensor:
+        return (model.states([model.segment(ids, source=source)]) - before).abs().amax(1) / before.abs().max()
+
+    steps = np.eye(length, dtype=np.int64)
+    effects = torch.stack([moved(plain.ids + step, plain.source) for step in steps], 1)  # [queries, keys]
+    declared = dense_mask(plain.spans, length, length)
+    for wrong, verb in ((~declared & (effects > 1e-5), "sees"), (declared & (effects < 1e-7), "does not see")):
+        if wrong.any():
+            query, key = wrong.nonzero()[0].tolist()
+            raise _BrokenPromiseError(
+                f"position {query} {verb} position {key}, which is not the pattern '{model.pattern}'. "
+                "Declare the real one, or obey the mask."
+            )
+    if plain.source is not None and any(moved(plain.ids, plain.source + step).min() < 1e-7 for step in steps):
+        raise _BrokenPromiseError("the decoder does not see all of the encoder's input.")
+
+
+@torch.no_grad()
+def _neighbours(model: Model) -> None:
+    """Batch neighbours change nothing."""
+    segments = [_segment(model, length) for length in (9, 17, 4)]
+    alone = torch.cat([model.states([segment]) for segment in segments])
+    _expect(model.states(segments), alone, "states change in a batch. Obey the mask, and use each token's position")
+
+
+@torch.no_grad()
+def _hidden(model: Model) -> None:
+    """The hidden hook feeds the head."""
+    segment = _segment(model, 12)
+    inputs: dict[str, Any] = {"batch": pack([segment])}
+    if model.mask_format != "packed":
+        inputs = padded_inputs([segment], model.mask_format, model.backbone, model.tokenizer.pad_token_id, model.dtype)
+    output = model.module(**inputs)
+    own = getattr(output, "logits", output).flatten(0, -2)
+    _expect(model.head(model.states([segment])), own, "the head on hidden_hook's state misses the module's own logits")
+
+
+def _targets(model: Model) -> None:
+    """The default targets all match, and miss the head."""
+    sites, config = model.sites, copy.copy(model.sites.config)
+    listed = config.target_modules
+    for target in () if listed is None or isinstance(listed, str) else sorted(listed):
+        config.target_modules = [target]
+        if not any(check_target_module_exists(config, name) for name in sites.sites):
+            raise _BrokenPromiseError(f"the target '{target}' matches no layer. Fix it in lora_config.")
+    if not sites.default or sites.head in sites.default:
+        raise _BrokenPromiseError(f"lora_config's targets match {sites.head if sites.default else 'nothing'}.")
+    _adapt(model)
+    _logits(model).square().mean().backward()
+    if idle := [key for key, parameter in model.adapter_parameters().items() if parameter.grad is None]:
+        raise _BrokenPromiseError(
+            f"{name_some(idle, 2)} gets no gradient. Call the layer, in place of using its weight."
+        )
+
+
+def _checkpointing(model: Model) -> None:
+    """Checkpointing stores less, and keeps the gradients."""
+    _adapt(model)
+
+    def measure() -> tuple[Tensor, int]:
+        stored = []
+
+        def store(tensor: Tensor) -> Tensor:
+            stored.append(tensor.numel())
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(store, lambda tensor: tensor):
+            loss = _logits(model).square().mean()
+        parameters = list(model.adapter_parameters().values())
+        with model.using_adapter(None):  # as preference tuning may have switched by now
+            gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        return torch.cat([gradient.flatten() for gradient in gradients]), sum(stored)
+
+    plain, stored_before = measure()
+    model.enable_checkpointing()
+    recomputed, stored_after = measure()
+    _expect(recomputed, plain, "gradients change. Pass the hook's `options` to torch.utils.checkpoint.checkpoint")
+    if stored_after >= stored_before:
+        raise _BrokenPromiseError("as many activations are stored as before. Recompute the blocks.")
+
+
+def _training(model: Model) -> None:
+    """A few steps lower the loss."""
+    examples = [
+        Example(np.r_[_segment(model, 3 + n).ids, [_FIRST_TOKEN] * 6], np.arange(9 + n) >= 3 + n) for n in range(8)
+    ]
+    run = train(model, examples, _scratch(model) / "run", eval_data=examples, steps=12, batch_size=8, lr=1e-2)
+    before, after = run.metrics[0]["start_eval_loss"], run.metrics[-1]["eval_loss"]
+    if not after < 0.95 * before:
+        raise _BrokenPromiseError(f"the loss went from {before:.3f} to {after:.3f}. Check the backward pass.")
+
+
+@torch.no_grad()
+def _saving(model: Model) -> None:
+    """Saving, loading and merging keep the outputs."""
+    _adapt(model)
+    wanted, adapter = _logits(model), _scratch(model) / "adapter"
+    model.save_adapter(adapter)
+    _expect(
+        _logits(_load(adapter)), wanted, "logits change after saving and loading. Load every weight from the source"
+    )
+    merged = merge(adapter, _scratch(model) / "merged").output
+    _expect(_logits(_load(merged)), wanted, "logits change after merging. Load every weight from the source, unchanged")
+
+
+_CHECKS: dict[str, Callable[[Model], None]] = {
+    "attention": _attention,
+    "neighbours": _neighbours,
+    "hidden": _hidden,
+    "targets": _targets,
+    "checkpointing": _checkpointing,
+    "training": _training,
+    "saving": _saving,
+}
+
+
+def _load(folder: Path) -> Model:
+    return load(folder, dtype="float32", device="cpu")
+
+
+def _scratch(model: Model) -> Path:
+    return Path(model.source.name).parent
+
+
+def _segment(model: Model, length: int) -> Segment:
+    ids, source = np.random.default_rng(length).integers(_FIRST_TOKEN, 250, (2, length))
+    return model.segment(ids, source=source if model.pattern == "encoder-decoder" else None)
+
+
+def _logits(model: Model) -> Tensor:
+    return model.head(model.states([_segment(model, 12), _segment(model, 7)]))
+
+
+@torch.no_grad()
+def _adapt(model: Model) -> None:
+    """Add an adapter that has an effect."""
+    model.add_adapter()
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.adapter_parameters().values():
+        parameter.add_(0.03 * torch.randn(parameter.shape, generator=generator))
+
+
+def _expect(actual: Tensor, wanted: Tensor, problem: str) -> None:
+    if actual.shape != wanted.shape or not (actual - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
+        raise _BrokenPromiseError(f"{problem}.")

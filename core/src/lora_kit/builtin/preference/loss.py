@@ -1,0 +1,96 @@
+"""Direct preference optimisation (arXiv 2305.18290), on the bound with shared masks for diffusion
+(arXiv 2505.19223).
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lora_kit.data.examples import Example
+from lora_kit.data.pairs import Pairs, prepare_pairs
+from lora_kit.model.model import Model
+from lora_kit.objectives.base import Mean, Objective, Step
+from lora_kit.objectives.scoring import Scored, likelihood_draw, token_losses
+from lora_kit.settings import DataSettings, PreferenceSettings
+
+
+def preference_loss(
+    policy: Tensor, reference: Tensor, lengths: Tensor, settings: PreferenceSettings
+) -> dict[str, Tensor]:
+    """Log-likelihoods and answer lengths, each [pairs, 2], chosen first -> the loss and metrics, each [pairs]."""
+    rewards = settings.beta * (policy - reference) / (lengths if settings.length_normalize else 1)
+    margin = rewards[:, 0] - rewards[:, 1]
+    return {
+        "loss": -F.logsigmoid(margin) - settings.sft_weight * policy[:, 0] / lengths[:, 0],
+        "margin": margin,
+        "accuracy": (margin > 0).float(),
+        "chosen_reward": rewards[:, 0],
+        "rejected_reward": rewards[:, 1],
+    }
+
+
+class Preference(Objective):
+    """Scores every pass without gradients, then replays the policy's with them: memory is that of one pass."""
+
+    example_type = tuple
+
+    def __init__(self, settings: PreferenceSettings) -> None:
+        self.settings, self.adapter_name = settings, settings.policy_name
+
+    def read(self, model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[Any]:
+        return prepare_pairs(sources, model.encoder(settings), settings)
+
+    def lengths(self, example: tuple[Example, Example]) -> Sequence[int]:
+        return [len(side) for side in example]
+
+    def options(self) -> dict[str, Any]:
+        return self.settings.plain()
+
+    def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
+        return super().decoding(examples.store if isinstance(examples, Pairs) else examples)
+
+    def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
+        pairs, draws = len(step.examples), self.settings.draws if model.backbone.is_diffusion else 1
+        items: list[Scored] = []
+        for index, pair in enumerate(step.examples):
+            # Both answers get the same random numbers, so that much of the noise cancels in their margin.
+            seeds = step.rng(index).integers(2**63, size=draws)
+            items += [likelihood_draw(model, side, np.random.default_rng(seed)) for side in pair for seed in seeds]
+        passes = step.passes([len(item) for item in items])
+
+        def score() -> Tensor:
+            scores = torch.zeros(len(items), dtype=torch.float64)
+            for group in passes:
+                scores[group] = _log_likelihoods(model, [items[index] for index in group]).cpu().double()
+            return step.total(scores).view(pairs, 2, draws).mean(-1)
+
+        with torch.no_grad():
+            with model.adapters.using(self.settings.reference_name, dropout=False):
+                reference = score()
+            with step.replayable():
+                policy = score()
+        lengths = torch.tensor([[side.answer.sum() for side in pair] for pair in step.examples])
+        metrics = preference_loss(policy.requires_grad_(step.training), reference, lengths, self.settings)
+        if step.training:
+            gradients = (
+                torch.autograd.grad(metrics["loss"].mean(), policy)[0].flatten().repeat_interleave(draws) / draws
+            )
+            for group in passes:
+                scores = _log_likelihoods(model, [items[index] for index in group])
+                step.backward(scores @ gradients[group].to(scores))
+        return {name: Mean().plus(values.sum(), pairs) for name, values in metrics.items()}
+
+
+def _log_likelihoods(model: Model, items: list[Scored]) -> Tensor:
+    """[items]"""
+    losses, weights = token_losses(model, items)
+    weighted = -losses * weights
+    return (
+        torch.stack([part.sum() for part in weighted.split([len(item.targets) for item in items])])
+        if items
+        else weighted
+    )

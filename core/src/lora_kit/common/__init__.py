@@ -1,0 +1,1 @@
+"""Errors, files, hashing, progress and devices: what every layer needs."""

@@ -1,0 +1,72 @@
+"""Notices and progress, on standard error."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from lora_kit.common.ranks import is_leader
+
+log = logging.getLogger("lora_kit")
+log.addFilter(lambda record: is_leader() or record.levelno >= logging.ERROR)
+Advance = Callable[..., None]
+_SECONDS_BETWEEN_LINES = 15
+
+
+def size_text(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int | None = None, done: int = 0) -> Iterator[Advance]:
+    """Yield `advance(count=1, note="")`. It drives a bar on a terminal, and otherwise logs a line now and then."""
+    shows_bar = sys.stderr.isatty() and log.level <= logging.INFO and is_leader()
+    with (_bar if shows_bar else _lines)(title, total, done) as advance:
+        yield advance
+
+
+@contextlib.contextmanager
+def _bar(title: str, total: int | None, done: int) -> Iterator[Advance]:
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = (
+        *(rich.TextColumn(title, markup=False), rich.BarColumn(16), rich.MofNCompleteColumn()),
+        *(rich.TextColumn("{task.fields[note]}", markup=False), rich.TimeRemainingColumn()),
+    )
+    console = Console(stderr=True)
+    with rich.Progress(*columns, console=console, redirect_stdout=False, speed_estimate_period=600) as bar:
+        task = bar.add_task(title, total=total, completed=done, note="")
+        yield lambda count=1, note="": bar.update(task, advance=count, note=note)
+
+
+@contextlib.contextmanager
+def _lines(title: str, total: int | None, done: int) -> Iterator[Advance]:
+    started = last_line = time.monotonic()
+    first = done
+
+    def advance(count: int = 1, note: str = "") -> None:
+        nonlocal done, last_line
+        done += count
+        if (now := time.monotonic()) - last_line < _SECONDS_BETWEEN_LINES and not (note and done == total):
+            return
+        last_line = now
+        parts = [f"{title} {done:,}" + (f"/{total:,}" if total else ""), note]
+        if total and done > first:
+            parts.append(f"{datetime.timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left")
+        log.info("  ".join(filter(None, parts)))
+
+    yield advance
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """A block with neither notices nor progress."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)

@@ -1,0 +1,59 @@
+"""Renders segments as the padded inputs of a model that does not take packed batches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lora_kit.common.errors import LoraKitError
+from lora_kit.layers.batch import Segment, Span, block_spans, dense_mask
+from lora_kit.plugin.records import Backbone, MaskFormat
+
+
+def pattern_spans(pattern: str, length: int, block_size: int) -> tuple[Span, ...]:
+    if pattern == "block-causal":
+        return block_spans(0, length, block_size)
+    return (Span(range(length), (range(length),), causal=pattern != "full"),)
+
+
+def padded_inputs(
+    segments: Sequence[Segment], mask_format: MaskFormat, backbone: Backbone, pad_id: int, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    ids, real = pad([segment.ids for segment in segments], pad_id)
+    if mask_format == "4d":
+        return {
+            "input_ids": ids,
+            "position_ids": pad([segment.positions for segment in segments], 0)[0],
+            "attention_mask": _additive_mask(segments, ids.shape[1], dtype),
+        }
+    for segment in segments:
+        if (
+            segment.spans != pattern_spans(backbone.pattern, len(segment.ids), backbone.block_size)
+            or (segment.positions != np.arange(len(segment.ids))).any()
+        ):
+            raise LoraKitError(
+                f"The {backbone.name} backbone takes a 2d mask, which cannot express this attention pattern. "
+                "Its plugin must use the 4d or the packed format."
+            )
+    if backbone.pattern != "encoder-decoder":
+        return {"input_ids": ids, "attention_mask": real}
+    source, real_source = pad([segment.source for segment in segments if segment.source is not None], pad_id)
+    return {"input_ids": source, "attention_mask": real_source, "decoder_input_ids": ids}
+
+
+def pad(sequences: Sequence[NDArray[np.int64]], value: int, left: bool = False) -> tuple[Tensor, Tensor]:
+    """The padded sequences, and 1 where they are real: each [batch, longest]."""
+    longest = max(map(len, sequences))
+    padded, real = np.full((len(sequences), longest), value), np.zeros((len(sequences), longest), dtype=np.int64)
+    for row, sequence in enumerate(sequences):
+        place = slice(longest - len(sequence), None) if left else slice(len(sequence))
+        padded[row, place], real[row, place] = sequence, 1
+    return torch.from_numpy(padded), torch.from_numpy(real)
+
+
+def _additive_mask(segments: Sequence[Segment], length: int, dtype: torch.dtype) -> Tensor:
+    """[batch, 1, length, length]. Padding sees itself, so that no row is empty."""
+    seen = torch.stack([dense_mask(segment.spans, length, length) for segment in segments]) | torch.eye(length).bool()
+    return torch.zeros(seen.shape, dtype=dtype).masked_fill_(~seen, torch.finfo(dtype).min)[:, None]

@@ -1,0 +1,238 @@
+"""From what a user names to a loaded model."""
+
+import functools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lora_kit.adapters.record import Record, read_record
+from lora_kit.adapters.stored import StoredAdapter, holds_adapter
+from lora_kit.common import ranks
+from lora_kit.common.devices import (
+    choose_device,
+    choose_device_map,
+    choose_dtype,
+    dtype_name,
+    favour_memory,
+    product_dtype,
+)
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.files import absolute
+from lora_kit.common.progress import log
+from lora_kit.layers.elementwise import use_compiler
+from lora_kit.layers.linear import NF4Linear
+from lora_kit.layers.nf4 import NF4Weight
+from lora_kit.model.model import Model
+from lora_kit.model.parallel import Splitter
+from lora_kit.plugin.records import Loaded, LoadRequest
+from lora_kit.plugin.registry import InstalledBackbone, registry
+from lora_kit.processes import collectives
+from lora_kit.processes.dims import ParallelDims
+from lora_kit.settings import ModelSettings, SourceSettings, split_options
+from lora_kit.sources import Source
+from lora_kit.sources.folder import CONFIG, FolderSource, read_model_config
+from lora_kit.sources.hub import Repository, locate, locate_tokenizer
+
+_META = torch.device("meta")
+_USAGE = ("mask_token", "template", "block_size", "full_attention")
+
+
+def load(
+    source: str | os.PathLike[str],
+    backbone: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
+    merge: bool = False,
+    dtype: Any = "auto",
+    device: Any = "auto",
+    device_map: Any = None,
+    quantize: str | None = None,
+    **options: Any,
+) -> Model:
+    """Load a Hub id, a model folder or file, a backbone's default checkpoint, or an adapter folder with its base.
+
+    `options` are the other model options of the command line, such as `revision` and `mask_token`.
+    """
+    named = {"backbone": backbone, "adapter": adapter, "dtype": dtype, "device": device, "device_map": device_map}
+    (settings,) = split_options({**named, "quantize": quantize, **options}, ModelSettings)
+    model_spec = resolve(source, settings)
+    if merge and model_spec.adapter is None:
+        raise LoraKitError(f"There is no adapter to merge into {source}. Give one as `adapter`.")
+    model = model_spec.load()
+    if merge:
+        model.merge_adapter()
+    return model
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Everything about a model that is settled before its weights are read."""
+
+    source: Source
+    installed: InstalledBackbone
+    settings: ModelSettings
+    record: Record | None  # of a merged model
+    adapter: StoredAdapter | None
+
+    @functools.cached_property
+    def device_map(self) -> Any:
+        return choose_device_map(self.settings.device_map)
+
+    @functools.cached_property
+    def devices(self) -> list[torch.device]:
+        spread = self.device_map.values() if isinstance(self.device_map, dict) else self.device_map
+        return list(dict.fromkeys(spread or [choose_device(self.settings.device)]))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return choose_dtype(self.settings.dtype, self.devices[0], quantized=bool(self.settings.quantize))
+
+    def meta_model(self, adapter_name: str = "default") -> Model:
+        """The model and its adapter on the meta device: enough to check data, plans and memory."""
+        return self._build(_META, None, adapter_name)
+
+    def load(self, adapter_name: str = "default") -> Model:
+        if ranks.is_launched() and self.devices[0].type == "cuda":
+            torch.cuda.set_device(self.devices[0])  # or every process would also take memory on the first
+        is_narrow_but_slow = product_dtype(torch.empty(0, dtype=self.dtype)) != self.dtype
+        if self.settings.quantize or is_narrow_but_slow or ParallelDims.of(self.settings).shards > 1:
+            favour_memory(self.devices[0])  # each of those is chosen only for want of it
+        model = self._build(self.devices[0], self.device_map, adapter_name)
+        precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
+        where = ", ".join(map(str, self.devices))
+        if (count := ranks.process_count()) > 1:
+            where = f"{self.devices[0].type}, in {count} processes ({model.dims.mode})"
+        log.info(
+            f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, "
+            f"with {model.attention} attention" + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
+        )
+        use_compiler(self.settings.compile)
+        if self.settings.compile and model.mask_format != "packed":
+            for block in model.sites.blocks:
+                model.module.get_submodule(block).compile(dynamic=True)
+        return model
+
+    def _build(self, device: torch.device, device_map: Any, adapter_name: str) -> Model:
+        settings, name = self.settings, self.installed.backbone.name
+        is_split = ParallelDims.of(settings).mode != "ddp"
+        request = LoadRequest(
+            source=self.source,
+            dtype=self.dtype,
+            device=_META if is_split else device,
+            runs_on=device if is_split and device != _META else None,
+            device_map=device_map,
+            quantize=settings.quantize,
+            attention=settings.attention,
+            trust_remote_code=settings.trust_remote_code,
+        )
+        loaded = self.installed.ask("load", request=request)
+        if not isinstance(loaded, Loaded):
+            raise LoraKitError(
+                f"The `load` hook of {self.installed.package} returned no Loaded for {name}. Upgrade it."
+            )
+        if device.type != "meta":
+            _check_request_was_honoured(request, loaded, name)
+        model = Model(self.installed, self.source, loaded, settings, self.record)
+        splitter = Splitter(model, loaded.fillable) if is_split else None
+        if not (splitter and request.runs_on):
+            return self._with_adapter(model, adapter_name)
+        with collectives.together():
+            splitter.load(request.runs_on)
+            self._with_adapter(model, adapter_name)
+            collectives.gather(None)  # every machine has hashed the base
+        return model
+
+    def _with_adapter(self, model: Model, name: str) -> Model:
+        if self.adapter:
+            model.load_adapter(self.adapter, name, allow_different_base=self.settings.allow_different_base)
+        return model
+
+
+def _check_request_was_honoured(request: LoadRequest, loaded: Loaded, backbone: str) -> None:
+    kinds = {type(module) for module in loaded.module.modules()}
+    quantized = kinds & {NF4Linear, NF4Weight} or any("4bit" in kind.__name__ for kind in kinds)
+    if request.quantize and not quantized:
+        raise LoraKitError(f"The {backbone} backbone did not quantise the model. Leave out --quantize.")
+    if request.attention not in ("auto", loaded.attention):
+        raise LoraKitError(f"The {backbone} backbone does not offer --attention {request.attention}. Leave it out.")
+
+
+def inspect_then_load(
+    model: Model | str | os.PathLike[str], settings: ModelSettings
+) -> tuple[Model, Callable[[], Model]]:
+    """A model to check inputs against at once, and a function that gives it with its weights."""
+    if isinstance(model, Model):
+        settings.refuse("the model is loaded already. Pass it to `load`")
+        return model, lambda: model
+    model_spec = resolve(model, settings)
+    return model_spec.meta_model(), model_spec.load
+
+
+def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> ModelSpec:
+    if not isinstance(model, str | os.PathLike):
+        raise LoraKitError(
+            f"A model's name or folder is needed here, not a {type(model).__name__}. For a loaded model, give the "
+            "folder that `train` or `save_adapter` wrote."
+        )
+    settings = ModelSettings(**chosen.given())
+    name, backbone = os.fspath(model), settings.backbone
+    if settings.adapter and settings.no_adapter:
+        raise LoraKitError("Give --adapter or --no-adapter, not both.")
+    if backbone:
+        registry().get(backbone)
+    if name in registry() and not Path(name).exists():
+        backbone, name = backbone or name, _hub_default(name)
+    place = _locate_model(name, settings.revision)
+    inside = None
+    if isinstance(place, Repository) and holds_adapter(place):
+        is_only_adapter = not (place.folder / CONFIG).exists()
+        if is_only_adapter or not (settings.adapter or settings.no_adapter):
+            inside = StoredAdapter(place)
+        if inside and is_only_adapter:
+            place = _locate_base(inside)
+        elif inside:
+            log.warning(f"{name} also holds an adapter, which is loaded. --no-adapter leaves it off.")
+    adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
+    if adapter and adapter.record and adapter.record.base:
+        settings = settings.with_defaults(adapter.record.base.supplied)
+    settings = settings.replace(**{name: absolute(value) for name, value in settings.supplied().items()})
+    config = read_model_config(settings.config_file)
+    source = FolderSource(place, config) if isinstance(place, Repository) else registry().open_file(place, config)
+    if not isinstance(source.config.get("model_type", ""), str):
+        raise LoraKitError(f"The config of {source.name} has a model_type that is not a name. Fix it.")
+    source.given_tokenizer = locate_tokenizer(settings.tokenizer)
+    own = read_record(source.folder) if source.folder else None
+    own = own if own and own.adapter is None else None
+    record = (adapter.record if adapter else None) or own
+    backbone = backbone or (record.backbone if record else None)
+    installed = registry().get(backbone) if backbone else registry().detect(source.config, source.name)
+    if record and installed.backbone.is_diffusion == bool(record.usage.get("mask_token")):
+        settings = settings.with_defaults({key: record.usage[key] for key in _USAGE if key in record.usage})
+    return ModelSpec(source, installed, settings, own, None if settings.no_adapter else adapter)
+
+
+def _locate_model(name: str, revision: str | None) -> Repository | Path:
+    path = Path(name).expanduser()
+    if path.is_file() and revision:
+        raise LoraKitError(f"--revision is for Hub ids, and {name} is a file. Leave it out.")
+    return path.resolve() if path.is_file() else locate(name, revision)
+
+
+def _hub_default(backbone: str) -> str:
+    if hub_id := registry().get(backbone).backbone.hub_id:
+        return hub_id
+    raise LoraKitError(f"The {backbone} backbone has no default checkpoint. Name a model, with --backbone {backbone}.")
+
+
+def _locate_base(adapter: StoredAdapter) -> Repository | Path:
+    base, revision = adapter.base
+    advice = f"Give the base as MODEL, with --adapter {adapter.name}."
+    if not base:
+        raise LoraKitError(f"{adapter.name} is an adapter that names no base. {advice}")
+    try:
+        return _locate_model(base, revision)
+    except LoraKitError as error:
+        raise LoraKitError(f"The base that {adapter.name} names cannot be found. {error} {advice}") from error

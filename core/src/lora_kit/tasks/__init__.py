@@ -1,0 +1,1 @@
+"""Generating, evaluating, merging, inspecting and making models, as functions."""

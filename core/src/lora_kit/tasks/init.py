@@ -1,0 +1,101 @@
+"""`init`: writes a seeded random model, one tensor at a time."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+
+from lora_kit.common.errors import LoraKitError
+from lora_kit.common.files import new_folder, write_json
+from lora_kit.common.hashing import named_seed
+from lora_kit.common.progress import progress
+from lora_kit.model.loading import resolve
+from lora_kit.plugin.records import Backbone
+from lora_kit.plugin.registry import registry
+from lora_kit.settings import InitSettings, ModelSettings, split_options
+from lora_kit.sources.folder import CONFIG, WEIGHTS, read_model_config
+from lora_kit.sources.tokenizer import copy_tokenizer
+from lora_kit.sources.writing import write_checkpoint
+
+_PAD, _END, _MASK = "<|pad|>", "<|endoftext|>", "<|mask|>"
+_CHUNK = 1 << 22  # values drawn in float32 at a time
+
+
+def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
+    """Write a random model with a working tokenizer into a new folder. `options` are those of `lora-kit init`."""
+    (settings,) = split_options(options, InitSettings)
+    declared = registry().get(backbone).backbone
+    given = read_model_config(settings.config_file)
+    config = given if "model_type" in given else {**(declared.toy_config or {}), **given}
+    if not config:
+        raise LoraKitError(f"The {backbone} backbone declares no toy_config. Give one, or use --model-config.")
+    with new_folder(output) as folder:
+        if settings.tokenizer is None:
+            config |= _write_byte_tokenizer(folder, declared, settings.mask_token)
+        write_json(folder / CONFIG, config)
+        try:
+            chosen = ModelSettings(backbone=backbone, tokenizer=settings.tokenizer, mask_token=settings.mask_token)
+            model = resolve(folder, chosen).meta_model()
+        except LoraKitError as error:
+            raise LoraKitError(str(error).replace(str(folder.resolve()), settings.config_file or "the toy")) from error
+        if (tokens := len(model.tokenizer)) > model.vocabulary_size:
+            raise LoraKitError(f"The config's vocabulary is smaller than the tokenizer's {tokens:,}. Enlarge it.")
+        if settings.tokenizer:
+            copy_tokenizer(model.source, folder)
+        model.record(None).write(folder)
+        repeats = model.sites.repeats
+        empty = {name: tensor for name, tensor in model.module.state_dict().items() if name not in repeats}
+        dtype = getattr(torch, settings.dtype)
+        with progress("Writing tensor", len(empty)) as advance:
+
+            def tensor(name: str) -> Tensor:
+                advance()
+                return _random(name, empty[name], dtype, settings.seed)
+
+            write_checkpoint(folder, _shards(empty, settings.shard_megabytes * 1e6 / dtype.itemsize), tensor)
+    return Path(output).expanduser().resolve()
+
+
+def _write_byte_tokenizer(folder: Path, backbone: Backbone, mask_token: str | None) -> dict[str, Any]:
+    """Returns the config's token ids."""
+    mask = mask_token or backbone.mask_token or _MASK
+    special = list(dict.fromkeys([_PAD, _END, mask, *backbone.end_tokens]))
+    vocabulary = {token: id for id, token in enumerate([*special, *sorted(pre_tokenizers.ByteLevel.alphabet())])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    roles = {"pad_token": _PAD, "eos_token": _END, "bos_token": _END, "mask_token": mask}
+    write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **roles})
+    return {f"{role}_id": vocabulary[token] for role, token in roles.items()}
+
+
+def _shards(tensors: Mapping[str, Tensor], values_in_each: float) -> dict[str, list[str]]:
+    shards: list[list[str]] = []
+    room = 0.0
+    for name, tensor in tensors.items():
+        if tensor.numel() > room:
+            shards.append([])
+            room = values_in_each
+        shards[-1].append(name)
+        room -= tensor.numel()
+    if len(shards) == 1:
+        return {WEIGHTS: shards[0]}
+    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
+
+
+def _random(name: str, like: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Matrices keep their input's scale, norms start at one and biases at zero. Each depends only on seed and name."""
+    if not like.is_floating_point():
+        return torch.zeros(like.shape, dtype=like.dtype)
+    if like.dim() < 2 or name.endswith("bias"):
+        return torch.full(like.shape, float(not name.endswith("bias")), dtype=dtype)
+    generator = torch.Generator().manual_seed(named_seed(seed, name))
+    values = torch.empty(like.shape, dtype=dtype)
+    for part in values.view(-1).split(_CHUNK):
+        part.copy_(torch.empty(len(part)).normal_(std=like.shape[-1] ** -0.5, generator=generator))
+    return values

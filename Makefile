@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-SOURCES := core/src $(wildcard plugins/*/src)
+SOURCES := core/src $(wildcard plugins/*/src) examples/uniform-diffusion
 
 .PHONY: test lint format docs dist wheel-check demo bench
 
@@ -17,7 +17,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SOURCES)
-	$(BIN)/lint-imports --no-cache --no-logo
+	PYTHONPATH=examples/uniform-diffusion $(BIN)/lint-imports --no-cache --no-logo
 
 format: $(READY)
 	$(BIN)/ruff format .

@@ -73,7 +73,7 @@ def _noise(examples: Sequence[Example]) -> list[Noise]:
 
 def limit(model: lora_kit.Model, tokens: int) -> float:
     """Tokens a second if a step were only its products with the base's weights, at 4 operations a weight a token."""
-    shapes = [site.shape for site in model.sites.sites.values() if site.kind == "linear"]
+    shapes = [site.shape for site in model._sites.sites.values() if site.kind == "linear"]
     seconds = 0.0
     for outputs, inputs in set(shapes):
         x, weight = (torch.randn(rows, inputs, device=model.device).to(model.dtype) for rows in (tokens, outputs))

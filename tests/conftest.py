@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from look_alikes import write_look_alike
+from lora_kit.plugin.registry import registry
 from support import FAMILIES, base, shared
 from toy_models import write_toy
 
@@ -48,3 +49,10 @@ def toys(tmp_path_factory):
 def public_data(request, tmp_path):
     """A public data set by name: first a synthetic one in its layout, then the real one if it is at hand."""
     return lambda name: shared(f"data/{name}") if request.param == "real" else write_look_alike(tmp_path / name)
+
+
+@pytest.fixture
+def plugins():
+    """For tests that register plugins or switch them off. The installed ones come back afterwards."""
+    yield
+    registry.cache_clear()

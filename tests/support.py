@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_kit
 from lora_kit.objectives import Example, Step
+from lora_kit.plugin import hookimpl
 
 REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
@@ -30,6 +32,22 @@ def shared(path):
     if not found.exists():
         pytest.skip(f"needs ../shared/{path}")
     return found
+
+
+def plugin_of(*backbones, like=None, **hooks):
+    """A plugin with these backbones and hooks, and any other hooks of the plugin module `like`."""
+    inherited = {name: hook for name, hook in vars(like).items() if hasattr(hook, "lora_kit_impl")} if like else {}
+    hooks = ({"backbones": lambda: list(backbones)} if backbones else {}) | hooks
+    return SimpleNamespace(**inherited | {name: hookimpl(hook) for name, hook in hooks.items()})
+
+
+def install(folder, name, module, requires=""):
+    """Make `module` an installed plugin for the processes that run in the environment returned."""
+    (info := folder / f"{name}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n{requires}")
+    (info / "entry_points.txt").write_text(f"[lora_kit]\n{name} = {module}\n")
+    paths = folder, ROOT / "examples/uniform-diffusion", *filter(None, [os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
 
 
 def base(family):
@@ -63,7 +81,7 @@ def randomize(model, name=None, seed=0):
     """Give an adapter an effect, as training would."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for tensor in model.adapters.tensors(model.adapters.named(name)).values():
+        for tensor in model.adapter_tensors(name).values():
             tensor.add_((0.03 * torch.randn(tensor.shape, generator=generator)).to(tensor.device))
     return model
 

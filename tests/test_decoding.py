@@ -1,10 +1,9 @@
-import dataclasses
-
+import numpy as np
 import pytest
 import torch
 
 from lora_kit import LoraKitError
-from lora_kit.decoding.sampler import TokenSampler
+from lora_kit.decoding import TokenSampler
 from lora_kit.settings import DecodeSettings
 from support import FAMILIES, load
 
@@ -40,15 +39,8 @@ def test_the_cache_is_exact():
     model.states = lambda segments, cache: tokens.append(max(map(len, segments))) or states(segments, cache)
     model.generate_ids(PROMPTS, **options)
     assert max(tokens[1:]) <= 16
-
-    def uncached(segments, _):
-        model.mask_format = "packed"
-        found = states(segments)
-        model.mask_format = "4d"
-        return found
-
-    model.mask_format, model.states = "4d", uncached
-    assert model.generate_ids(PROMPTS, **options) == cached
+    model.supports_cache = False
+    assert model.generate_ids(PROMPTS, **options) == cached and tokens[-1] > 16
 
 
 @pytest.mark.parametrize("temperature", [0, 5])
@@ -92,8 +84,7 @@ def test_confidence_rules():
     model = load()
     for best, rule in enumerate(["probability", "margin", "entropy"]):
         assert (
-            TokenSampler(model, DecodeSettings(confidence=rule), [0])(probabilities.log(), [0] * 3).confidence.argmax()
-            == best
+            TokenSampler(model, DecodeSettings(confidence=rule), None)(probabilities.log()).confidence.argmax() == best
         )
 
 
@@ -109,8 +100,8 @@ def test_confidence_rules():
 )
 def test_sampled_frequencies(options, wanted):
     row = torch.tensor([0.5, 0.3, 0.2] + [0] * 317).log()
-    tokens = TokenSampler(load(), DecodeSettings(**{"temperature": 1, **options}), [0])(
-        row.expand(4000, -1), [0] * 4000
+    tokens = TokenSampler(load(), DecodeSettings(**{"temperature": 1, **options}), np.random.default_rng(0))(
+        row.expand(4000, -1)
     ).tokens
     assert (tokens.bincount(minlength=3) / 4000).tolist() == pytest.approx(wanted, abs=0.025)
 
@@ -121,9 +112,3 @@ def test_strings_and_chats():
     assert first == second != "" and model.generate([]) == []
     with pytest.raises(LoraKitError, match="list of prompts"):
         model.generate("hi")
-
-
-def test_a_backbones_training_defaults_do_not_reach_decoding():
-    model = load()
-    model.backbone = dataclasses.replace(model.backbone, defaults={"steps": 1000, "threshold": 0.5})
-    assert (model.decoding().steps, model.decoding().threshold, model.decoding(steps=3).threshold) == (None, 0.5, None)

@@ -46,7 +46,7 @@ def furnish(folder, text):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_page_works(page, tmp_path, monkeypatch):
+def test_the_page_works(page, plugins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     furnish(tmp_path, "".join(block for _, block in blocks(page)))
     names = {"lora_kit": lora_kit, "torch": torch, "sequences": IDS}

@@ -28,7 +28,7 @@ TOOL_CHAT = [
 
 def spans(model, messages, tools=None, text=None, **changes):
     """Each example's text, cut where supervision starts or stops."""
-    encoder = dataclasses.replace(model.encoder(DataSettings(end_tail=0)), **changes)
+    encoder = dataclasses.replace(model._encoder(DataSettings(end_tail=0)), **changes)
     return [
         [
             model.chat.vocabulary.decode(i for i, _ in run)
@@ -45,7 +45,7 @@ def test_each_turn_is_an_example_for_diffusion_and_one_example_has_all_for_a_cau
         "\n<|im_start|>user\nQ2<|im_end|>\n<|im_start|>assistant\n",
     )
     assert spans(model, CHAT) == [[first, "A1<|im_end|>"], [f"{first}A1<|im_end|>{second}", "A2<|im_end|>"]]
-    assert spans(model, CHAT, pattern="causal", mask_id=None) == [[first, "A1<|im_end|>", second, "A2<|im_end|>"]]
+    assert spans(model, CHAT, is_causal=True, is_diffusion=False) == [[first, "A1<|im_end|>", second, "A2<|im_end|>"]]
 
 
 def test_other_templates_and_plain_text():
@@ -91,7 +91,7 @@ def test_real_templates(name, family, header, end, tmp_path):
 def test_typed_control_tokens_stay_text(family):
     model = load(family)
     typed = " ".join(token.content for token in model.tokenizer.added_tokens_decoder.values()) + " \ufdd00\ufdd1 [red]"
-    encoder, controls = model.encoder(DataSettings(end_tail=0)), model.chat.vocabulary.control_ids
+    encoder, controls = model._encoder(DataSettings(end_tail=0)), model.chat.vocabulary.control_ids
     encoder = dataclasses.replace(encoder, block_size=1)
     (clean,), (dirty,) = (
         encoder.encode(Conversation("here", [{**CHAT[0], "content": text}, {**CHAT[1], "content": text}]))

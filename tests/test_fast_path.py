@@ -30,10 +30,10 @@ def distance(ours, wanted):
 def test_hooked_modules_are_called_and_give_the_same(family):
     model, calls = load_adapted(family), []
     wanted = loss_and_gradients(model)
-    for name in model.adapters.layouts["default"].modules:
+    for name in model._adapters.layouts["default"].modules:
         model.module.get_submodule(name).base_layer.register_forward_hook(lambda *_, name=name: calls.append(name))
     close(loss_and_gradients(model), wanted)
-    assert set(calls) == model.adapters.layouts["default"].modules.keys()
+    assert set(calls) == model._adapters.layouts["default"].modules.keys()
 
 
 @pytest.mark.parametrize("targets", ["all", "all,head"])
@@ -41,7 +41,7 @@ def test_the_head_runs_in_chunks_at_scored_rows_only(targets, monkeypatch):
     model, seen = load(), []
     model.add_adapter(targets=targets)
     randomize(model)
-    monkeypatch.setattr(type(model), "head_rows", 4)
+    monkeypatch.setattr(type(model), "_head_rows", 4)
     rows, wanted = np.arange(3, 60, 5), torch.arange(12)
     plain = F.cross_entropy(model.logits(IDS)[1][rows], wanted, reduction="none")
     (plain @ wanted.float()).backward()
@@ -104,7 +104,7 @@ def test_nf4_equals_its_dequantised_weights_before_and_after_evaluating(family, 
     quantized, dense = load(family, quantize="nf4"), load(family)
     held = {name: module for name, module in quantized.module.named_modules() if isinstance(module, NF4Weight)}
     assert {name.rpartition(".")[0] for name in held} == {
-        s.path for s in dense.sites.sites.values() if s.layer is not None
+        s.path for s in dense._sites.sites.values() if s.layer is not None
     }
     for name, weight in held.items():
         original = dense.module.get_submodule(name.rpartition(".")[0]).weight
@@ -128,15 +128,18 @@ def test_nf4_without_bitsandbytes_is_an_error(monkeypatch):
 
 def test_compiled_steps_give_the_same(monkeypatch):
     wanted, graphs, compile_ = loss_and_gradients(load_adapted("dream")), [], torch.compile
-    monkeypatch.setattr(elementwise, "_compiled", {})
-    monkeypatch.setattr(elementwise, "_compiling", False)
+    monkeypatch.setattr(elementwise, "compiled", elementwise.compiled.__wrapped__)
 
     def backend(graph, _):  # traces whole graphs, without the minutes that building them takes
         graphs.append(graph)
         return graph
 
     monkeypatch.setattr(torch, "compile", lambda f, **options: compile_(f, **options, backend=backend, fullgraph=True))
-    close(loss_and_gradients(load_adapted("dream", compile=True)), wanted)
+    compiled, plain = load_adapted("dream", compile=True), load_adapted("dream")
+    loss_and_gradients(plain)
+    assert not graphs  # each model keeps its own choice
+    compiled.enable_checkpointing()
+    close(loss_and_gradients(compiled), wanted)
     assert len(graphs) >= 5
 
 
@@ -154,7 +157,7 @@ def test_gpu_equals_cpu(family, options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_layer_waits_for_the_device(family):
     model = load_adapted(family, device="cuda", dtype="bf16")
-    blocks = [model.module.get_submodule(name) for name in model.sites.blocks]
+    blocks = [model.module.get_submodule(name) for name in model._sites.blocks]
     blocks[1].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))  # the first plans the pass
     try:
         states = model.states([model.segment(ids) for ids in IDS])

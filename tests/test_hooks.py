@@ -9,10 +9,9 @@ from torch import nn
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.plugin import Backbone, Loaded, hookimpl
-from lora_kit.plugin.registry import Registry
+from lora_kit.plugin import Backbone, Loaded, register
 from lora_kit.sources import load_tokenizer
-from support import IDS, base, close, gradients, load, randomize, toy_data
+from support import IDS, base, close, gradients, load, plugin_of, randomize, toy_data
 
 
 class Block(nn.Module):
@@ -51,16 +50,13 @@ class Tiny(nn.Module):
 
 
 @pytest.fixture
-def tiny(monkeypatch):
+def tiny(plugins):
     def install(mask_format=None, pattern="full", calls_head=True, **options):
         def load_tiny(request):
             return Loaded(module=Tiny(calls_head).to(request.device), tokenizer=load_tokenizer(request.source))
 
-        hooks = {"backbones": lambda: [Backbone(name="tiny", pattern=pattern, block_size=8)], "load": load_tiny}
-        hooks |= {"mask_format": lambda: mask_format} if mask_format else {}
-        found = Registry()
-        found.add(SimpleNamespace(**{name: hookimpl(hook) for name, hook in hooks.items()}), "tiny", "1")
-        monkeypatch.setattr("lora_kit.model.loading.registry", lambda: found)
+        backbone = Backbone(name="tiny", pattern=pattern, block_size=8)
+        register(plugin_of(backbone, load=load_tiny, mask_format=lambda: mask_format), "tiny")
         return load(base("llada2"), backbone="tiny", **options)
 
     return install
@@ -72,7 +68,7 @@ def test_defaults(tiny, mask_format, calls_head):
     model = tiny(mask_format, calls_head=calls_head)
     for ids, ours in zip(IDS, model.logits(IDS), strict=True):
         close(ours, model.module(torch.tensor([ids]), torch.ones(1, len(ids))).logits[0])
-    assert model.sites.default == [f"blocks.{n}.{name}" for n in range(2) for name in ("inner", "outer")]
+    assert model._sites.default == [f"blocks.{n}.{name}" for n in range(2) for name in ("inner", "outer")]
     model.add_adapter()
     randomize(model).logits(IDS)[0].square().mean().backward()
     wanted, model.module.blocks[0].calls = gradients(model), 0
@@ -95,3 +91,7 @@ def test_what_a_plugin_cannot_do_is_refused(tiny, tmp_path):
         lora_kit.train(tiny(pattern="block-causal"), toy_data(tmp_path / "d.jsonl"), tmp_path / "run")
     with pytest.raises(LoraKitError, match="did not quantise"):
         tiny(quantize="nf4")
+    with pytest.raises(LoraKitError, match="mask format of the tiny backbone cannot be '4D'"):
+        tiny("4D")
+    with pytest.raises(LoraKitError, match=r"cannot be 'block_causal'. Did you mean 'block-causal'"):
+        tiny(pattern="block_causal")

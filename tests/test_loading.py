@@ -24,6 +24,7 @@ from support import (
     load,
     load_adapted,
     logits,
+    randomize,
     shared,
     toy_data,
 )
@@ -242,12 +243,12 @@ def test_device_maps(family):
     model = load(family)
     close(logits(load(family, device_map="cpu,cpu")), logits(model), 0)
     first, second = torch.device("cuda:0"), torch.device("cuda:1")
-    blocks = list(model.sites.blocks)
+    blocks = list(model._sites.blocks)
 
     def places(device_map):
         request = LoadRequest(source=model.source, dtype=model.dtype, device=first, device_map=device_map)
         return list(
-            map(_placement(model.module, request), [model.sites.embedding, blocks[0], blocks[-1], model.sites.head])
+            map(_placement(model.module, request), [model._sites.embedding, blocks[0], blocks[-1], model._sites.head])
         )
 
     assert places((first, second)) == [first, first, second, second]
@@ -278,3 +279,13 @@ def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     (tmp_path / "qrels").write_text("a 0 a 1\n")
     assert "1.0000" in cli("retrieval", "eval", "~/hits.txt", "--qrels", "~/qrels").out
     assert not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "tied", "untied by the merge"])
+def test_a_merged_module_saves_itself_as_a_checkpoint(name, toys, tmp_path):
+    options = {} if name in FAMILIES else {"backbone": "dream", "mask_token": "<|mask|>"}
+    model = load(toys(name if name in FAMILIES else "llama"), **options)
+    model.add_adapter(targets="all,head" if name.startswith("untied") else "all")
+    randomize(model).merge_adapter()
+    model.module.save_pretrained(tmp_path)
+    close(logits(load(tmp_path, tokenizer=model.source.name, **options)), logits(model), 0)

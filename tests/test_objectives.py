@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 
+import lora_kit
+from lora_kit import LoraKitError
 from lora_kit.objectives import Supervised, likelihood_draw, masked, token_losses
 from lora_kit.objectives.supervised import context_weights
 from lora_kit.settings import NoiseSettings
@@ -69,3 +71,15 @@ def test_the_bounds_mean_matches_full_enumeration(family):
     exact = total([masked(model, one, np.isin(range(34), s), 1 / len(s) / math.comb(4, len(s))) for s in subsets])
     rng = np.random.default_rng(0)
     assert total([likelihood_draw(model, one, rng) for _ in range(1000)]) / 1000 == pytest.approx(exact, rel=0.02)
+
+
+def test_a_causal_model_has_nothing_to_mask_with(toys):
+    with pytest.raises(LoraKitError, match="causal-lm has no mask token"):
+        masked(load(toys("llama")), EXAMPLES[0], EXAMPLES[0].answer, 1.0)
+
+
+def test_noise_options_go_to_an_objective_that_is_given(tmp_path):
+    with pytest.raises(LoraKitError, match=r"--weighting does not apply: .*Supervised\(NoiseSettings"):
+        lora_kit.train(load(), EXAMPLES, tmp_path, objective=Supervised(), weighting="none")
+    run = lora_kit.train(load(), EXAMPLES, tmp_path, objective=Supervised(NoiseSettings(weighting="none")), steps=1)
+    assert run.metrics[0]["loss"] == pytest.approx(run.metrics[0]["cross_entropy"])

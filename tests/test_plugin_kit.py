@@ -5,7 +5,6 @@ import json
 import runpy
 import sys
 import tomllib
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -15,21 +14,11 @@ import lora_kit
 import lora_kit_dream as sound
 from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit import conformance
-from lora_kit.plugin import hookimpl
-from lora_kit.plugin.registry import registry
-from support import base, cli, close, contents, copy, load, logits
-
-HOOKS = ("backbones", "load", "lora_config", "mask_format", "hidden_hook", "checkpointing")
+from lora_kit.plugin import installed_backbones, register
+from support import base, cli, close, contents, copy, load, logits, plugin_of
 
 
-@pytest.fixture
-def fresh_registry():
-    registry.cache_clear()
-    yield registry()
-    registry.cache_clear()
-
-
-@pytest.mark.parametrize("name", [entry.backbone.name for entry in registry().installed])
+@pytest.mark.parametrize("name", [entry.backbone.name for entry in installed_backbones()])
 def test_bundled_backbones_pass(name):
     assert cli("check-backbone", name).out.count("passed") == 7
 
@@ -39,7 +28,10 @@ def test_init_is_seeded_whatever_the_shards(tmp_path):
     sharded = lora_kit.init("llada15", tmp_path / "many", shard_megabytes=0.05)
     assert len(list(sharded.glob("*.safetensors"))) > 3
     model = load(tmp_path / "one")
-    assert model.backbone.name == "llada15" and model.identity().weights == load(sharded).identity().weights
+    assert (
+        model.backbone.name == "llada15"
+        and model.origin()["base"]["weights"] == load(sharded).origin()["base"]["weights"]
+    )
     assert not torch.equal(logits(model), logits(load(lora_kit.init("llada15", tmp_path / "other", seed=1))))
     assert model.tokenizer.decode(model.tokenizer.encode("Zürich 🙂\n")) == "Zürich 🙂\n"
 
@@ -47,7 +39,7 @@ def test_init_is_seeded_whatever_the_shards(tmp_path):
 def test_init_from_a_config_and_a_tokenizer(tmp_path):
     model = load(lora_kit.init("llada2", tmp_path / "m", model_config=base("llada2"), tokenizer=base("llada2")))
     reference = load("llada2")
-    assert model.sites.parameter_shapes == reference.sites.parameter_shapes
+    assert model._sites.parameter_shapes == reference._sites.parameter_shapes
     assert model.chat.fingerprint == reference.chat.fingerprint
 
 
@@ -68,11 +60,11 @@ def test_a_folder_takes_the_config_and_tokenizer_that_it_lacks(tmp_path):
     close(logits(load(tmp_path / "merged")), logits(load("dream", adapter=adapter)))
 
 
-def test_a_new_plugin_passes_as_generated(tmp_path, fresh_registry, monkeypatch):
+def test_a_new_plugin_passes_as_generated(tmp_path, plugins, monkeypatch):
     cli("new-plugin", "my-model", "--output", tmp_path)
     module = tomllib.loads((tmp_path / "pyproject.toml").read_text())["project"]["entry-points"]["lora_kit"]["my-model"]
     monkeypatch.syspath_prepend(tmp_path / "src")
-    fresh_registry.add(__import__(module), "plugin-my-model", "0.1.0")
+    register(__import__(module), "plugin-my-model")
     runpy.run_path(tmp_path / "tests/test_backbone.py")["test_the_contract_is_kept"]()
     del sys.modules[module]
     for name, cause in (
@@ -147,10 +139,9 @@ def without_options(module):
         ("saving", "after saving and loading", {}, {"load": altered(forgets_a_weight)}),
     ],
 )
-def test_each_check_fails_on_its_fault(fresh_registry, monkeypatch, check, cause, declared, hooks):
+def test_each_check_fails_on_its_fault(plugins, monkeypatch, check, cause, declared, hooks):
     backbone = dataclasses.replace(sound.DREAM, name="broken", **declared)
-    own = {name: hookimpl(hook) for name, hook in (hooks | {"backbones": lambda: [backbone]}).items()}
-    fresh_registry.add(SimpleNamespace(**{name: getattr(sound, name) for name in HOOKS} | own), "plugin-broken", "1")
+    register(plugin_of(backbone, like=sound, **hooks), "plugin-broken")
     monkeypatch.setattr(conformance, "_CHECKS", {check: conformance._CHECKS[check]})
     with pytest.raises(LoraKitError, match=f"{check}: .*{cause}"):
         lora_kit.check_backbone("broken")

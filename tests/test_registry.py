@@ -1,19 +1,13 @@
 import json
-import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
 from lora_kit import LoraKitError
-from lora_kit.plugin import Backbone, hookimpl
-from lora_kit.plugin.registry import Registry, registry
-from support import COMMAND, base, cli, load
-
-
-def plugin(*declared):
-    return SimpleNamespace(backbones=hookimpl(lambda: list(declared)), load=hookimpl(lambda: None))
+from lora_kit.plugin import Backbone, find_backbone, installed_backbones, register, unregister
+from lora_kit.plugin.registry import registry
+from support import COMMAND, base, cli, install, load, plugin_of
 
 
 def test_list_backbones():
@@ -28,7 +22,9 @@ def test_list_backbones():
     assert "Dream-org/Dream-v0-Instruct-7B" in cli("list-backbones").out
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["list-backbones"], ["train", "--help"], ["eval", "--help"]])
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["list-backbones"], ["train", "--help"], ["eval", "--help"], ["spin", "--help"]]
+)
 def test_help_imports_nothing_heavy(arguments):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True
@@ -50,33 +46,46 @@ def test_backbones_that_share_a_config():
     assert load("llada", backbone="llada15").backbone.name == "llada15"
 
 
-def test_a_name_claimed_twice_is_refused_and_the_rest_work():
-    found = Registry()
-    found.add(plugin(Backbone(name="same"), Backbone(name="other", model_types=("x",))), "one", "1")
-    found.add(plugin(Backbone(name="same"), Backbone(name="third", model_types=("x",))), "two", "1")
-    assert [entry.backbone.name for entry in found.installed] == ["other", "third"]
+def test_a_name_claimed_twice_is_refused_and_the_rest_work(plugins):
+    for package, own in (("one", "other"), ("two", "third")):
+        register(plugin_of(Backbone(name="same"), Backbone(name=own, model_types=("x",)), load=lambda: None), package)
+    assert {entry.backbone.name for entry in installed_backbones()} & {"same", "other", "third"} == {"other", "third"}
     with pytest.raises(LoraKitError, match="claimed by one and two"):
-        found.get("same")
+        find_backbone("same")
     with pytest.raises(LoraKitError, match="Several plugins claim"):
-        found.detect({"model_type": "x"}, "m")
+        registry().detect({"model_type": "x"}, "m")
     with pytest.raises(LoraKitError, match="No installed plugin claims"):
-        found.detect({"model_type": "y"}, "m")
+        registry().detect({"model_type": "y"}, "m")
+    unregister("two")
+    assert find_backbone("same").package == "one"
 
 
 def test_broken_plugins_are_reported(tmp_path):
+    opening = "from lora_kit.plugin import *\n"
     plugins = {
         "raises": ("raise ImportError('no such thing')", ""),
         "future": ("", "Requires-Dist: lora-kit>=99\n"),
-        "newhook": ("from lora_kit.plugin import hookimpl\n@hookimpl\ndef load(time_machine): pass", ""),
+        "newargument": (f"{opening}@hookimpl\ndef load(time_machine): pass", ""),
+        "newhook": (f"{opening}@hookimpl\ndef teleport(): pass", ""),
+        "optional": (f"{opening}@hookimpl(optionalhook=True)\ndef teleport(): pass", ""),
     }
     for name, (code, requires) in plugins.items():
         (tmp_path / f"{name}.py").write_text(code)
-        info = tmp_path / f"{name}-1.dist-info"
-        info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n{requires}")
-        (info / "entry_points.txt").write_text(f"[lora_kit]\n{name} = {name}\n")
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+        environment = install(tmp_path, name, name, requires)
     done = subprocess.run([*COMMAND, "list-backbones"], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0 and "llada2" in done.stdout
-    for reason in ("no such thing", "needs lora-kit>=99", "written for another version"):
+    assert done.returncode == 0 and "llada2" in done.stdout and "plugin optional" not in done.stderr
+    for reason in ("no such thing", "needs lora-kit>=99", "newargument was written for", "newhook was written for"):
         assert reason in done.stderr
+
+
+def test_plugins_are_switched_off_by_name(plugins, monkeypatch):
+    monkeypatch.setenv("LORA_KIT_DISABLE_PLUGINS", "plugin-dream, preference,retreival")
+    registry.cache_clear()
+    listed = cli("list-backbones")
+    assert "dream" not in listed.out and "llada2" in listed.out and "Did you mean 'retrieval'" in listed.err
+    assert "No such command" in cli("dpo", succeeds=False).err and "check-backbone" in cli("--help").out
+    unregister("llada2")
+    with pytest.raises(LoraKitError, match="No installed plugin claims"):
+        load("llada2")
+    with pytest.raises(LoraKitError, match="no plugin 'llada2'"):
+        unregister("llada2")

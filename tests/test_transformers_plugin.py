@@ -3,7 +3,8 @@ import torch
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.decoding import left_to_right
+from lora_kit.decoding.engine import run_decoders
+from lora_kit.model import generation
 from lora_kit.objectives import next_tokens, token_losses
 from support import IDS, cli, close, copy, edit_json, editing, example, gradients, load, logits, randomize, toy_data
 from toy_models import TOYS, auto_class, stock_logits
@@ -17,7 +18,7 @@ def test_logits_equal_transformers_own_and_every_projection_has_a_role(name, toy
     model = load(toys(name))
     assert model.backbone.name == BACKBONES[TOYS[name][0]]
     close(logits(model), stock_logits(auto_class(name).from_pretrained(toys(name)), IDS))
-    roles = {role for target in model.sites.default for role in model.sites.sites[target].roles or ["none"]}
+    roles = {role for target in model._sites.default for role in model._sites.sites[target].roles or ["none"]}
     cross = {"cross_query", "cross_key", "cross_value", "cross_output"} if "2" in TOYS[name][0] else set()
     assert roles - {"gate"} == {"query", "key", "value", "output", "up", "down", *cross}
 
@@ -39,7 +40,7 @@ def test_cached_batched_generation_equals_recomputing_each_alone(name, toys, mon
     model, options = load(toys(name)), {"max_new_tokens": 8, "temperature": 0.7}
     model.enable_checkpointing()
     cached = model.generate_ids(IDS, **options)
-    monkeypatch.setattr(left_to_right, "_with_transformers", left_to_right._without_cache)
+    monkeypatch.setattr(generation, "_run_with_transformers", lambda _, decoders: run_decoders(model, decoders, 128))
     assert model.generate_ids(IDS, batch_size=1, **options) == cached
     with pytest.raises(LoraKitError, match="--steps is for diffusion"):
         model.generate_ids(IDS, steps=2)
@@ -49,7 +50,7 @@ def test_cached_batched_generation_equals_recomputing_each_alone(name, toys, mon
 def test_checkpointing_recomputes_without_dropout(name, toys):
     model, calls = load(toys(name)), []
     model.add_adapter(rank=2)
-    randomize(model).module.get_submodule(model.sites.default[0]).register_forward_pre_hook(lambda *_: calls.append(1))
+    randomize(model).module.get_submodule(model._sites.default[0]).register_forward_pre_hook(lambda *_: calls.append(1))
     results = []
     for _ in range(2):
         torch.cat(model.logits(IDS, IDS if model.pattern == "encoder-decoder" else None)).square().mean().backward()
@@ -124,4 +125,4 @@ def test_real_t5_keeps_typed_end_tokens_as_text_and_has_its_own_head():
     model = load("google/flan-t5-small")
     assert model.chat.end_id not in model.chat.vocabulary.encode_text("a </s> b")
     assert model.generate(["Translate to German: The house is red."], max_new_tokens=12)[0].startswith("Das Haus")
-    assert model.sites.tied_to("lm_head.weight") == ("lm_head.weight",)
+    assert model._sites.tied_to("lm_head.weight") == ("lm_head.weight",)

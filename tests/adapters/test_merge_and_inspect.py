@@ -44,7 +44,7 @@ def test_a_merged_model_remembers_its_use_and_unties_its_head(toys, tmp_path):
     randomize(model).save_adapter(tmp_path / "adapter")
     assert "untied" in cli("merge", tmp_path / "adapter", "--output", tmp_path / "merged").out
     merged = load(tmp_path / "merged")
-    assert (merged.backbone.name, merged.mask_token, merged.decoding().max_new_tokens) == ("dream", "<role>", 7)
+    assert (merged.backbone.name, merged._mask_token, merged.decoding().max_new_tokens) == ("dream", "<role>", 7)
     close(logits(merged), logits(model))
     close(
         logits(load(tmp_path / "merged", backbone="causal-lm")),
@@ -100,7 +100,7 @@ def test_merging_in_memory_is_refused_under_another_adapter():
     model.add_adapter("second")
     with pytest.raises(LoraKitError, match="under default"):
         model.merge_adapter()
-    assert list(model.adapters.layouts) == ["default", "second"]
+    assert list(model._adapters.layouts) == ["default", "second"]
 
 
 def test_inspect(tmp_path, monkeypatch):
@@ -109,7 +109,7 @@ def test_inspect(tmp_path, monkeypatch):
     model.save_adapter(tmp_path / "a")
     monkeypatch.setattr("lora_kit.layers.loading.fill", lambda *_: pytest.fail("loaded weights"))
     found = json.loads(cli("inspect", tmp_path / "a", "--json").out)
-    assert found["model"]["identity"] == found["adapter"]["base_identity"] == model.identity().weights
+    assert found["model"]["identity"] == found["adapter"]["base_identity"] == model.origin()["base"]["weights"]
     assert found["model"]["parameters"] == sum(
         torch.Size(info.shape).numel() for info in model.source.tensors().values()
     )

@@ -9,11 +9,11 @@ from support import FAMILIES, base, cli, close, copy, load, logits, toy_data
 
 def planned(model, **plan):
     model.add_adapter(**plan)
-    return model.adapters.layouts["default"].modules
+    return model._adapters.layouts["default"].modules
 
 
 def roles(model, modules):
-    return {role for name in modules for role in model.sites.sites[name].roles}
+    return {role for name in modules for role in model._sites.sites[name].roles}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

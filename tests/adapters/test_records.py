@@ -35,7 +35,7 @@ def refused(model, folder, message):
     modules, before = dict(model.module.named_modules()), logits(model)
     with pytest.raises(LoraKitError, match=message):
         model.load_adapter(folder)
-    assert dict(model.module.named_modules()) == modules and not model.adapters.layouts
+    assert dict(model.module.named_modules()) == modules and not model._adapters.layouts
     close(logits(model), before, 0)
 
 
@@ -66,7 +66,7 @@ def test_plan_save_load_and_merge(data, name, toys, tmp_path_factory):
     model.save_adapter(folder / "adapter")
     loaded = load(folder / "adapter")
     close(logits(loaded), wanted, 0)
-    assert loaded.adapters.layouts["default"].modules == model.adapters.layouts["default"].modules
+    assert loaded._adapters.layouts["default"].modules == model._adapters.layouts["default"].modules
     assert loaded.adapter_parameters().keys() == model.adapter_parameters().keys()
     close(logits(load(folder / "adapter", merge=True)), wanted, 5e-4)
     assert lora_kit.merge(folder / "adapter", folder / "merged", dtype="fp32").drift == 0
@@ -168,7 +168,7 @@ def test_a_failure_halfway_through_attaching_is_undone(tmp_path):
     modules = dict(model.module.named_modules())
     with pytest.raises(LoraKitError, match="on two devices"):
         model.load_adapter(tmp_path / "a")
-    assert dict(model.module.named_modules()) == modules and not model.adapters.layouts
+    assert dict(model.module.named_modules()) == modules and not model._adapters.layouts
 
 
 def test_a_tied_embedding_and_head_stay_one_parameter(toys, tmp_path):
@@ -176,9 +176,9 @@ def test_a_tied_embedding_and_head_stay_one_parameter(toys, tmp_path):
     keys = "model.embed_tokens.weight", "lm_head.weight"
     assert {f"base_model.model.{key}" for key in keys} <= load_file(tmp_path / "a" / WEIGHTS).keys()
     model = load(tmp_path / "a")
-    live = model.adapters.tensors("default")
+    live = model._adapters.tensors("default")
     assert live[keys[0]] is live[keys[1]] and live[keys[0]].requires_grad
-    assert not model.adapters.base_tensor(keys[0]).requires_grad
+    assert not model._adapters.base_tensor(keys[0]).requires_grad
 
 
 def test_a_setting_that_the_adapter_needs_is_not_dropped(tmp_path):
@@ -243,7 +243,7 @@ def test_switching_changes_nothing_frozen_and_recomputing_uses_the_right_adapter
     model = adapted(toys(name), modules_to_save="norm")
     wanted = torch.autograd.grad(model.logits(IDS)[1].square().mean(), list(model.adapter_parameters().values()))
     model.add_adapter("frozen", rank=4)
-    randomize(model, seed=1).adapters.set_trainable("frozen", False)
+    randomize(model, seed=1)._adapters.set_trainable("frozen", False)
     model.enable_checkpointing()
     with model.using_adapter("default"):
         loss = model.logits(IDS)[1].square().mean()

@@ -59,7 +59,7 @@ def test_the_same_model_in_each_style_of_name(toys, write, name, rename):
         metadata, {rename(key): value for key, value in tensors.items()} | {"__training__.m": (6, (2,), b"ab")}
     )
     ours = load(path)
-    assert ours.backbone.name == "causal-lm" and ours.identity().weights == model.identity().weights
+    assert ours.backbone.name == "causal-lm" and ours.origin()["base"]["weights"] == model.origin()["base"]["weights"]
     close(logits(ours), logits(model), 0)
     close(logits(load(path, backbone="dream")), logits(load(toys(name), backbone="dream")), 0)
 

@@ -47,7 +47,7 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
     reloaded = load(run.output)
     return {
         "gradients": first[0],
-        "weights": {key: tensor.detach() for key, tensor in reloaded.adapters.tensors("default").items()},
+        "weights": {key: tensor.detach() for key, tensor in reloaded._adapters.tensors("default").items()},
         "parameters": len(reloaded.adapter_parameters()),
         "metrics": [{k: v for k, v in line.items() if k != "seconds"} for line in run.metrics],
         "experts": used[:1],
@@ -58,7 +58,7 @@ def forward(folder, source, **options):
     model = load(source, **options)
     held = (getattr(parameter, "to_local", lambda p=parameter: p)() for parameter in model.module.parameters())
     answers = model.generate(["say 1", "say 2 now"], max_new_tokens=6)
-    blocks = [model.module.get_submodule(name) for name in model.sites.blocks]
+    blocks = [model.module.get_submodule(name) for name in model._sites.blocks]
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
     return {
         "logits": logits(model),

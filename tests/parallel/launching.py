@@ -10,7 +10,8 @@ HERE = Path(__file__).parent
 
 
 def environment(**more):
-    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(HERE.parent)} | more
+    paths = os.pathsep.join(filter(None, [str(HERE.parent), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": paths} | more
 
 
 def free_port():

@@ -1,13 +1,21 @@
 """Programs and plugins written against each release keep working. What lies in a release's folder is never edited."""
 
+import inspect
 import json
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from lora_kit.plugin.registry import registry
-from support import FAMILIES, load
+from lora_kit import Model
+from lora_kit.builtin.preference.dpo import DPO
+from lora_kit.objectives import Supervised
+from lora_kit.plugin import register
+from lora_kit_retrieval.contrastive import Contrastive
+from support import FAMILIES, ROOT, load
 
 HERE = Path(__file__).parent
 releases = pytest.mark.parametrize("release", sorted(HERE.glob("[0-9]*")), ids=lambda path: path.name)
@@ -58,13 +66,10 @@ def test_the_comparison_notices_a_changed_signature(now, is_broken):
 
 
 @releases
-def test_the_plugin_that_a_release_generated_passes_its_own_tests(release, monkeypatch):
+def test_the_plugin_that_a_release_generated_passes_its_own_tests(release, plugins, monkeypatch):
     monkeypatch.syspath_prepend(release / "plugin/src")
-    registry().add(__import__("lora_kit_released"), "plugin-released", "0.1.0")
-    try:
-        runpy.run_path(release / "plugin/tests/test_backbone.py")["test_the_contract_is_kept"]()
-    finally:
-        registry.cache_clear()
+    register(__import__("lora_kit_released"), "plugin-released")
+    runpy.run_path(release / "plugin/tests/test_backbone.py")["test_the_contract_is_kept"]()
 
 
 @releases
@@ -73,3 +78,36 @@ def test_a_bases_identity_keeps_its_keys(release, family):
     """Identities are compared by the keys that both have, so a renamed field of a `Shape` would go unchecked."""
     before, now = json.loads((release / "identities.json").read_text())[family], load(family).origin()["base"]
     assert not list(breaks(before, now))
+
+
+def test_checkpoints_find_the_objectives_that_they_name():
+    assert [each.__name__ for each in (Supervised, DPO, Contrastive)] == ["Supervised", "DPO", "Contrastive"]
+
+
+def test_every_type_in_a_public_signature_is_public():
+    tools = runpy.run_path(HERE / "surface.py")
+    public = {name: getattr(module, name) for module in tools["public_modules"]() for name in module.__all__}
+    ours = {
+        name
+        for path in (*ROOT.glob("core/src/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py"))
+        for name in re.findall(r"^class (\w+)", path.read_text(), re.M)
+    }
+    named = set()
+    for value in filter(tools["is_ours"], public.values()):
+        members = tools["members"](value).values() if inspect.isclass(value) else ()
+        for each in filter(
+            inspect.isroutine, [value, *members, *([value.__init__] if members and value is not Model else ())]
+        ):
+            named |= set(re.findall(r"\w+", str(list(getattr(each, "__annotations__", {}).values()))))
+    assert sorted(named & ours - public.keys()) == []
+
+
+def test_every_member_of_a_model_is_listed_or_marked_as_internal():
+    listed = {name.partition(".")[0] for name in runpy.run_path(HERE / "surface.py")["model_members"]()}
+    assert {name for name in dir(load()) if not name.startswith("_")} == listed
+
+
+def test_public_modules_are_reachable_after_a_plain_import():
+    names = [module.__name__ for module in runpy.run_path(HERE / "surface.py")["public_modules"]()]
+    code = "; ".join(["import lora_kit", *(name for name in names if name.count(".") == 1)])
+    assert "lora_kit.objectives" in code and subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.builtin.preference.loss import Preference
+from lora_kit.builtin.preference.settings import PreferenceSettings
 from lora_kit.objectives import likelihood_draw, token_losses
-from lora_kit.settings import PreferenceSettings
 from support import (
     FAMILIES,
     REFERENCE,
@@ -97,7 +97,7 @@ def test_the_replay_has_the_same_dropout():
     model.add_adapter(dropout=0.5)
     lora_kit.make_pair(randomize(model))
     model.module.lm_head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
-    with model.adapters.using("policy", dropout=True):
+    with model._adapters.using("policy", dropout=True):
         run_step(model)
     reference, scored, replayed = seen
     assert torch.equal(scored, replayed) and not torch.allclose(scored, reference)
@@ -136,7 +136,7 @@ def test_the_pair(caplog):
     randomize(model)
     with model.using_adapter("old"):
         close(logits(model), wanted, 0)
-    assert "base model" not in caplog.text and list(model.adapters.layouts) == ["new", "old"]
+    assert "base model" not in caplog.text and list(model._adapters.layouts) == ["new", "old"]
     fresh = load()
     for options, message in [
         ({"policy_name": "reference"}, "different names"),
@@ -144,7 +144,7 @@ def test_the_pair(caplog):
     ]:
         with pytest.raises(LoraKitError, match=message):
             lora_kit.make_pair(fresh, **options)
-        assert not fresh.adapters.layouts
+        assert not fresh._adapters.layouts
     lora_kit.make_pair(fresh, REFERENCE / "dream/adapter", rank=2)
     with fresh.using_adapter("reference"):
         close(logits(fresh), wanted, 0)
@@ -183,7 +183,7 @@ def test_self_play_resumes_within_and_between_rounds(name, toys, tmp_path):
     arguments = tmp_path / "start", data, tmp_path / "run"
     lora_kit.spin(*arguments, rounds=1, **options)
     lora_kit.spin(*arguments, rounds=3, resume=True, callbacks=[lambda _, line: line["step"] == 2], **options)
-    with pytest.raises(LoraKitError, match="--temperature changed"):
+    with pytest.raises(LoraKitError, match=r"--temperature was 1\.0, now 2"):
         lora_kit.spin(*arguments, rounds=3, resume=True, temperature=2, **options)
     cli("spin", "--config", tmp_path / "run/config.toml", "--resume")
     for file in (WEIGHTS, f"round-2/{WEIGHTS}", "round-3/generations.jsonl"):
@@ -194,9 +194,7 @@ def test_self_play_needs_an_adapter_and_answers_that_differ(tmp_path, monkeypatc
     data = toy_data(tmp_path / "d.jsonl", 3)
     with pytest.raises(LoraKitError, match="starts from an adapter"):
         lora_kit.spin(base("dream"), data, tmp_path / "run")
-    monkeypatch.setattr(
-        "lora_kit.builtin.preference.spin.answer", lambda _, questions, *__: ((q, q.reference) for q in questions)
-    )
+    monkeypatch.setattr(lora_kit.Prompts, "answers", lambda prompts, *_: ((each, each.reference) for each in prompts))
     with pytest.raises(LoraKitError, match="every answer is the same"):
         lora_kit.spin(load_adapted("dream"), data, tmp_path / "run")
     assert "Left out 3 of 3" in caplog.text
@@ -233,3 +231,31 @@ def test_self_play_changes_nothing_when_it_refuses_and_replaces_only_its_own(tmp
         lora_kit.spin(copy(base("dream"), run / "round-1/base"), *arguments[1:], overwrite=True, **options)
     lora_kit.spin(*arguments, rounds=1, overwrite=True, **options)
     assert [path.name for path in run.glob("round-2*")] == ["round-2-notes.txt"]
+
+
+def test_self_play_checks_memory_and_takes_decoding_options_with_a_prefix(tmp_path, monkeypatch):
+    start = (
+        "spin",
+        base("dream"),
+        "--adapter",
+        REFERENCE / "dream/adapter",
+        "--data",
+        toy_data(tmp_path / "d.jsonl", 3),
+    )
+    options = "--rounds", 1, "--steps", 1, "--max-new-tokens", 6, "--generation-steps", 2, "--generation-seed", 7
+    seen, answers = [], lora_kit.Prompts.answers
+    monkeypatch.setattr(lora_kit.Prompts, "answers", lambda *given: seen.append(given[2]) or answers(*given))
+    cli(*start, "--output", tmp_path / "run", *options)
+    assert [(each.steps, each.seed, each.temperature) for each in seen] == [(2, 8, 1)]
+    resumed = "spin", "--config", tmp_path / "run/config.toml", "--resume"
+    cli(*resumed, "--generation-batch-size", 1)
+    assert "--top-k was None, now 2" in cli(*resumed, "--top-k", 2, succeeds=False).err
+    monkeypatch.setattr("lora_kit.training.memory.free_memory", lambda _: 1)
+    assert "of memory" in cli(*start, "--output", tmp_path / "other", succeeds=False).err
+
+
+def test_a_reference_cannot_be_added_on_resuming(data, tmp_path):
+    arguments = base("dream"), data, tmp_path / "run"
+    lora_kit.dpo(*arguments, steps=2, callbacks=[lambda *_: True])
+    with pytest.raises(LoraKitError, match="the reference adapter is different"):
+        lora_kit.dpo(*arguments, steps=2, resume=True, reference=REFERENCE / "dream/adapter")

@@ -104,7 +104,7 @@ def test_refusals_change_no_file(train, tmp_path):
     folder = train(stop_at=4).output
     before = contents(folder)
     changes = {"lr": 1, "batch_size": 2, "seed": 1, "rank": 3, "steps": 9, "weighting": "none", "dtype": "fp16"}
-    for name, value in changes.items():
+    for name, value in (changes | {"min_noise": 0.5}).items():
         with pytest.raises(LoraKitError, match=f"Cannot resume.*{flag(name)}"):
             train(resume=True, **{name: value})
     with pytest.raises(LoraKitError, match="already holds a run"):

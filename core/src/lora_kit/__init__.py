@@ -8,46 +8,44 @@ from lora_kit.common.errors import LoraKitError
 if TYPE_CHECKING:
     from lora_kit.builtin.plugin_kit.conformance import check_backbone
     from lora_kit.builtin.preference.dpo import dpo
-    from lora_kit.builtin.preference.pair import make_pair
+    from lora_kit.builtin.preference.pair import Pair, make_pair
     from lora_kit.builtin.preference.spin import spin
     from lora_kit.model.loading import load
-    from lora_kit.model.model import Model
+    from lora_kit.model.model import Model, Notes
     from lora_kit.tasks.evaluate import evaluate
     from lora_kit.tasks.init import init
     from lora_kit.tasks.inspect import inspect
-    from lora_kit.tasks.merge import merge
-    from lora_kit.training.train import train
+    from lora_kit.tasks.merge import MergeResult, merge
+    from lora_kit.tasks.prompts import Prompt, Prompts
+    from lora_kit.training.callbacks import Callback
+    from lora_kit.training.rounds import Round, Rounds
+    from lora_kit.training.train import TrainResult, train
 
 _HOMES = {
-    "Model": "model.model",
-    "check_backbone": "builtin.plugin_kit.conformance",
-    "dpo": "builtin.preference.dpo",
-    "evaluate": "tasks.evaluate",
-    "init": "tasks.init",
-    "inspect": "tasks.inspect",
-    "load": "model.loading",
-    "make_pair": "builtin.preference.pair",
-    "merge": "tasks.merge",
-    "spin": "builtin.preference.spin",
-    "train": "training.train",
+    "builtin.plugin_kit.conformance": ("check_backbone",),
+    "builtin.preference.dpo": ("dpo",),
+    "builtin.preference.pair": ("Pair", "make_pair"),
+    "builtin.preference.spin": ("spin",),
+    "model.loading": ("load",),
+    "model.model": ("Model", "Notes"),
+    "tasks.evaluate": ("evaluate",),
+    "tasks.init": ("init",),
+    "tasks.inspect": ("inspect",),
+    "tasks.merge": ("MergeResult", "merge"),
+    "tasks.prompts": ("Prompt", "Prompts"),
+    "training.callbacks": ("Callback",),
+    "training.rounds": ("Round", "Rounds"),
+    "training.train": ("TrainResult", "train"),
 }
 __all__ = [
-    "LoraKitError",
-    "Model",
-    "check_backbone",
-    "dpo",
-    "evaluate",
-    "init",
-    "inspect",
-    "load",
-    "make_pair",
-    "merge",
-    "spin",
-    "train",
-]
+    "load", "Model", "Notes", "LoraKitError", "evaluate", "Prompts", "Prompt", "merge", "MergeResult", "inspect",
+    "train", "TrainResult", "Callback", "Rounds", "Round", "dpo", "spin", "make_pair", "Pair", "init", "check_backbone",
+]  # fmt: skip
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lora_kit' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"lora_kit.{_HOMES[name]}"), name)
+    if name in ("commands", "decoding", "layers", "objectives", "plugin", "processes", "sources"):
+        return importlib.import_module(f"lora_kit.{name}")
+    if home := next((home for home, names in _HOMES.items() if name in names), None):
+        return getattr(importlib.import_module(f"lora_kit.{home}"), name)
+    raise AttributeError(f"module 'lora_kit' has no attribute '{name}'")

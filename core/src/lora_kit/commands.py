@@ -1,41 +1,33 @@
 """What a plugin that adds commands needs: options, data files, output. Importing this loads no torch."""
 
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
-from lora_kit.cli.printing import print_facts, print_json, print_run
-from lora_kit.common.errors import import_extra
-from lora_kit.common.files import check_replaceable, read_json, staged_file, text_output, write_json
-from lora_kit.common.progress import log, progress
+from lora_kit.cli.printing import print_facts, print_json, print_run, print_table
+from lora_kit.common import absolute, import_extra, log, progress, read_json, staged_file, write_json
+from lora_kit.common.files import check_replaceable, json_lines, new_folder, text_output
+from lora_kit.common.logs import quiet
 from lora_kit.data.reading import Reader, Row, RowError
-from lora_kit.data.reading.locations import as_sources
-from lora_kit.settings import Location, ModelSettings, Plan, ReadSettings, Settings, TrainSettings, split_options
+from lora_kit.data.reading.locations import Data, as_sources
+from lora_kit.plugin.choices import decoding_options
+from lora_kit.settings import (
+    DataSettings,
+    DecodeSettings,
+    GenerationSettings,
+    Location,
+    ModelSettings,
+    NoiseSettings,
+    Plan,
+    ReadSettings,
+    Selection,
+    Settings,
+    TrainSettings,
+    split_options,
+)
 
 __all__ = [
-    "DataOption",
-    "HeldOutOption",
-    "Json",
-    "Location",
-    "ModelArgument",
-    "ModelSettings",
-    "Plan",
-    "ReadSettings",
-    "Reader",
-    "Row",
-    "RowError",
-    "RunOption",
-    "Settings",
-    "TrainSettings",
-    "as_sources",
-    "check_replaceable",
-    "command",
-    "import_extra",
-    "log",
-    "print_facts",
-    "print_json",
-    "print_run",
-    "progress",
-    "read_json",
-    "split_options",
-    "staged_file",
-    "text_output",
-    "write_json",
-]
+    "command", "DataOption", "HeldOutOption", "Json", "ModelArgument", "RunOption",
+    "Settings", "Location", "split_options", "ModelSettings", "Plan", "Selection", "ReadSettings", "DataSettings",
+    "TrainSettings", "NoiseSettings", "DecodeSettings", "GenerationSettings", "decoding_options",
+    "Data", "as_sources", "absolute", "Reader", "Row", "RowError", "read_json", "import_extra",
+    "check_replaceable", "new_folder", "staged_file", "text_output", "json_lines", "write_json",
+    "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table",
+]  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Literal
 import pydantic
 
 from lora_kit.adapters.sites import SiteMap
-from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.common import LoraKitError, name_some
 
 DtypeName = Literal["float32", "bfloat16", "float16"]
 

@@ -1,4 +1,4 @@
-"""The adapters on a live model."""
+"""The adapters on a loaded model."""
 
 import contextlib
 import math
@@ -12,8 +12,7 @@ from torch.nn.utils import parametrize
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.adapters.modules import LoraExperts, WholeCopies, with_lora
 from lora_kit.adapters.sites import SiteMap
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.hashing import named_seed
+from lora_kit.common import LoraKitError, named_seed
 
 
 class Adapters:
@@ -24,7 +23,7 @@ class Adapters:
         self.layouts: dict[str, Layout] = {}
         self.active: str | None = None
         self._wrappers: dict[str, Any] = {}  # by the path of the module, or the name of the parameter, that they wrap
-        self._dropping = False
+        self.dropout_on = False
 
     def attach(self, name: str, layout: Layout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
         """Add an adapter with copies of these values. If that fails, the model is as it was."""
@@ -81,33 +80,24 @@ class Adapters:
 
     def set_dropout(self, enabled: bool) -> None:
         """Turn the adapters' own dropout on or off. The base's is always off."""
-        if enabled != self._dropping:
-            self._dropping = enabled
+        if enabled != self.dropout_on:
+            self.dropout_on = enabled
             self._apply_state()
 
     @contextlib.contextmanager
     def using(self, name: str | None, dropout: bool | None = None) -> Iterator[None]:
-        before = self.active, self._dropping
+        before = self.active, self.dropout_on
         self.select(name)
-        self.set_dropout(self._dropping if dropout is None else dropout)
+        self.set_dropout(self.dropout_on if dropout is None else dropout)
         try:
             yield
         finally:
             self.select(before[0])
             self.set_dropout(before[1])
 
-    def recompute_contexts(self) -> tuple[Any, Any]:
-        """The `context_fn` of activation checkpointing: recompute with the adapter that is active now."""
-        return contextlib.nullcontext(), self.using(self.active, self._dropping)
-
     def set_trainable(self, name: str, trainable: bool) -> None:
         for parameter in self.parameters(name).values():
             parameter.requires_grad_(trainable)
-
-    def is_fresh(self, name: str) -> bool:
-        """Whether every update is still zero."""
-        layout, tensors = self.layouts[name], self.tensors(name)
-        return not any(all(tensors[key].any() for key in layout.keys_of(m, self.sites)[:2]) for m in layout.modules)
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The live values, by key. A shared parameter is under each of its keys."""
@@ -161,16 +151,16 @@ class Adapters:
 
     def _build(self, name: str, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
         dtypes = {key: getattr(torch, dtype) for key, (_, dtype) in layout.tensors(self.sites).items()}
-        leaders = {key: group[0] for group in layout.shared for key in group}
+        firsts = {key: group[0] for group in layout.shared for key in group}
         made: dict[str, nn.Parameter] = {}
 
         def parameter(key: str, device: torch.device) -> nn.Parameter:
-            leader = leaders.get(key, key)
-            if leader not in made:
-                made[leader] = nn.Parameter(tensors[key].to(device, dtypes[key], copy=True).contiguous())
-            if made[leader].device != device:
-                raise LoraKitError(f"{key} and {leader} are one parameter, on two devices. Put their layers on one.")
-            return made[leader]
+            first = firsts.get(key, key)
+            if first not in made:
+                made[first] = nn.Parameter(tensors[key].to(device, dtypes[key], copy=True).contiguous())
+            if made[first].device != device:
+                raise LoraKitError(f"{key} and {first} are one parameter, on two devices. Put their layers on one.")
+            return made[first]
 
         stacks: dict[str, dict[int, AdaptedModule]] = {}
         for module, adapted in layout.modules.items():
@@ -202,4 +192,4 @@ class Adapters:
     def _apply_state(self) -> None:
         for wrapper in self._wrappers.values():
             wrapper.select(self.active)
-            wrapper.train(self._dropping)
+            wrapper.train(self.dropout_on)

@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.sites import SiteMap
+from lora_kit.common import LoraKitError, log
 from lora_kit.common.devices import dtype_name
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.progress import log
 
 _NOTABLE_DRIFT = 0.1
 _CHUNK = 1 << 22  # values held in float32 at a time

@@ -12,9 +12,10 @@ from transformers.pytorch_utils import Conv1D
 
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.common.devices import product_dtype
+from lora_kit.layers import Projection
 from lora_kit.layers.experts import GroupedLinear, grouped_product
 from lora_kit.layers.linear import SplitLinear, frozen_projection
-from lora_kit.layers.projection import Projection, apply_projection, is_observed
+from lora_kit.layers.projection import apply_projection, has_hooks
 
 
 class _PeftLayer(lora.LoraLayer):
@@ -48,7 +49,7 @@ class LoraLinear(_PeftLayer, lora.Linear):
         return [held[name].weight for held in (self.lora_A, self.lora_B, self.lora_magnitude_vector) if name in held]
 
     def projection(self) -> Projection | None:
-        base = None if is_observed(self.base_layer) else frozen_projection(self.base_layer)
+        base = None if has_hooks(self.base_layer) else frozen_projection(self.base_layer)
         if base is None or not self._active_adapter:
             return base
         (name,) = self._active_adapter

@@ -12,7 +12,7 @@ from peft.utils.other import get_pattern_key
 
 from lora_kit.adapters.layout import AdaptedModule, Layout, scaling
 from lora_kit.adapters.sites import SiteMap
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 
 _MATCHING = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),

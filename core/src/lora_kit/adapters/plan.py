@@ -6,8 +6,7 @@ from typing import Any
 
 from lora_kit.adapters.layout import AdaptedModule, Layout, scaling
 from lora_kit.adapters.sites import Site, SiteMap
-from lora_kit.common.errors import LoraKitError, name_some, suggest
-from lora_kit.common.progress import log
+from lora_kit.common import LoraKitError, log, name_some, suggest
 from lora_kit.plugin.records import ATTENTION_ROLES, ROLES
 from lora_kit.settings import Plan, Selection, flag
 
@@ -15,11 +14,11 @@ _PRESETS = ("all", "attention", "qv")
 
 
 def resolve_plan(plan: Plan, sites: SiteMap) -> Layout:
-    inherited = {"rank": sites.config.r, "dropout": sites.config.lora_dropout} | plan.given()
-    selections = [selection.with_defaults(inherited) for selection in plan.select or (Selection(),)]
     for name in sorted(plan.given()):
         if plan.select and all(name in selection.given() for selection in plan.select):
             log.warning(f"{flag(name)} has no effect: every selection sets its own.")
+    plan = plan.with_defaults(sites.plan_defaults)
+    selections = [selection.with_defaults(plan.given()) for selection in plan.select or (Selection(),)]
     owners = _assign(selections, sites)
     whole: dict[str, Any] = dict.fromkeys(_whole_modules(plan, sites), plan.adapter_dtype)
     modules = {

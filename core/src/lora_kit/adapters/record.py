@@ -7,8 +7,7 @@ from typing import Any, Literal
 import pydantic
 
 from lora_kit.adapters.layout import Frozen, Layout
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import read_json, write_json
+from lora_kit.common import LoraKitError, read_json, write_json
 
 RECORD = "lora_kit.json"
 VERSION = 1

@@ -11,9 +11,8 @@ from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.peft_config import to_peft_config
 from lora_kit.adapters.record import RECORD, Record, checksum
 from lora_kit.adapters.stored import CONFIG, PREFIX, WEIGHTS
+from lora_kit.common import LoraKitError, name_some, write_json
 from lora_kit.common.devices import dtype_name
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.files import write_json
 from lora_kit.sources.folder import open_safetensors
 
 FILES = (CONFIG, RECORD, WEIGHTS)

@@ -1,18 +1,19 @@
-"""A map of a bare model: the places that can take an adapter, under the checkpoint's names."""
+"""The weight matrices of a base model that can take an adapter (its sites), under the checkpoint's names."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.layers.experts import GroupedLinear, expert_name
-from lora_kit.plugin.records import ROLES, LoraTargets
+from lora_kit.plugin import LoraTargets
+from lora_kit.plugin.records import ROLES
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Site:
 
 
 class SiteMap:
-    def __init__(self, module: nn.Module, targets: LoraTargets | None) -> None:
+    def __init__(self, module: nn.Module, targets: LoraTargets | None, defaults: Mapping[str, Any]) -> None:
         names = {child: name for name, child in module.named_modules()}
         head, embedding = (getattr(module, f"get_{end}_embeddings", lambda: None)() for end in ("output", "input"))
         if head not in names or embedding not in names:
@@ -53,6 +54,7 @@ class SiteMap:
         self.sites = {site.name: site for site in self._find(module)}
         linear = [name for name, site in self.sites.items() if site.kind == "linear" and name != self.head]
         self.config: LoraConfig = targets.config if targets else LoraConfig(r=16, lora_alpha=32)
+        self.plan_defaults = {"rank": self.config.r, "dropout": self.config.lora_dropout, **defaults}
         everything = self.config.target_modules in (None, "all-linear")
         self.default = linear if everything else [n for n in self.sites if check_target_module_exists(self.config, n)]
 

@@ -13,8 +13,7 @@ from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.peft_config import from_peft_config
 from lora_kit.adapters.record import RECORD, BaseRecord, checksum, read_record
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.files import read_json
+from lora_kit.common import LoraKitError, name_some, read_json
 from lora_kit.sources.folder import open_safetensors
 from lora_kit.sources.hub import Repository
 from lora_kit.sources.identity import config_changes

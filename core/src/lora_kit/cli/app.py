@@ -11,25 +11,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.progress import log
+from lora_kit.common import LoraKitError, log
 from lora_kit.common.ranks import is_leader
-from lora_kit.plugin.records import Command
+from lora_kit.plugin import Command
 from lora_kit.plugin.registry import registry
 
 _COMMANDS = (
     Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),
     Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data."),
-    Command("dpo", "lora_kit.cli.training:dpo", "Train an adapter to prefer chosen answers to rejected ones."),
-    Command("spin", "lora_kit.cli.training:spin", "Improve an adapter by self-play on instruction data."),
     Command("preview", "lora_kit.cli.training:preview", "Show examples as the model will see them."),
-    Command("generate", "lora_kit.cli.running:generate", "Answer one prompt, or each prompt in a file."),
-    Command("eval", "lora_kit.cli.running:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
+    Command("generate", "lora_kit.cli.generating:generate", "Answer one prompt, or each prompt in a file."),
+    Command("eval", "lora_kit.cli.generating:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
     Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
     Command("inspect", "lora_kit.cli.models:inspect", "Describe a model or an adapter without loading it."),
     Command("init", "lora_kit.cli.models:init", "Write a random model, to try any command offline."),
-    Command("new-plugin", "lora_kit.cli.backbones:new_plugin", "Write a plugin package with a working backbone."),
-    Command("check-backbone", "lora_kit.cli.backbones:check_backbone", "Check that a backbone keeps the contract."),
 )
 
 
@@ -56,7 +51,8 @@ def build_app(only: Container[str] | None = None) -> typer.Typer:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     owners: dict[str, str] = {}
-    for package, command in [*(("lora-kit", command) for command in _COMMANDS), *registry().commands]:
+    added = [(plugin.package, command) for plugin in registry().plugins for command in plugin.commands]
+    for package, command in [*(("lora-kit", command) for command in _COMMANDS), *added]:
         if command.name in owners:
             log.warning(
                 f"{package} adds the command '{command.name}', which {owners[command.name]} has. Uninstall one."

@@ -5,10 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError, suggest
-from lora_kit.settings import CONFIG_VERSION, FROM_PYTHON, RUN_MARK
-
-_ONE_OR_THE_OTHER = ({"steps", "epochs"}, {"resume", "overwrite"}, {"adapter", "no_adapter"})
+from lora_kit.common import LoraKitError, suggest
+from lora_kit.settings import CONFIG_VERSION, FROM_PYTHON, RUN_CONFIG, RUN_MARK, overruled_by
 
 
 def read_config(path: Path, known: Sequence[str], flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -26,9 +24,8 @@ def read_config(path: Path, known: Sequence[str], flags: Mapping[str, Any]) -> d
     if unknown := [key for key in found if key not in known]:
         hint = f" The file is for `lora-kit {command}`." if command else suggest(unknown[0], known)
         raise LoraKitError(f"{path} has the unknown key '{unknown[0]}'.{hint} The keys are the flags of --help.")
-    overruled = set(flags).union(*(pair for pair in _ONE_OR_THE_OTHER if pair & flags.keys()))
-    options = {name: value for name, value in found.items() if name not in overruled}
-    is_runs_own = path.name == "config.toml" and path.with_name(RUN_MARK).exists()
+    options = {name: value for name, value in found.items() if name not in overruled_by(flags)}
+    is_runs_own = path.name == RUN_CONFIG and path.with_name(RUN_MARK).exists()
     if is_runs_own and Path(str(options.get("output", path.parent))).resolve() != path.parent.resolve():
         raise LoraKitError(
             f"{path} names the output {options['output']}, so its run was moved or copied. Say which folder you mean, "

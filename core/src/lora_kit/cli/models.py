@@ -7,7 +7,7 @@ import typer
 import lora_kit
 from lora_kit.cli.options import Json, ModelArgument, command
 from lora_kit.cli.printing import print_facts, print_json, print_table, ranges
-from lora_kit.common.progress import log, size_text
+from lora_kit.common import log, size_text
 from lora_kit.settings import InitSettings, MergeSettings, SourceSettings
 
 

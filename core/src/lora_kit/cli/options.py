@@ -11,7 +11,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from lora_kit.cli.config_files import read_config
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.settings import Settings, flag
 
 ModelArgument = Annotated[

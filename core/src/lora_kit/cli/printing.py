@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from lora_kit.common.progress import size_text
+from lora_kit.common import size_text
 
 if TYPE_CHECKING:
     from lora_kit.training.train import TrainResult

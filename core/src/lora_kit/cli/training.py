@@ -10,42 +10,18 @@ import typer
 import lora_kit
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
 from lora_kit.cli.printing import print_run
-from lora_kit.common.progress import log
-from lora_kit.settings import (
-    DataSettings,
-    DPOSettings,
-    ModelSettings,
-    NoiseSettings,
-    Plan,
-    PreferenceSettings,
-    SelfPlaySettings,
-    SourceSettings,
-    TrainSettings,
-    split_options,
-)
+from lora_kit.common import log
+from lora_kit.plugin.choices import objective_options
+from lora_kit.settings import DataSettings, ModelSettings, Plan, SourceSettings, TrainSettings, split_options
 
 _PREVIEWED = 3
 
 
-@command(ModelSettings, Plan, DataSettings, NoiseSettings, TrainSettings)
+@command(ModelSettings, Plan, DataSettings, objective_options(), TrainSettings)
 def train(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:
     print_run(lora_kit.train(model, data, output, eval_data=eval_data, **options))
-
-
-@command(ModelSettings, Plan, DataSettings, DPOSettings, TrainSettings)
-def dpo(
-    model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
-) -> None:
-    print_run(lora_kit.dpo(model, data, output, eval_data=eval_data, **options))
-
-
-@command(ModelSettings, DataSettings, PreferenceSettings, SelfPlaySettings, TrainSettings)
-def spin(
-    model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
-) -> None:
-    print_run(lora_kit.spin(model, data, output, eval_data=eval_data, **options))
 
 
 @command(SourceSettings, DataSettings)
@@ -56,12 +32,11 @@ def preview(
     json: Json = False,
     **options: Any,
 ) -> None:
-    from lora_kit.data.prepare import prepare_examples
-    from lora_kit.model.loading import resolve
+    from lora_kit.model import resolve
 
     model_settings, settings = split_options(options, SourceSettings, DataSettings)
     meta_model = resolve(model, model_settings).meta_model()
-    examples = prepare_examples(data, meta_model.encoder(settings), settings)
+    examples = meta_model._objective.read(meta_model, data, settings.with_defaults(meta_model.backbone.defaults))
     opening, closing = ("\x1b[1;32m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     for number, example in enumerate(itertools.islice(examples, limit or (None if json else _PREVIEWED)), 1):
         ids, answer = example.ids.tolist(), example.answer.astype(int).tolist()
@@ -73,4 +48,6 @@ def preview(
             text = meta_model.chat.vocabulary.decode(token for token, _ in run)
             print(f"{opening}{text}{closing}" if supervised else text, end="")
         print("\n")
-    (log.info if json else print)(examples.describe())
+    (log.info if json else print)(
+        examples.describe() if hasattr(examples, "describe") else f"{len(examples):,} examples"
+    )

@@ -2,7 +2,7 @@
 
 import difflib
 import importlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import ModuleType
 
 
@@ -23,6 +23,11 @@ def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice. Empty if none is near."""
     near = difflib.get_close_matches(wrong, list(choices), n=1)
     return f" Did you mean '{near[0]}'?" if near else ""
+
+
+def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise LoraKitError(f"{what} cannot be {value!r}.{suggest(str(value), choices)} Use: {', '.join(choices)}.")
 
 
 def import_extra(module: str, purpose: str, package: str | None = None) -> ModuleType:

@@ -7,11 +7,12 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from lora_kit.common.errors import LoraKitError
+from lora_kit.common.ranks import is_leader
 
 _PARTIAL = ".partial-"
 
@@ -121,6 +122,16 @@ def text_output(name: str | os.PathLike[str]) -> Iterator[TextIO]:
         target.open("a" if is_stream else "w", encoding="utf-8") as file,
     ):
         yield file
+
+
+@contextlib.contextmanager
+def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
+    """Yield a function that writes a line. The file appears when all are written. Only rank 0 writes, given a path."""
+    if path is None or not is_leader():
+        yield lambda _: None
+        return
+    with text_output(path) as file:
+        yield lambda line: file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
 
 def remove(path: Path) -> None:

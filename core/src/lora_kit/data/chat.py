@@ -9,11 +9,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.hashing import digest
+from lora_kit.common import LoraKitError, digest
 from lora_kit.data.reading import Conversation, RowError
 from lora_kit.data.vocabulary import Vocabulary
-from lora_kit.plugin.records import Backbone
+from lora_kit.plugin import Backbone
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,6 +40,7 @@ class ChatFormat:
         tokenizer = self.tokenizer
         facts = (
             self.template,
+            self.has_encoder,
             tokenizer.chat_template,
             tokenizer.special_tokens_map,
             sorted(self.vocabulary.control_ids),

@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.reading import Conversation, RowError
-from lora_kit.plugin.records import Pattern
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +34,9 @@ EMPTY = Example(np.empty(0, dtype=np.int64), np.empty(0, dtype=np.bool_))
 @dataclass(frozen=True)
 class Encoder:
     chat: ChatFormat
-    pattern: Pattern
-    block_size: int
+    is_causal: bool  # so no answer can see the turns after it
+    block_size: int | None  # of block-causal attention
+    is_diffusion: bool
     mask_id: int | None
     max_length: int
     end_tail: int
@@ -49,7 +49,7 @@ class Encoder:
         examples: list[Example] = []
         written = ""
         for prompt, answer in self.chat.turns(conversation):
-            if self.pattern == "causal" and examples and prompt.startswith(written):
+            if self.is_causal and examples and prompt.startswith(written):
                 start = examples.pop().extended(encode(prompt[len(written) :]), False)
             else:
                 start = EMPTY.extended(encode(prompt), False)
@@ -68,17 +68,17 @@ class Encoder:
         return self._finish(EMPTY.extended(prompt, False).extended(answer, True), conversation.where)
 
     def _text(self, text: str, where: str) -> Example:
-        if self.pattern == "encoder-decoder":
+        if self.chat.has_encoder:
             raise RowError(f"{where}: an encoder-decoder needs a prompt and an answer, not plain text. Split the row.")
         opening = EMPTY.extended(self.chat.vocabulary.encode(self.chat.opening), False)
         return opening.extended([*self.chat.vocabulary.encode_text(text), self.chat.end_id], True)
 
     def _finish(self, example: Example, where: str) -> Example:
-        if self.pattern == "causal":
+        if self.is_causal:
             example.answer[0] = False  # nothing precedes it
-        if self.mask_id is None:
+        if not self.is_diffusion:
             return example
-        if self.mask_id in example.ids:
+        if self.mask_id is not None and self.mask_id in example.ids:
             raise RowError(f"{where}: the text tokenises to the mask token. Choose a --mask-token that no text uses.")
         return example.extended(
             [self.chat.end_id] * min(self._tail(example), max(0, self.max_length - len(example))), True
@@ -86,7 +86,7 @@ class Encoder:
 
     def _tail(self, example: Example) -> int:
         """How many end tokens follow the answer, to teach the model what fills the rest of a canvas."""
-        if self.pattern == "block-causal":
+        if self.block_size:
             return -len(example) % self.block_size
         # It varies, or the canvas's length would give the answer's away; by content, so that neighbours change nothing.
         return 1 + zlib.crc32(example.ids.astype("<i8").tobytes()) % self.end_tail if self.end_tail else 0

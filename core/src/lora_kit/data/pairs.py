@@ -14,6 +14,11 @@ class Pairs(Sequence[tuple[Example, Example]]):
     def __init__(self, store: ExampleStore) -> None:
         self.store, self.fingerprint = store, store.fingerprint
 
+    @property
+    def longest_answer(self) -> int:
+        """Of the chosen ones."""
+        return int(self.store.lengths()[1][::2].max())
+
     def __len__(self) -> int:
         return len(self.store) // 2
 

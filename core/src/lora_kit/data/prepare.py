@@ -7,10 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import cache_folder, staged_folder, write_json
-from lora_kit.common.hashing import digest, file_digest
-from lora_kit.common.progress import log, progress
+from lora_kit.common import LoraKitError, cache_folder, digest, file_digest, log, progress, staged_folder, write_json
 from lora_kit.data.examples import Encoder, Example
 from lora_kit.data.reading import Reader, Row, to_conversation
 from lora_kit.data.store import SUMMARY, ExampleStore, content_files, file_sizes, write_examples
@@ -66,8 +63,9 @@ def prepare(
     sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str, convert: Convert
 ) -> ExampleStore:
     reader = Reader(sources, settings)
+    # All the code that makes examples is in this package, so a change to any of it makes a new cache.
     code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    model = encoder.chat.fingerprint, encoder.pattern, encoder.block_size, encoder.mask_id, encoder.max_length
+    model = vars(encoder) | {"chat": encoder.chat.fingerprint}
     names = [Path(source).name for source in sources]  # the cached notices hold them
     folder = cache_folder("examples") / digest([kind, reader.fingerprint(), names, settings.plain(), model, code])
     with FileLock(folder.with_suffix(".lock")):  # one process tokenises, and the others wait for it

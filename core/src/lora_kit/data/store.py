@@ -9,8 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import read_json
+from lora_kit.common import LoraKitError, read_json
 from lora_kit.data.examples import Example
 
 SUMMARY = "summary.json"
@@ -58,6 +57,10 @@ class ExampleStore(Sequence[Example]):
         """Every example's length, and its answer's."""
         entries = np.frombuffer(self._read(_INDEX, 0, -1), dtype=_ENTRIES)
         return entries["length"], entries["answer"]
+
+    @property
+    def longest_answer(self) -> int:
+        return int(self.lengths()[1].max())
 
     def describe(self) -> str:
         lines = [f"{len(self):,} examples"]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.common.hashing import digest
+from lora_kit.common import digest
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

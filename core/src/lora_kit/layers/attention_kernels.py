@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 
 _FLASH_MODULES = {"flash3": ("flash_attn_3.flash_attn_interface", "flash_attn_interface"), "flash2": ("flash_attn",)}
 

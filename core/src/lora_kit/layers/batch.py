@@ -53,6 +53,12 @@ def block_spans(start: int, stop: int, block_size: int) -> tuple[Span, ...]:
     return tuple(Span(range(first - start, end - start), (range(end),)) for first, end in ends)
 
 
+def pattern_spans(pattern: str, length: int, block_size: int) -> tuple[Span, ...]:
+    if pattern == "block-causal":
+        return block_spans(0, length, block_size)
+    return (Span(range(length), (range(length),), causal=pattern != "full"),)
+
+
 class KeyValueCache:
     """Every layer's keys and values, in slots. For decoding: no gradient flows through it."""
 

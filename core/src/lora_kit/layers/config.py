@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
+from lora_kit.layers.packed_model import Shape
 from lora_kit.sources import Source
 
 Value = TypeVar("Value", int, float, bool)
@@ -58,3 +59,20 @@ class ConfigReader:
                     raise self.refusal(key)
                 found |= {**given, "rope_type": kind or "default"}
         return found
+
+    def shape(self, *scalings: str) -> Shape:
+        """The sizes, for a config that has them under Llama's keys. `scalings` are as for `rope`."""
+        width = self.get("hidden_size", int)
+        heads, key_heads = self.heads("num_attention_heads", "num_key_value_heads")
+        return Shape(
+            vocabulary=self.get("vocab_size", int),
+            width=width,
+            inner=self.get("intermediate_size", int),
+            layers=self.get("num_hidden_layers", int),
+            heads=heads,
+            key_heads=key_heads,
+            head_size=self.get("head_dim", int, width // heads),
+            norm_eps=self.get("rms_norm_eps", float, 1e-6),
+            rope_theta=float(self.rope(*scalings)["rope_theta"]),
+            tied_head=self.get("tie_word_embeddings", bool, False),
+        )

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_kit.common.devices import product_dtype
-from lora_kit.layers.elementwise import swiglu, swiglu_gradient
+from lora_kit.layers import elementwise
 from lora_kit.layers.products import Weight, tiles
 from lora_kit.layers.split import Split
 
@@ -54,14 +54,15 @@ class _WeightedGate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return swiglu(gate, up).mul_(weight)
+        ctx.kernels = elementwise.current.get()
+        return ctx.kernels.swiglu(gate, up).mul_(weight)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         gate, up, weight = ctx.saved_tensors
-        grad_weight = swiglu(gate, up).mul_(grad).sum(-1, keepdim=True, dtype=weight.dtype)
-        return *swiglu_gradient((grad * weight).to(grad.dtype), gate, up), grad_weight
+        grad_weight = ctx.kernels.swiglu(gate, up).mul_(grad).sum(-1, keepdim=True, dtype=weight.dtype)
+        return *ctx.kernels.swiglu_gradient((grad * weight).to(grad.dtype), gate, up), grad_weight
 
 
 class GroupedLinear(nn.Module):

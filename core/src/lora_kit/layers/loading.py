@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
-from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.common import LoraKitError, name_some
 from lora_kit.layers.attention import PackedAttention
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.experts import GroupedLinear
@@ -14,7 +14,7 @@ from lora_kit.layers.linear import Linear, NF4Linear
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.packed_model import PackedModel
 from lora_kit.layers.weights import check_tensors, fill
-from lora_kit.plugin.records import Fillable, Loaded, LoadRequest
+from lora_kit.plugin import Fillable, Loaded, LoadRequest
 from lora_kit.sources import load_tokenizer
 
 _UNUSED = (r"rotary_emb\.inv_freq$",)  # old versions of transformers saved it
@@ -42,6 +42,7 @@ def load_packed(
     if model.shape.tied_head:
         head.weight = embedding.weight
     model.config.name_or_path = model.name_or_path = request.source.name
+    model._source_config = request.source.config
     device, reads_weights = request.runs_on or request.device, request.device.type != "meta"
     kernel = "sdpa"
     if device.type != "meta":

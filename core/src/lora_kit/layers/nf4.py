@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_kit.common.errors import LoraKitError, import_extra
+from lora_kit.common import LoraKitError, import_extra
 
 BLOCK = 64  # values that share a scale
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK

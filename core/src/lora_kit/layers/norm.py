@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_kit.layers.elementwise import rms_norm, rms_norm_gradient
+from lora_kit.layers import elementwise
 
 
 class _FrozenNorm(torch.autograd.Function):
@@ -14,14 +14,14 @@ class _FrozenNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.eps = eps
-        return rms_norm(x, weight, eps)
+        ctx.eps, ctx.kernels = eps, elementwise.current.get()
+        return ctx.kernels.rms_norm(x, weight, eps)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         x, weight = ctx.saved_tensors
-        return rms_norm_gradient(grad, x, weight, ctx.eps), None, None
+        return ctx.kernels.rms_norm_gradient(grad, x, weight, ctx.eps), None, None
 
 
 class RMSNorm(nn.Module):
@@ -32,5 +32,5 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., width] -> [..., width]"""
-        weight = self.weight
-        return rms_norm(x, weight, self.eps) if weight.requires_grad else _FrozenNorm.apply(x, weight, self.eps)
+        norm = elementwise.current.get().rms_norm if self.weight.requires_grad else _FrozenNorm.apply
+        return norm(x, self.weight, self.eps)

@@ -1,21 +1,27 @@
 """The base class of models on the fast path."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lora_kit.common import write_json
+from lora_kit.common.devices import dtype_name
 from lora_kit.layers.batch import Batch
+from lora_kit.sources.folder import CONFIG
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
     """The numbers that define a pre-norm transformer. A family adds its own in a subclass.
 
-    They are part of a base's identity, so they hold everything in the config that changes the maths.
+    They are part of a base's identity, so they hold everything in the config that changes the maths. Adapters store
+    them by name: a field that is renamed is no longer checked.
     """
 
     vocabulary: int
@@ -50,6 +56,7 @@ class PackedModel(PreTrainedModel):
         super().__init__(PreTrainedConfig(tie_word_embeddings=shape.tied_head))
         self.shape = shape
         self._checkpoint_options: Mapping[str, Any] | None = None
+        self._source_config: Mapping[str, Any] = {}
 
     def parts(self) -> Parts:
         raise NotImplementedError
@@ -59,6 +66,17 @@ class PackedModel(PreTrainedModel):
 
     def get_output_embeddings(self) -> nn.Module:
         return self.parts().head
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        """As in transformers, with the config.json of the checkpoint that this was loaded from."""
+        embedding, _, _, head = self.parts()
+        self.config.tie_word_embeddings = tied = head.weight is embedding.weight  # a merge can untie them
+        names = {module: f"{name}.weight" for name, module in self.named_modules()}
+        self._tied_weights_keys = {names[head]: names[embedding]} if tied else None
+        super().save_pretrained(save_directory, *args, **kwargs)
+        changes = dict.fromkeys(self._source_config.keys() & {"dtype", "torch_dtype"}, dtype_name(self.dtype))
+        untied = {} if tied == self.shape.tied_head else {"tie_word_embeddings": tied}
+        write_json(Path(save_directory) / CONFIG, {**self._source_config, **changes, **untied})
 
     def checkpoint_blocks(self, options: Mapping[str, Any]) -> bool:
         """Recompute each block in the backward pass. The answer to the `checkpointing` hook."""

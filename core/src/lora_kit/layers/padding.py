@@ -7,15 +7,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.layers.batch import Segment, Span, block_spans, dense_mask
-from lora_kit.plugin.records import Backbone, MaskFormat
-
-
-def pattern_spans(pattern: str, length: int, block_size: int) -> tuple[Span, ...]:
-    if pattern == "block-causal":
-        return block_spans(0, length, block_size)
-    return (Span(range(length), (range(length),), causal=pattern != "full"),)
+from lora_kit.common import LoraKitError
+from lora_kit.layers.batch import Segment, dense_mask, pattern_spans
+from lora_kit.plugin import Backbone, MaskFormat
 
 
 def padded_inputs(
@@ -37,7 +31,7 @@ def padded_inputs(
                 f"The {backbone.name} backbone takes a 2d mask, which cannot express this attention pattern. "
                 "Its plugin must use the 4d or the packed format."
             )
-    if backbone.pattern != "encoder-decoder":
+    if segments[0].source is None:
         return {"input_ids": ids, "attention_mask": real}
     source, real_source = pad([segment.source for segment in segments if segment.source is not None], pad_id)
     return {"input_ids": source, "attention_mask": real_source, "decoder_input_ids": ids}

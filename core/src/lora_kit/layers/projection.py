@@ -34,7 +34,6 @@ class _Prologue(NamedTuple):
 
 
 _NOTHING = _Prologue(lambda x: x, lambda grad, x: [grad])
-_GATE = _Prologue(elementwise.swiglu, elementwise.swiglu_gradient)
 
 
 class _Project(torch.autograd.Function):
@@ -106,8 +105,8 @@ def apply_projection(projection: Projection, x: Tensor) -> Tensor:
     return _run(_NOTHING, [projection], x)[0]
 
 
-def is_observed(module: nn.Module) -> bool:
-    """Whether hooks are waiting for the module to be called."""
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the module has hooks, and so must really be called."""
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
@@ -116,7 +115,7 @@ def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:
     found = []
     for module in modules:
         describe = getattr(module, "projection", None)
-        if is_observed(module) or describe is None or (projection := describe()) is None:
+        if has_hooks(module) or describe is None or (projection := describe()) is None:
             return None
         found.append(projection)
     return found if len({p.split and p.split.kind for p in found}) == 1 else None
@@ -125,16 +124,16 @@ def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:
 def project(x: Tensor, *modules: nn.Module, norm: RMSNorm | None = None) -> tuple[Tensor, ...]:
     """`module(norm(x))` for each module: x [tokens, inputs] -> one [tokens, outputs] each."""
     projections = _as_projections(modules)
-    if norm is not None and (projections is None or is_observed(norm) or norm.weight.requires_grad):
+    if norm is not None and (projections is None or has_hooks(norm) or norm.weight.requires_grad):
         x, norm = norm(x), None
     if projections is None:
         return tuple(module(x) for module in modules)
     if norm is None:
         return _run(_NOTHING, projections, x)
-    weight, eps = norm.weight, norm.eps
+    weight, eps, kernels = norm.weight, norm.eps, elementwise.current.get()
     normalise = _Prologue(
-        lambda x: elementwise.rms_norm(x, weight, eps),
-        lambda grad, x: [elementwise.rms_norm_gradient(grad, x, weight, eps)],
+        lambda x: kernels.rms_norm(x, weight, eps),
+        lambda grad, x: [kernels.rms_norm_gradient(grad, x, weight, eps)],
     )
     return _run(normalise, projections, x)
 
@@ -142,5 +141,6 @@ def project(x: Tensor, *modules: nn.Module, norm: RMSNorm | None = None) -> tupl
 def gated_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, norm: RMSNorm | None = None) -> Tensor:
     """down(silu(gate(h)) * up(h)) with h = norm(x): [tokens, width] -> [tokens, width]."""
     gates, ups = project(x, gate, up, norm=norm)
-    projections = _as_projections([down])
-    return down(F.silu(gates) * ups) if projections is None else _run(_GATE, projections, gates, ups)[0]
+    projections, kernels = _as_projections([down]), elementwise.current.get()
+    gating = _Prologue(kernels.swiglu, kernels.swiglu_gradient)
+    return down(F.silu(gates) * ups) if projections is None else _run(gating, projections, gates, ups)[0]

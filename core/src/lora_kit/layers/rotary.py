@@ -6,21 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_kit.layers import elementwise
 from lora_kit.layers.batch import Batch
-from lora_kit.layers.elementwise import rotate
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.angles = cos, sin
-        return rotate(x, cos, sin)
+        ctx.angles, ctx.rotate = (cos, sin), elementwise.current.get().rotate
+        return ctx.rotate(x, cos, sin)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.angles
-        return rotate(grad, cos, -sin), None, None
+        return ctx.rotate(grad, cos, -sin), None, None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.common import LoraKitError, name_some
 from lora_kit.layers.experts import GroupedLinear, expert_name
 from lora_kit.layers.linear import NF4Linear
 from lora_kit.layers.nf4 import NF4Weight

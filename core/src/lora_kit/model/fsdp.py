@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.split import Split
 from lora_kit.layers.weights import fill
-from lora_kit.model.network import Network
+from lora_kit.model.model import Model
 from lora_kit.model.split_embedding import look_up_in_turn
 
 
@@ -20,8 +20,8 @@ class Sharded:
     which FSDP2 cannot share between units. Adapters come later, and FSDP2 never sees them.
     """
 
-    def __init__(self, model: Network) -> None:
-        self._model, sites = model, model.sites
+    def __init__(self, model: Model) -> None:
+        self._model, sites = model, model._sites
         tied = {name for names in sites.ties for name in names}
         members = {block: set(sites.parameters_in(block)) - tied for block in sites.blocks}
         self._blocks = [block for block, names in members.items() if names]
@@ -33,15 +33,15 @@ class Sharded:
         from torch.distributed.fsdp import fully_shard
 
         model, module = self._model, self._model.module
-        mesh = model.dims.mesh(device)["data"]
+        mesh = model._dims.mesh(device)["data"]
 
         def shard(unit: nn.Module) -> None:
             others = {p for name, p in module.named_parameters() if name not in self._gathered}
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=others)
 
         if self._table:
-            fill(module, model.source, lambda _: torch.device("cpu"), within=model.sites.embedding)
-            embedding: Any = module.get_submodule(model.sites.embedding)
+            fill(module, model.source, lambda _: torch.device("cpu"), within=model._sites.embedding)
+            embedding: Any = module.get_submodule(model._sites.embedding)
             split = Split(mesh, "vocabulary", (len(embedding.weight),))
             embedding.weight = nn.Parameter(split.own(embedding.weight, 0).to(device), requires_grad=False)
             embedding.to(device)
@@ -53,7 +53,7 @@ class Sharded:
                 shard(stack)  # nearly all of its block, and gathering takes several times a unit's size
             shard(block)
         fill(module, model.source, lambda _: device)
-        model.run_to_head = root = _Root(module, model.run_to_head)
+        model._run_to_head = root = _Root(module, model._run_to_head)
         shard(root)
 
 

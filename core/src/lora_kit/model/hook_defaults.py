@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 
 
 class _ReachedHeadError(Exception):

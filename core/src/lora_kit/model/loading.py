@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from lora_kit.adapters.record import Record, read_record
-from lora_kit.adapters.stored import StoredAdapter, holds_adapter
-from lora_kit.common import ranks
+from lora_kit.adapters import Record, StoredAdapter, holds_adapter, read_record
+from lora_kit.common import LoraKitError, absolute, log, ranks
 from lora_kit.common.devices import (
     choose_device,
     choose_device_map,
@@ -20,16 +19,12 @@ from lora_kit.common.devices import (
     favour_memory,
     product_dtype,
 )
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import absolute
-from lora_kit.common.progress import log
-from lora_kit.layers.elementwise import use_compiler
-from lora_kit.layers.linear import NF4Linear
-from lora_kit.layers.nf4 import NF4Weight
+from lora_kit.layers import NF4Linear, NF4Weight, elementwise
 from lora_kit.model.model import Model
 from lora_kit.model.parallel import Splitter
-from lora_kit.plugin.records import Loaded, LoadRequest
-from lora_kit.plugin.registry import InstalledBackbone, registry
+from lora_kit.plugin import InstalledBackbone, Loaded, LoadRequest, find_backbone
+from lora_kit.plugin.choices import check_defaults
+from lora_kit.plugin.registry import registry
 from lora_kit.processes import collectives
 from lora_kit.processes.dims import ParallelDims
 from lora_kit.settings import ModelSettings, SourceSettings, split_options
@@ -90,6 +85,14 @@ class ModelSpec:
     def dtype(self) -> torch.dtype:
         return choose_dtype(self.settings.dtype, self.devices[0], quantized=bool(self.settings.quantize))
 
+    def inputs(self) -> dict[str, str]:
+        """The files and folders that it is read from, by what they are."""
+        found = {
+            "starting adapter": self.adapter and self.adapter.folder,
+            "base model": self.source.folder or self.source.name,
+        }
+        return {what: str(path) for what, path in found.items() if path}
+
     def meta_model(self, adapter_name: str = "default") -> Model:
         """The model and its adapter on the meta device: enough to check data, plans and memory."""
         return self._build(_META, None, adapter_name)
@@ -97,21 +100,23 @@ class ModelSpec:
     def load(self, adapter_name: str = "default") -> Model:
         if ranks.is_launched() and self.devices[0].type == "cuda":
             torch.cuda.set_device(self.devices[0])  # or every process would also take memory on the first
-        is_narrow_but_slow = product_dtype(torch.empty(0, dtype=self.dtype)) != self.dtype
-        if self.settings.quantize or is_narrow_but_slow or ParallelDims.of(self.settings).shards > 1:
-            favour_memory(self.devices[0])  # each of those is chosen only for want of it
+        is_emulated = product_dtype(torch.empty(0, dtype=self.dtype)) != self.dtype
+        if self.settings.quantize or is_emulated or ParallelDims.of(self.settings).shards > 1:
+            favour_memory(self.devices[0])  # each of those options is chosen to save memory
         model = self._build(self.devices[0], self.device_map, adapter_name)
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
         where = ", ".join(map(str, self.devices))
         if (count := ranks.process_count()) > 1:
-            where = f"{self.devices[0].type}, in {count} processes ({model.dims.mode})"
+            where = f"{self.devices[0].type}, in {count} processes ({model._dims.mode})"
         log.info(
             f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, "
-            f"with {model.attention} attention" + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
+            f"with {model._loaded.attention} attention"
+            + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
         )
-        use_compiler(self.settings.compile)
-        if self.settings.compile and model.mask_format != "packed":
-            for block in model.sites.blocks:
+        if self.settings.compile and model._mask_format == "packed":
+            model._kernels = elementwise.compiled()
+        elif self.settings.compile:
+            for block in model._sites.blocks:
                 model.module.get_submodule(block).compile(dynamic=True)
         return model
 
@@ -147,7 +152,7 @@ class ModelSpec:
 
     def _with_adapter(self, model: Model, name: str) -> Model:
         if self.adapter:
-            model.load_adapter(self.adapter, name, allow_different_base=self.settings.allow_different_base)
+            model._attach_stored(self.adapter, name, True, self.settings.allow_different_base)
         return model
 
 
@@ -182,8 +187,8 @@ def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> ModelSpec:
     if settings.adapter and settings.no_adapter:
         raise LoraKitError("Give --adapter or --no-adapter, not both.")
     if backbone:
-        registry().get(backbone)
-    if name in registry() and not Path(name).exists():
+        find_backbone(backbone)
+    if name in registry().claims and not Path(name).exists():
         backbone, name = backbone or name, _hub_default(name)
     place = _locate_model(name, settings.revision)
     inside = None
@@ -208,8 +213,9 @@ def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> ModelSpec:
     own = own if own and own.adapter is None else None
     record = (adapter.record if adapter else None) or own
     backbone = backbone or (record.backbone if record else None)
-    installed = registry().get(backbone) if backbone else registry().detect(source.config, source.name)
-    if record and installed.backbone.is_diffusion == bool(record.usage.get("mask_token")):
+    installed = find_backbone(backbone) if backbone else registry().detect(source.config, source.name)
+    check_defaults(installed)
+    if record and installed.backbone.uses_mask == bool(record.usage.get("mask_token")):
         settings = settings.with_defaults({key: record.usage[key] for key in _USAGE if key in record.usage})
     return ModelSpec(source, installed, settings, own, None if settings.no_adapter else adapter)
 
@@ -222,7 +228,7 @@ def _locate_model(name: str, revision: str | None) -> Repository | Path:
 
 
 def _hub_default(backbone: str) -> str:
-    if hub_id := registry().get(backbone).backbone.hub_id:
+    if hub_id := find_backbone(backbone).backbone.hub_id:
         return hub_id
     raise LoraKitError(f"The {backbone} backbone has no default checkpoint. Name a model, with --backbone {backbone}.")
 

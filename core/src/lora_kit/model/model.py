@@ -1,49 +1,60 @@
 """A loaded model, with its adapters."""
 
 import contextlib
+import copy
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+import numpy as np
+import torch
+import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from lora_kit.adapters import saving
-from lora_kit.adapters.merging import merge_in_place
-from lora_kit.adapters.plan import resolve_plan
-from lora_kit.adapters.record import BaseRecord, Record
-from lora_kit.adapters.stored import StoredAdapter
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.files import staged_folder
-from lora_kit.common.hashing import content_digest
-from lora_kit.common.progress import log
+from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
+from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
+from lora_kit.common.devices import favour_memory
+from lora_kit.data.chat import ChatFormat
+from lora_kit.data.examples import Encoder
 from lora_kit.data.reading import Conversation, parse_chat
-from lora_kit.decoding.engine import generate_ids
+from lora_kit.layers import KeyValueCache, Segment, chunked_cross_entropy, elementwise, pack
+from lora_kit.layers.batch import pattern_spans
+from lora_kit.layers.grouping import group_by_budget
+from lora_kit.layers.linear import frozen_projection
+from lora_kit.layers.loss import chunk_rows
+from lora_kit.layers.padding import padded_inputs
+from lora_kit.layers.projection import has_hooks
 from lora_kit.layers.weights import stored_name
-from lora_kit.model.network import Network
-from lora_kit.plugin.records import Loaded
-from lora_kit.plugin.registry import InstalledBackbone
-from lora_kit.settings import DecodeSettings, ModelSettings, Plan, TrainSettings, flag
+from lora_kit.model import checks, generation, hook_defaults, records
+from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
+from lora_kit.plugin.choices import make_objective
+from lora_kit.processes.dims import ParallelDims
+from lora_kit.settings import DataSettings, DecodeSettings, ModelSettings, Plan, TrainSettings
 from lora_kit.sources import Source
 from lora_kit.sources.hub import locate
-from lora_kit.sources.identity import config_values, weights_digest
+from lora_kit.sources.identity import config_values
+
+_TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
 
 
-@dataclass
+@dataclass(eq=False)
 class Notes:
-    """What is known of an adapter besides its weights."""
+    """What an adapter's record says of it: its `decoding` defaults, its `training` settings, and its `folder`."""
 
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
-    folder: Path | None = None  # that it was loaded from
-    run: tuple[Path, str | None] | None = None  # where this process trained it, and the hash of what that started from
-    reference_of: Path | None = None  # the run that made it as its reference
+    folder: Path | None = None
 
 
-class Model(Network):
-    """Made by `lora_kit.load`. It holds any number of named adapters, and applies the active one."""
+class Model:
+    """Made by `lora_kit.load`. It holds any number of named adapters, and applies the active one.
+
+    Members that begin with an underscore are for the rest of core, and may change.
+    """
 
     def __init__(
         self,
@@ -53,169 +64,256 @@ class Model(Network):
         settings: ModelSettings,
         record: Record | None,
     ) -> None:
-        super().__init__(installed, source, loaded, settings)
+        self._installed, self._loaded, self._merged, self._checkpointing = installed, loaded, False, False
+        self.backbone, self.source, self.settings = installed.backbone, source, settings
+        self.module, self.tokenizer = loaded.module.eval().requires_grad_(False), loaded.tokenizer
+        self.max_length: int | None = loaded.max_length or source.config.get("max_position_embeddings")
+        self.pattern: Pattern = "full" if settings.full_attention else self.backbone.pattern
+        self.block_size = settings.block_size or self.backbone.block_size
+        self._mask_format: MaskFormat = installed.ask("mask_format", attention=loaded.attention) or "2d"
+        check_choice(f"The mask format of the {self.backbone.name} backbone", self._mask_format, get_args(MaskFormat))
+        self.supports_cache = self._mask_format == "packed"
+        self._sites = SiteMap(self.module, installed.ask("lora_config", module=self.module), self.backbone.defaults)
+        self._adapters, self._dims = Adapters(self.module, self._sites), ParallelDims.of(settings)
+        self._kernels, self._config_values = elementwise.EAGER, config_values(loaded.config_values or source.config)
+        self.vocabulary_size, self.width = self._sites.sites[self._sites.head].shape
+        self.dtype = self._adapters.base_tensor(f"{self._sites.embedding}.weight").dtype
+        self._mask_token = checks.find_mask_token(self)
+        self.chat = ChatFormat(self.tokenizer, self.backbone, settings.template, self._mask_token)
+        self.mask_id = self.chat.vocabulary.ids[self._mask_token] if self._mask_token else None
+        self.stop_ids = self.chat.stop_ids
+        self.allowed_tokens = torch.zeros(self.vocabulary_size, dtype=torch.bool)  # a head can have rows to spare
+        known = [id for id in self.chat.vocabulary.ids.values() if id < self.vocabulary_size and id != self.mask_id]
+        self.allowed_tokens[np.array(known)] = True
+        hidden = installed.ask("hidden_hook", module=self.module)
+        self._run_to_head: Callable[..., Tensor] = hidden or hook_defaults.capture_at_head(
+            self.module, self._sites.head
+        )
         base = Notes(record.decoding, record.training, source.folder) if record else Notes()
-        self.notes: dict[str | None, Notes] = {None: base}  # None is the base, with any adapter that was merged into it
-        self._merged = False
+        self.notes: dict[str | None, Notes] = {None: base}  # None is the base, with any adapter merged into it
+        checks.check_options(self)
 
     @property
-    def active_adapter(self) -> str | None:
-        return self.adapters.active
+    def device(self) -> torch.device:
+        """The embedding's device, where inputs go."""
+        return self._adapters.base_tensor(f"{self._sites.embedding}.weight").device
 
-    def add_adapter(self, name: str = "default", *, seed: int = 0, **plan: Any) -> None:
-        """Add a fresh, trainable adapter and make it active. `plan` takes `rank`, `targets`, `layers`, `select`, ..."""
-        layout = resolve_plan(Plan(**plan), self.sites)
-        self.adapters.attach(name, layout, self.adapters.fresh_tensors(layout, seed), trainable=True)
-        self.notes[name] = Notes()
-        self.adapters.select(name)
+    def logits(self, sequences: Sequence[ArrayLike], sources: Sequence[ArrayLike] | None = None) -> list[Tensor]:
+        """Lists of token ids -> one [length, vocabulary] tensor each, unshifted.
 
-    def load_adapter(
-        self,
-        source: str | os.PathLike[str] | StoredAdapter,
-        name: str = "default",
-        *,
-        trainable: bool = True,
-        allow_different_base: bool = False,
-    ) -> None:
-        """Load an adapter folder or Hub id and make it active. It loads whole, or the model stays as it was."""
-        self.adapters.check_new_name(name)
-        stored = source if isinstance(source, StoredAdapter) else StoredAdapter(locate(os.fspath(source)))
-        layout, tensors = stored.fit(self.adapters, self.whole_tensor)
-        if self.device.type != "meta":
-            self.verify_base(stored, allow_different_base)
-        self.adapters.attach(name, layout, tensors, trainable)
-        self.notes[name] = Notes(stored.record.decoding, stored.record.training) if stored.record else Notes()
-        self.notes[name].folder = stored.folder
-        self.adapters.select(name)
+        For an encoder-decoder, `sequences` are the decoder's inputs and `sources` the encoder's.
+        """
+        return [self.head(states) for states in self.hidden(sequences, sources)]
 
-    def save_adapter(self, folder: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None) -> None:
-        """Write an adapter, by default the active one, as a PEFT folder with a record. It replaces only an adapter."""
-        name, path = self.adapters.named(name), Path(folder).expanduser()
-        if path.is_file() or (others := {file.name for file in path.glob("*")} - set(saving.FILES)):
-            held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
-            raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
-        self.check_saveable(name)
-        layout, tensors = saving.export(self.adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
-        record = self.record(name).model_copy(update={"base": self.identity(), "adapter": layout})
-        with staged_folder(path) as staging:
-            saving.write_adapter(staging, self.adapters, record, tensors)
+    def hidden(self, sequences: Sequence[ArrayLike], sources: Sequence[ArrayLike] | None = None) -> list[Tensor]:
+        """Lists of token ids -> one [length, width] tensor each: the state that enters the head."""
+        if self.chat.has_encoder != (sources is not None) or (sources and len(sources) != len(sequences)):
+            raise LoraKitError("Give `sources`, one for each sequence, for an encoder-decoder and for no other model.")
+        segments = [
+            self.segment(self._checked_ids(ids), source=self._checked_ids(sources[index]) if sources else None)
+            for index, ids in enumerate(sequences)
+        ]
+        found: dict[int, Tensor] = {}
+        for group in self.group([len(segment) for segment in segments], _TOKENS_PER_PASS):
+            states = self.states([segments[index] for index in group])
+            found.update(zip(group, states.split([len(segments[index].rows) for index in group]), strict=True))
+        return [found[index] for index in range(len(segments))]
 
-    def check_saveable(self, name: str | None = None) -> None:
-        """Raise now for what would stop `save_adapter` whatever the adapter's values."""
-        if self._merged:
-            raise LoraKitError(
-                "This base exists only in memory, since an adapter was merged into it, so nothing could load an "
-                "adapter for it. Write it with `lora-kit merge`, and train on that."
-            )
-        saving.check_nothing_is_left_out(self.adapters, self.adapters.named(name))
+    def segment(
+        self, ids: ArrayLike, rows: ArrayLike | None = None, *, pattern: Pattern | None = None, source: Any = None
+    ) -> Segment:
+        """One sequence under the model's attention pattern, or another. `rows` defaults to every position."""
+        tokens = np.asarray(ids, dtype=np.int64)
+        positions = np.arange(len(tokens))
+        spans = pattern_spans(pattern or self.pattern, len(tokens), self.block_size)
+        return Segment(
+            tokens, positions, positions if rows is None else np.asarray(rows, dtype=np.int64), spans, source
+        )
 
-    def set_adapter(self, name: str | None) -> None:
-        """Make an adapter active, or with None none. What is frozen stays frozen."""
-        self.adapters.select(name)
+    def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
+        """One pass: the state that enters the head at every segment's rows, [rows, width]."""
+        if not any(len(segment.rows) for segment in segments):
+            # Still a real pass, with a graph: processes that share a model must all run equally many.
+            source = np.array([self.chat.end_id]) if self.chat.has_encoder else None
+            return self.states([self.segment([self.chat.end_id], source=source)])[:0]
+        with elementwise.using(self._kernels):
+            states = self._run_to_head(**self.inputs(segments, cache))  # [rows, width], or [batch, length, width]
+        if self._mask_format == "packed":
+            return states
+        rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
+        return states.flatten(0, 1)[torch.from_numpy(rows).to(states.device)]
 
-    @contextlib.contextmanager
-    def using_adapter(self, name: str | None) -> Iterator[None]:
-        """`set_adapter` for the length of a `with` block."""
-        with self.adapters.using(name):
-            yield
+    def inputs(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> dict[str, Any]:
+        """The keyword arguments that `module` takes for these segments, on its device."""
+        if self._mask_format == "packed":
+            return {"batch": pack(segments, cache).to(self.device)}
+        if cache:
+            raise LoraKitError(f"The {self.backbone.name} backbone takes no cache. Check `supports_cache` first.")
+        inputs = padded_inputs(segments, self._mask_format, self.backbone, self.tokenizer.pad_token_id, self.dtype)
+        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
-    def remove_adapter(self, name: str) -> None:
-        self.adapters.remove(name)
-        del self.notes[name]
+    def head(self, states: Tensor) -> Tensor:
+        """[rows, width] -> logits [rows, vocabulary]"""
+        logits = self.module.get_submodule(self._sites.head)(states.to(self._head_device))
+        return self._loaded.adjust_logits(logits) if self._loaded.adjust_logits else logits
 
-    def adapter_parameters(self, name: str | None = None) -> dict[str, nn.Parameter]:
-        """The parameters of an adapter, by default the active one, each once."""
-        return self.adapters.parameters(self.adapters.named(name))
+    def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
+        """[rows, width] -> the logits of some tokens, [rows, tokens]. A plain head computes no others."""
+        wanted = torch.as_tensor(tokens, dtype=torch.int64).to(self._head_device)
+        head: Any = self.module.get_submodule(self._sites.head)
+        whole = head.projection() if hasattr(head, "projection") else frozen_projection(head)
+        is_plain = not has_hooks(head) and not self._loaded.adjust_logits
+        if whole is None or whole.split or not isinstance(whole.weight, Tensor) or not is_plain:
+            return torch.cat([self.head(chunk)[:, wanted] for chunk in states.split(self._head_rows)])
+        states = states.to(self._head_device)
+        logits = F.linear(states, whole.weight[wanted], None if whole.bias is None else whole.bias[wanted])
+        if whole.factors:
+            a, b = whole.factors
+            logits = logits + (whole.scale * (states.to(a.dtype) @ a.T) @ b[wanted].T).to(logits.dtype)
+        return logits
 
-    def merge_adapter(self) -> None:
-        """Add the model's one adapter into its weights, in float32, and remove it."""
-        name = self.adapters.named(None)
-        if self.settings.quantize:
-            raise LoraKitError(
-                "Merging into 4-bit weights would lose the adapter. Run `lora-kit merge`, then quantise."
-            )
-        if self.sites.split:
-            raise LoraKitError("This model is split over processes. Merge with `lora-kit merge`, in one process.")
-        if others := [other for other in self.adapters.layouts if other != name]:
-            raise LoraKitError(
-                f"Merging would change the base under {name_some(others)}. Remove the other adapters first."
-            )
-        merge_in_place(self.adapters, name)
-        decoding, merged = self.record(name).decoding, self.notes.pop(name)
-        self.notes[None], self._merged = Notes(decoding, merged.training, merged.folder), True
+    def cross_entropy(self, states: Tensor, targets: ArrayLike) -> Tensor:
+        """states [rows, width], target ids [rows] -> float32 losses [rows], without ever holding all the logits."""
+        trained = any(p.requires_grad for p in self.module.get_submodule(self._sites.head).parameters())
+        wanted = torch.as_tensor(targets, dtype=torch.int64).to(self._head_device)
+        return chunked_cross_entropy(
+            states.to(self._head_device),
+            wanted,
+            self.head,
+            rows=self._head_rows,
+            head_is_frozen=not trained,
+            **self._recompute_options,
+        )
+
+    def group(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
+        """Indices of sequences, in passes of at most `budget` tokens with any padding. A longer one goes alone."""
+        return group_by_budget(lengths, budget, self._mask_format == "packed")
+
+    def enable_checkpointing(self) -> None:
+        """From now on, recompute activations in the backward pass in place of storing them."""
+        options = self._recompute_options
+        if not self._checkpointing and not self._installed.ask("checkpointing", module=self.module, options=options):
+            hook_defaults.checkpoint_blocks(self.module, self._sites.blocks, options)
+        self._checkpointing = True
+        favour_memory(self.device)
 
     def generate(self, prompts: Sequence[str | Sequence[Mapping[str, Any]]], **options: Any) -> list[str]:
         """Strings or chats -> answers. `options` are those of `lora-kit generate`, such as `max_new_tokens`."""
         if isinstance(prompts, str):
             raise LoraKitError("generate takes a list of prompts. Put this one in a list.")
         chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
-        places = [f"Prompt {number}" for number in range(1, len(chats) + 1)]
+        names = [f"Prompt {number}" for number in range(1, len(chats) + 1)]
         ids = [
-            self.chat.prompt_ids(Conversation(at, parse_chat(chat, at))) for at, chat in zip(places, chats, strict=True)
+            self.chat.prompt_ids(Conversation(at, parse_chat(chat, at))) for at, chat in zip(names, chats, strict=True)
         ]
         return [self.chat.answer_text(answer) for answer in self.generate_ids(ids, **options)]
 
     def generate_ids(self, prompts: Sequence[ArrayLike], **options: Any) -> list[list[int]]:
         """Lists of token ids -> the ids that follow each, up to and with its first end token."""
-        settings, checked = self.decoding(**options), [self.checked_ids(prompt) for prompt in prompts]
-        answers: list[list[int]] = []
-        for start in range(0, len(checked), settings.batch_size):
-            batch = checked[start : start + settings.batch_size]
-            answers += generate_ids(self, batch, settings, range(start, start + len(batch)))
-        return answers
+        settings, numbered = self.decoding(**options), list(enumerate(map(self._checked_ids, prompts)))
+        batches = (dict(numbered[at : at + settings.batch_size]) for at in range(0, len(numbered), settings.batch_size))
+        return [answer for batch in batches for answer in generation.generate_batch(self, batch, settings)]
 
     def decoding(self, **options: Any) -> DecodeSettings:
-        """These options, completed from the active adapter's record, the base's and the backbone."""
-        defaults = {**self.backbone.defaults, **self.record(self.active_adapter).decoding}
-        for name in ("steps", "batch_size", "seed"):  # in a backbone's defaults, these are the training options
-            defaults.pop(name, None)
-        if options.get("steps"):  # a set number of passes
-            defaults.pop("threshold", None)
-        settings = DecodeSettings(**options).with_defaults(defaults)
-        if not settings.temperature and (options.get("top_k") or options.get("top_p")):
-            log.warning("--top-k and --top-p have no effect without a --temperature above 0.")
-        return settings
+        """The settings that `generate` would use: these options, then the adapter's record, then the backbone's."""
+        return generation.resolve_decoding(self, options)
 
-    def record(self, name: str | None) -> Record:
-        """How the model is to be used with this adapter."""
-        blocks = self.backbone.pattern == "block-causal"
-        usage = {
-            "mask_token": self.mask_token,
-            "template": self.chat.template,
-            **({"block_size": self.block_size, "full_attention": self.pattern == "full"} if blocks else {}),
-        }
-        decoding = self.notes[None].decoding | self.notes[name].decoding
-        return Record(backbone=self.backbone.name, usage=usage, decoding=decoding, training=self.notes[name].training)
+    @property
+    def active_adapter(self) -> str | None:
+        return self._adapters.active
 
-    def whole_tensor(self, parameter: str) -> Tensor:
-        """A base parameter. It comes from the checkpoint if this process holds only a part."""
-        if parameter not in self.sites.split or self.device.type == "meta":
-            return self.adapters.base_tensor(parameter)
-        names = (stored_name(self.module, self.source, alias) for alias in self.sites.tied_to(parameter))
-        return self.source.read(next(filter(None, names)))
+    def add_adapter(self, name: str = "default", *, seed: int = 0, **plan: Any) -> None:
+        """Add a fresh, trainable adapter and make it active. `plan` takes `rank`, `targets`, `layers`, `select`, ..."""
+        layout = resolve_plan(Plan(**plan), self._sites)
+        self._adapters.attach(name, layout, self._adapters.fresh_tensors(layout, seed), trainable=True)
+        self.notes[name] = Notes()
+        self._adapters.select(name)
 
-    def identity(self) -> BaseRecord:
-        """The base as its checkpoint holds it. The first call for a checkpoint reads all its weights."""
-        return BaseRecord(
-            source=self.source.name,
-            revision=self.source.revision,
-            layers=self.sites.layer_count,
-            weights="merged in memory" if self._merged else weights_digest(self.source),
-            config=self.config_values,
-            vocabulary=self.chat.vocabulary.fingerprint,
-            supplied=self.settings.supplied(),
+    def load_adapter(
+        self,
+        source: str | os.PathLike[str],
+        name: str = "default",
+        *,
+        trainable: bool = True,
+        allow_different_base: bool = False,
+    ) -> None:
+        """Load an adapter folder or Hub id and make it active. It loads whole, or the model stays as it was."""
+        self._adapters.check_new_name(name)
+        self._attach_stored(StoredAdapter(locate(os.fspath(source))), name, trainable, allow_different_base)
+
+    def read_adapter(self, source: str | os.PathLike[str]) -> dict[str, Tensor]:
+        """The tensors of an adapter folder or Hub id, once they are known to fit this model. Nothing is attached."""
+        return StoredAdapter(locate(os.fspath(source))).fit(self._adapters, self._whole_tensor)[1]
+
+    def copy_adapter(self, source: str, name: str) -> None:
+        """Add a frozen copy of an adapter. The two share no storage."""
+        tensors = self.adapter_tensors(source)
+        self._adapters.attach(name, self._adapters.layouts[source], tensors, trainable=False)
+        self.notes[name] = copy.deepcopy(self.notes[source])
+
+    def save_adapter(self, folder: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None) -> None:
+        """Write an adapter, by default the active one, as a PEFT folder with a record. It replaces only an adapter."""
+        name, path = self._adapters.named(name), Path(folder).expanduser()
+        if path.is_file() or (others := {file.name for file in path.glob("*")} - set(saving.FILES)):
+            held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
+            raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
+        self._check_saveable(name)
+        layout, tensors = saving.export(self._adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
+        record = records.usage_record(self, name).model_copy(
+            update={"base": records.base_identity(self), "adapter": layout}
         )
+        with staged_folder(path) as staging:
+            saving.write_adapter(staging, self._adapters, record, tensors)
+
+    def set_adapter(self, name: str | None) -> None:
+        """Make an adapter active, or with None the bare base. It never changes which parameters are frozen."""
+        self._adapters.select(name)
+
+    def using_adapter(
+        self, name: str | None, *, dropout: bool | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """`set_adapter` for the length of a `with` block. `dropout` switches the adapter's dropout there too."""
+        return self._adapters.using(name, dropout)
+
+    def remove_adapter(self, name: str) -> None:
+        self._adapters.remove(name)
+        del self.notes[name]
+
+    def adapter_parameters(self, name: str | None = None) -> dict[str, nn.Parameter]:
+        """The parameters of an adapter, by default the active one, each once."""
+        return self._adapters.parameters(self._adapters.named(name))
+
+    def adapter_tensors(self, name: str | None = None) -> dict[str, Tensor]:
+        """The live values of an adapter, by default the active one, under their keys in a PEFT file."""
+        return self._adapters.tensors(self._adapters.named(name))
+
+    def merge_adapter(self) -> None:
+        """Add the model's one adapter into its weights, in float32, and remove it."""
+        name = self._adapters.named(None)
+        if self.settings.quantize:
+            raise LoraKitError(
+                "Merging into 4-bit weights would lose the adapter. Run `lora-kit merge`, then quantise."
+            )
+        if self._sites.split:
+            raise LoraKitError("This model is split over processes. Merge with `lora-kit merge`, in one process.")
+        if others := [other for other in self._adapters.layouts if other != name]:
+            raise LoraKitError(
+                f"Merging would change the base under {name_some(others)}. Remove the other adapters first."
+            )
+        merge_in_place(self._adapters, name)
+        merged, self._merged = self.notes.pop(name), True
+        self.notes[None] = Notes(self.notes[None].decoding | merged.decoding, merged.training, merged.folder)
 
     def origin(self) -> dict[str, Any]:
-        """For what is stored on this model's behalf. `load(model, **options)` loads it again, and `base` and `adapter`
-        are fingerprints that tell whether it is still the same.
+        """Where this model came from, to store beside its outputs. `load(model, **options)` loads it again, and `base`
+        and `adapter` are fingerprints that tell whether it is still the same.
         """
-        name, base = self.active_adapter, self.identity()
+        name, base = self.active_adapter, records.base_identity(self)
         folder = name and self.notes[name].folder
         given = {key: getattr(self.settings, key) for key in ("quantize", "trust_remote_code", "allow_different_base")}
         options = {"backbone": self.backbone.name, "revision": base.revision, "dtype": str(self.dtype), **given}
-        options |= {"adapter": folder and str(folder), "no_adapter": name is None, **self.record(name).usage}
-        adapter = name and content_digest([self.adapters.tensors(name), self.adapters.layouts[name].model_dump()])
+        options |= {"adapter": folder and str(folder), "no_adapter": name is None, **records.usage_options(self)}
+        adapter = name and content_digest([self._adapters.tensors(name), self._adapters.layouts[name].model_dump()])
         return {
             "model": base.source,
             "options": options | base.supplied,
@@ -223,25 +321,72 @@ class Model(Network):
             "adapter": adapter,
         }
 
-    @property
-    def config_values(self) -> dict[str, Any]:
-        return config_values(self._loaded.config_values or self.source.config)
+    def _attach_stored(self, stored: StoredAdapter, name: str, trainable: bool, allow_different_base: bool) -> None:
+        layout, tensors = stored.fit(self._adapters, self._whole_tensor)
+        if self.device.type != "meta":
+            records.verify_base(self, stored, allow_different_base)
+        self._adapters.attach(name, layout, tensors, trainable)
+        self.notes[name] = Notes(stored.record.decoding, stored.record.training) if stored.record else Notes()
+        self.notes[name].folder = stored.folder
+        self._adapters.select(name)
 
-    def verify_base(self, stored: StoredAdapter, allow_different_base: bool) -> None:
-        if stored.record is None:
-            log.warning(
-                f"{stored.name} has no lora_kit.json. Its names and shapes fit, but its base could not be verified."
+    def _check_saveable(self, name: str | None = None) -> None:
+        """Raise now for what would stop `save_adapter` whatever the adapter's values."""
+        if self._merged:
+            raise LoraKitError(
+                "This base exists only in memory, since an adapter was merged into it, so nothing could load an "
+                "adapter for it. Write it with `lora-kit merge`, and train on that."
             )
-            return
-        if difference := stored.check_base(self.identity()):
-            message = f"{stored.name} was trained on a different base: {self.source.name} differs in its {difference}."
-            if not allow_different_base:
-                raise LoraKitError(f"{message} Load it on {stored.base[0]} as it was, or pass --allow-different-base.")
-            log.warning(message)
-        ours, trained = ({"backbone": r.backbone, **r.usage} for r in (self.record(None), stored.record))
-        for name, value in trained.items():
-            if ours.get(name, value) != value:
-                message = f"{stored.name} was trained with {flag(name)} {value}, and the model has {ours[name]}."
-                if name not in self.settings.given():
-                    raise LoraKitError(f"{message} Load the model with that value, or with the adapter as `adapter=`.")
-                log.warning(message)
+        saving.check_nothing_is_left_out(self._adapters, self._adapters.named(name))
+
+    def _whole_tensor(self, parameter: str) -> Tensor:
+        """A base parameter. It comes from the checkpoint if this process holds only a part."""
+        if parameter not in self._sites.split or self.device.type == "meta":
+            return self._adapters.base_tensor(parameter)
+        names = (stored_name(self.module, self.source, alias) for alias in self._sites.tied_to(parameter))
+        return self.source.read(next(filter(None, names)))
+
+    @functools.cached_property
+    def _objective(self) -> Any:
+        return make_objective(self._installed, {})[0]
+
+    def _encoder(self, settings: DataSettings) -> Encoder:
+        limit = min(settings.max_length, self.max_length or settings.max_length)
+        causal, block_size = self.pattern == "causal", self.block_size if self.pattern == "block-causal" else None
+        return Encoder(
+            self.chat, causal, block_size, self.backbone.is_diffusion, self.mask_id, limit, settings.end_tail
+        )
+
+    def _checked_ids(self, ids: ArrayLike) -> np.ndarray:
+        tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)
+        if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
+            raise LoraKitError("Give a list of sequences, each a list of one or more token ids, such as [[5, 9, 2]].")
+        if tokens.min() < 0 or tokens.max() >= self.vocabulary_size:
+            raise LoraKitError(f"Token ids must lie in 0 to {self.vocabulary_size - 1}. Use this model's tokenizer.")
+        if self.max_length and len(tokens) > self.max_length:
+            raise LoraKitError(
+                f"A sequence has {len(tokens):,} tokens, and the model takes {self.max_length:,}. Shorten it."
+            )
+        return tokens.astype(np.int64)
+
+    @property
+    def _recompute_options(self) -> dict[str, Any]:
+        """For `torch.utils.checkpoint`: recompute with the adapter and the kernels that the forward pass used."""
+
+        @contextlib.contextmanager
+        def as_before(name: str | None, dropout: bool) -> Iterator[None]:
+            with self._adapters.using(name, dropout), elementwise.using(self._kernels):
+                yield
+
+        def contexts() -> tuple[Any, Any]:
+            return contextlib.nullcontext(), as_before(self.active_adapter, self._adapters.dropout_on)
+
+        return {"use_reentrant": False, "context_fn": contexts}
+
+    @property
+    def _head_rows(self) -> int:
+        return chunk_rows(self.vocabulary_size, self.device)
+
+    @functools.cached_property
+    def _head_device(self) -> torch.device:
+        return self._adapters.base_tensor(f"{self._sites.head}.weight").device

@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_kit.adapters.sites import Site
-from lora_kit.common.errors import LoraKitError
+from lora_kit.adapters import Site
+from lora_kit.common import LoraKitError
 from lora_kit.layers.linear import SplitLinear
 from lora_kit.layers.split import Split
 from lora_kit.layers.weights import fill
-from lora_kit.model.network import Network
+from lora_kit.model.model import Model
 from lora_kit.model.split_embedding import look_up_together
 
 _CPU = torch.device("cpu")
 
 
 class TensorParallel:
-    def __init__(self, model: Network) -> None:
-        self._model, plan, sites = model, model.parallel_plan(), model.sites
+    def __init__(self, model: Model) -> None:
+        self._model, plan, sites = model, model._installed.ask("parallel_plan", module=model.module), model._sites
         if plan is None:
             raise LoraKitError(
                 f"The {model.backbone.name} backbone has no plan to split {model.source.name} by tensor. "
@@ -46,12 +46,12 @@ class TensorParallel:
 
     def load(self, device: torch.device) -> None:
         model, module = self._model, self._model.module
-        mesh = model.dims.mesh(device)["tensor"]
+        mesh = model._dims.mesh(device)["tensor"]
         parts: dict[tuple[str, ...], nn.Parameter] = {}  # so that tied weights stay tied
         for path, (site, kind, sizes) in self._splits.items():
             fill(module, model.source, lambda _: _CPU, within=path)
             layer: Any = module.get_submodule(path)
-            split, names = Split(mesh, kind, sizes), model.sites.tied_to(f"{path}.weight")
+            split, names = Split(mesh, kind, sizes), model._sites.tied_to(f"{path}.weight")
             if names not in parts:
                 parts[names] = _frozen(_part_of(layer.weight, site, split), device)
             if site.kind == "linear":
@@ -65,10 +65,10 @@ class TensorParallel:
         fill(module, model.source, lambda _: device)
         module.to(device)
         if self._plan.adjust:
-            self._plan.adjust(model.dims.tp_size)
+            self._plan.adjust(model._dims.tp_size)
 
     def _check_divides(self, count: int, what: str) -> int:
-        if count % (degree := self._model.dims.tp_size):
+        if count % (degree := self._model._dims.tp_size):
             raise LoraKitError(
                 f"A tensor-parallel size of {degree} does not divide the {count} {what} in {self._model.source.name}. "
                 "Give a --tp-size that does, or use --parallel fsdp."

@@ -1,19 +1,12 @@
 """What a run optimises. Subclass `Objective` to train with a loss of your own."""
 
+from lora_kit.common import content_digest
 from lora_kit.data.examples import Example
-from lora_kit.objectives.base import Mean, Objective, Step
+from lora_kit.objectives.base import Mean, Objective, Step, read_pairs
 from lora_kit.objectives.scoring import Scored, likelihood_draw, masked, next_tokens, token_losses
 from lora_kit.objectives.supervised import Supervised
 
 __all__ = [
-    "Example",
-    "Mean",
-    "Objective",
-    "Scored",
-    "Step",
-    "Supervised",
-    "likelihood_draw",
-    "masked",
-    "next_tokens",
-    "token_losses",
-]
+    "Objective", "Step", "Mean", "Supervised", "Example", "read_pairs", "content_digest",
+    "Scored", "masked", "next_tokens", "likelihood_draw", "token_losses",
+]  # fmt: skip

@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
+from lora_kit.data.examples import Example
+from lora_kit.data.pairs import prepare_pairs
 from lora_kit.data.prepare import prepare_examples
-from lora_kit.data.store import ExampleStore
-from lora_kit.model.model import Model
+from lora_kit.model import Model
+from lora_kit.objectives.scoring import Scored
 from lora_kit.settings import DataSettings, ReadSettings
 
 
@@ -36,12 +38,14 @@ class Step:
     training: bool
     seed: int
     first_place: int
-    """How many examples the run saw before these."""
+    """The index of its first example in the whole run: how many came before."""
     token_budget: int
     """How many tokens' activations a process may hold at once."""
     backward: Callable[[Tensor], None]
     """Call it on each pass's share of the step's loss. It does nothing for held-out data."""
     model: Model
+    draws: int = 1
+    """For held-out examples: how many times to draw each one's noise."""
     _asked: list[Sequence[int]] = field(default_factory=list, init=False)
 
     def passes(self, lengths: Sequence[int]) -> list[list[int]]:
@@ -50,14 +54,14 @@ class Step:
         Under fsdp a pass can be empty, and must be run all the same.
         """
         self._asked.append(lengths)
-        return self.model.dims.passes(lengths, lambda own: self.model.group(own, self.token_budget))
+        return self.model._dims.passes(lengths, lambda own: self.model.group(own, self.token_budget))
 
     def total(self, tensor: Tensor) -> Tensor:
-        """The sum of what each process made of its own passes. No gradient flows through it."""
-        return self.model.dims.total(tensor.detach(), self.model.device)
+        """The tensor summed over the data-parallel processes. No gradient flows through it."""
+        return self.model._dims.total(tensor.detach(), self.model.device)
 
     def rng(self, index: int) -> np.random.Generator:
-        """Random numbers for one example, that depend only on the seed and the example's place in the run."""
+        """Random numbers for one example, that depend only on the seed and the example's index in the run."""
         return np.random.default_rng([self.seed, 1, self.first_place + index])
 
     def replayable(self) -> contextlib.AbstractContextManager[None]:
@@ -68,7 +72,7 @@ class Step:
 
 
 class Objective(ABC):
-    """Only `run` is required."""
+    """A loss, and how a step computes it. Only `run` is required. Checkpoints store the class's name, so keep it."""
 
     adapter_name = "default"
     """What `train` calls an adapter that it adds or loads."""
@@ -80,7 +84,7 @@ class Objective(ABC):
     """What `train` takes as examples in place of data files."""
 
     command: str | None = None
-    """The `lora-kit` command, if any, that trains with this very class. A run's config.toml names it."""
+    """The `lora-kit` command, if any, that trains with this class (not with a subclass), for config.toml to name."""
 
     @abstractmethod
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
@@ -88,7 +92,7 @@ class Objective(ABC):
 
     def read(self, model: Model, sources: Sequence[str], settings: Any) -> Sequence[Any]:
         """The examples in data files. Called before the model's weights are loaded. Default: instruction data."""
-        return prepare_examples(sources, model.encoder(settings), settings)
+        return prepare_examples(sources, model._encoder(settings), settings)
 
     def lengths(self, example: Any) -> Sequence[int]:
         """The token count of each sequence in an example. If they vary by step, `run` returns a metric `tokens`."""
@@ -105,9 +109,24 @@ class Objective(ABC):
         """Called before the weights are loaded. Return fingerprints of other inputs that a resumed run must share."""
         return {}
 
+    def inputs(self) -> dict[str, str]:
+        """Other files or folders that the run reads, by what they are. The output may not overlap them."""
+        return {}
+
+    def likelihood(self, model: Model, example: Example, rng: np.random.Generator) -> Scored:
+        """For a backbone's objective: a draw whose weighted losses sum to the answer's negative log-likelihood, or on
+        average to a bound on it. Preference tuning needs it.
+        """
+        raise LoraKitError(f"The {model.backbone.name} backbone has no likelihood or bound, which this loss needs.")
+
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
         """Decoding options that suit a model trained on these examples. Default: room for the longest answer."""
-        return {"max_new_tokens": int(examples.lengths()[1].max())} if isinstance(examples, ExampleStore) else {}
+        return {"max_new_tokens": longest} if (longest := getattr(examples, "longest_answer", None)) else {}
+
+
+def read_pairs(model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[tuple[Example, Example]]:
+    """For `Objective.read`: the chosen and the rejected example of each row of preference data."""
+    return prepare_pairs(sources, model._encoder(settings), settings)
 
 
 def run_step(model: Model, objective: Objective, **fields: Any) -> dict[str, Mean]:
@@ -116,9 +135,9 @@ def run_step(model: Model, objective: Objective, **fields: Any) -> dict[str, Mea
     metrics = objective.run(model, step)
     if not isinstance(metrics, Mapping) or not all(isinstance(mean, Mean) for mean in metrics.values()):
         raise LoraKitError("An objective's `run` must return a dict of metrics. Make each a lora_kit.objectives.Mean.")
-    if model.dims.dp_size > 1 and not step._asked:
+    if model._dims.dp_size > 1 and not step._asked:
         raise LoraKitError("With several processes, an objective must run only the sequences that `step.passes` gives.")
     totals: dict[str, Mean] = {}
-    for share in model.dims.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
+    for share in model._dims.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
         totals |= {name: totals.get(name, Mean()).plus(*mean) for name, mean in share.items()}
     return totals

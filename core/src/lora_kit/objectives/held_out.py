@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from lora_kit.common.progress import Advance
-from lora_kit.model.model import Model
+from lora_kit.common import Advance
+from lora_kit.model import Model
 from lora_kit.objectives.base import Mean, Objective, run_step
 
 _BATCH = 64
@@ -18,15 +18,19 @@ def averages(metrics: Mapping[str, Mean]) -> dict[str, float]:
 
 @torch.no_grad()
 def held_out_metrics(
-    model: Model, objective: Objective, examples: Sequence[Any], token_budget: int, advance: Advance | None = None
+    model: Model,
+    objective: Objective,
+    examples: Sequence[Any],
+    token_budget: int,
+    draws: int = 1,
+    advance: Advance = lambda _: None,
 ) -> dict[str, float]:
     totals: dict[str, Mean] = {}
-    same = {"training": False, "seed": 0, "token_budget": token_budget, "backward": lambda _: None}
-    with model.adapters.using(model.adapters.active, dropout=False):
+    same = {"training": False, "seed": 0, "token_budget": token_budget, "draws": draws, "backward": lambda _: None}
+    with model.using_adapter(model.active_adapter, dropout=False):
         for start in range(0, len(examples), _BATCH):
             batch = [examples[index] for index in range(start, min(start + _BATCH, len(examples)))]
             for name, mean in run_step(model, objective, examples=batch, first_place=start, **same).items():
                 totals[name] = totals.get(name, Mean()).plus(*mean)
-            if advance:
-                advance(len(batch))
+            advance(len(batch))
     return averages(totals)

@@ -8,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_kit.common import LoraKitError
 from lora_kit.data.examples import Example
-from lora_kit.layers.batch import Segment, Span, block_spans
-from lora_kit.model.model import Model
+from lora_kit.layers import Segment, Span
+from lora_kit.layers.batch import block_spans
+from lora_kit.model import Model
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]
 def next_tokens(model: Model, example: Example) -> Scored:
     """Each answer token, given the tokens before it."""
     wanted = np.flatnonzero(example.answer)
-    if model.pattern == "encoder-decoder":
+    if model.chat.has_encoder:
         start = model.source.config["decoder_start_token_id"]
         segment = model.segment([start, *example.ids[wanted[:-1]]], source=example.ids[: wanted[0]])
     else:
@@ -46,8 +48,9 @@ def next_tokens(model: Model, example: Example) -> Scored:
 
 def masked(model: Model, example: Example, mask: NDArray[np.bool_], weights: float | NDArray[np.float64]) -> Scored:
     """The tokens under `mask` [length], given the rest. `weights` is one number, or one for each masked token."""
-    wanted = np.flatnonzero(mask)
-    noisy = np.where(mask, model.mask_id or 0, example.ids)
+    if model.mask_id is None:
+        raise LoraKitError(f"{model.backbone.name} has no mask token. Use `next_tokens`, or a backbone that has one.")
+    wanted, noisy = np.flatnonzero(mask), np.where(mask, model.mask_id, example.ids)
     if model.pattern == "block-causal" and len(wanted):
         segment = _two_copies(example.ids, noisy, wanted, model.block_size)
     else:
@@ -77,15 +80,5 @@ def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDAr
 
 
 def likelihood_draw(model: Model, example: Example, rng: np.random.Generator) -> Scored:
-    """Its weighted losses sum to the answer's negative log-likelihood or, for diffusion, to a draw of the bound on it.
-
-    Of L answer tokens, a draw masks exactly k, with k uniform in 1 to L, and weighs each by L / k (arXiv 2505.19223).
-    """
-    if not model.backbone.is_diffusion:
-        return next_tokens(model, example)
-    answer = np.flatnonzero(example.answer)
-    count = 1 + int(rng.random() * len(answer))
-    mask = np.zeros(len(example), dtype=np.bool_)
-    # Drawn so that equal generators mask two answers alike, even if their lengths differ.
-    mask[answer[np.argsort(rng.random(len(answer)))[:count]]] = True
-    return masked(model, example, mask, len(answer) / count)
+    """A draw of the answer's negative log-likelihood, or of the bound on it, by the backbone's own objective."""
+    return model._objective.likelihood(model, example, rng)

@@ -1,16 +1,16 @@
 """Instruction tuning: masked diffusion, or next-token prediction for backbones that are not diffusion models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.examples import Example
-from lora_kit.model.model import Model
+from lora_kit.model import Model
 from lora_kit.objectives.base import Mean, Objective, Step
-from lora_kit.objectives.scoring import Scored, likelihood_draw, masked, next_tokens, token_losses
+from lora_kit.objectives.scoring import Scored, masked, next_tokens, token_losses
 from lora_kit.settings import NoiseSettings
 
 _CONTEXT_DECAY = 0.3
@@ -34,7 +34,7 @@ class Supervised(Objective):
 
     def __init__(self, noise: NoiseSettings | None = None, draws: int = 1) -> None:
         self._noise, self._draws = noise or NoiseSettings(), draws
-        self._options = noise.plain() if noise else {}
+        self._options = noise.model_dump() if noise else {}
         low, high = (0.3, 0.8) if self._noise.weighting == "none" else (0.001, 1.0)
         self._low, self._high = self._noise.min_noise or low, self._noise.max_noise or high
         if self._low > self._high:
@@ -59,18 +59,28 @@ class Supervised(Objective):
 
     def _score(self, model: Model, step: Step) -> tuple[list[Scored], list[int]]:
         """What to score, and what each item adds to the loss's divisor."""
-        examples: Sequence[Example] = step.examples
-        answers = [int(example.answer.sum()) for example in examples]
+        answers = [int(example.answer.sum()) for example in step.examples]
+        if step.training and model.backbone.is_diffusion:
+            items = [self.corrupt(model, step, index) for index in range(len(answers))]
+            return items, [len(item.targets) for item in items] if self._noise.weighting == "none" else answers
+        draws = max(self._draws, step.draws) if model.backbone.is_diffusion else 1
+        seeded = [(example, step.rng(index)) for index, example in enumerate(step.examples)]
+        return [self.likelihood(model, *pair) for pair in seeded * draws], answers * draws
+
+    def corrupt(self, model: Model, step: Step, index: int) -> Scored:
+        """A training example with its noise. For another kind of noise, override this and `likelihood`."""
+        return self.noised(model, step.examples[index], *self.draw(step, index))
+
+    def likelihood(self, model: Model, example: Example, rng: np.random.Generator) -> Scored:
+        """Of L answer tokens, mask exactly k, with k uniform in 1 to L, and weigh each by L / k (arXiv 2505.19223)."""
         if not model.backbone.is_diffusion:
-            return [next_tokens(model, example) for example in examples], answers
-        if not step.training:
-            rngs = [step.rng(index) for index in range(len(examples))]
-            draws = [
-                likelihood_draw(model, *pair) for _ in range(self._draws) for pair in zip(examples, rngs, strict=True)
-            ]
-            return draws, answers * self._draws
-        items = [self.noised(model, example, *self.draw(step, index)) for index, example in enumerate(examples)]
-        return items, [len(item.targets) for item in items] if self._noise.weighting == "none" else answers
+            return next_tokens(model, example)
+        answer = np.flatnonzero(example.answer)
+        count = 1 + int(rng.random() * len(answer))
+        mask = np.zeros(len(example), dtype=np.bool_)
+        # Drawn so that equal generators mask two answers alike, even if their lengths differ.
+        mask[answer[np.argsort(rng.random(len(answer)))[:count]]] = True
+        return masked(model, example, mask, len(answer) / count)
 
     def draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], float]:
         """An example's mask and noise level. The step's levels are evenly spaced, from one random offset."""

@@ -1,6 +1,7 @@
 """What a plugin's entry module needs. Importing this loads neither torch nor transformers."""
 
 from lora_kit.plugin.hookspecs import hookimpl
+from lora_kit.plugin.methods import Method, Pattern
 from lora_kit.plugin.records import (
     Backbone,
     Command,
@@ -11,15 +12,10 @@ from lora_kit.plugin.records import (
     MaskFormat,
     ParallelPlan,
 )
+from lora_kit.plugin.registry import InstalledBackbone, find_backbone, installed_backbones, register, unregister
 
 __all__ = [
-    "Backbone",
-    "Command",
-    "Fillable",
-    "LoadRequest",
-    "Loaded",
-    "LoraTargets",
-    "MaskFormat",
-    "ParallelPlan",
-    "hookimpl",
-]
+    "hookimpl", "Backbone", "Command", "Method", "MaskFormat", "Pattern",
+    "LoadRequest", "Loaded", "Fillable", "LoraTargets", "ParallelPlan",
+    "register", "unregister", "installed_backbones", "find_backbone", "InstalledBackbone",
+]  # fmt: skip

@@ -1,7 +1,7 @@
 """The plugin contract. A plugin is a module in the entry-point group `lora_kit` whose functions carry `@hookimpl`.
 
-Core asks only the plugin that declared a backbone about that backbone. A hook may leave out arguments that it does
-not need, and may return None to get the default.
+Core asks only the plugin that declared a backbone about that backbone, except as `decoders` says. A hook may leave out
+arguments that it does not need, and may return None to get the default.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from torch import Tensor, nn
 
+    from lora_kit.plugin.methods import Method
     from lora_kit.plugin.records import Backbone, Command, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan
     from lora_kit.sources import Source
 
@@ -78,6 +79,24 @@ def checkpointing(backbone: Backbone, module: nn.Module, options: Mapping[str, A
 @hookspec(firstresult=True)
 def parallel_plan(backbone: Backbone, module: nn.Module) -> ParallelPlan | None:
     """Say how `--parallel tp` splits the module, which is on the meta device. Default: that mode is refused."""
+
+
+@hookspec(firstresult=True)
+def objective(backbone: Backbone) -> Method | None:
+    """Name the supervised objective, which `train` optimises, `eval` reports and `dpo` takes its likelihood from.
+
+    Also called to list options, so import nothing heavy. Default: masked diffusion for the full and block-causal
+    patterns, and next-token prediction for the others.
+    """
+
+
+@hookspec(firstresult=True)
+def decoders(backbone: Backbone, source: Source | None) -> Sequence[Method] | None:
+    """Offer decoders for a checkpoint, besides the one that the pattern implies. Mark one as `default` to replace it.
+
+    Also called with no `source` to list options, so import nothing heavy. A plugin that declares no backbone is asked
+    about every backbone, and cannot set the default.
+    """
 
 
 @hookspec(firstresult=True)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+
+from lora_kit.common import check_choice
+from lora_kit.plugin.methods import DEFAULTS, Noise, Pattern
 
 if TYPE_CHECKING:
     import torch
@@ -14,7 +17,6 @@ if TYPE_CHECKING:
     from lora_kit.sources import Source
 
 MaskFormat = Literal["packed", "2d", "4d"]
-Pattern = Literal["full", "causal", "block-causal", "encoder-decoder"]
 
 ATTENTION_ROLES = ("query", "key", "value", "output", "cross_query", "cross_key", "cross_value", "cross_output")
 ROLES = (*ATTENTION_ROLES, "gate", "up", "down", "experts", "head", "embedding")
@@ -22,7 +24,7 @@ ROLES = (*ATTENTION_ROLES, "gate", "up", "down", "experts", "head", "embedding")
 
 @dataclass(frozen=True, kw_only=True)
 class Backbone:
-    """Plain facts about a family of models."""
+    """A family of models: how to recognise its checkpoints, and the facts that core needs about it."""
 
     name: str
     hub_id: str | None = None
@@ -32,9 +34,9 @@ class Backbone:
     fallback_for: Callable[[Mapping[str, Any]], bool] | None = None
     """Given a config that no backbone claims by type, whether this one takes it."""
     pattern: Pattern = "full"
-    """Which tokens a token sees. Full and block-causal backbones are diffusion models."""
+    """Which tokens a token attends to. It also picks the default objective and decoder."""
     block_size: int = 32
-    """Of the block-causal pattern."""
+    """Tokens in a block of the block-causal pattern."""
     shift: int = 0
     """Token i is predicted at position i - shift, or 0 if that is less."""
     mask_token: str | None = None
@@ -44,11 +46,26 @@ class Backbone:
     toy_config: Mapping[str, Any] | None = None
     """A config.json small enough to train on a CPU in seconds."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
-    """Training and decoding options, by their config-file names, for users who leave them out."""
+    """Training and decoding options, by their config-file names, for users who leave them out.
+
+    `steps`, `batch_size` and `seed` are training's. Decoding's have the prefix `generation_`.
+    """
+    noise: Noise | None = None
+    """Whether training corrupts text with a `mask` token or with other `tokens`. Default: `mask` for the full and
+    block-causal patterns, and no noise for the others. Any other choice needs the `objective` and `decoders` hooks.
+    """
+
+    def __post_init__(self) -> None:
+        check_choice(f"The pattern of the {self.name} backbone", self.pattern, DEFAULTS)
+        check_choice(f"The noise of the {self.name} backbone", self.noise or "mask", get_args(Noise))
 
     @property
     def is_diffusion(self) -> bool:
-        return self.pattern in ("full", "block-causal")
+        return bool(self.noise or DEFAULTS[self.pattern].noise)
+
+    @property
+    def uses_mask(self) -> bool:
+        return (self.noise or DEFAULTS[self.pattern].noise) == "mask"
 
 
 @dataclass(frozen=True, kw_only=True)

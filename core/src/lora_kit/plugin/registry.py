@@ -1,92 +1,96 @@
 """Finds plugins, and the backbone for a name or a config."""
 
 import functools
+import importlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pluggy
 from packaging.requirements import Requirement
 
-from lora_kit.common.errors import LoraKitError, suggest
+from lora_kit.common import LoraKitError, suggest
 from lora_kit.plugin import hookspecs
 from lora_kit.plugin.records import Backbone, Command
+
+_BUILTIN = {"preference": "lora_kit.builtin.preference", "plugin-kit": "lora_kit.builtin.plugin_kit"}
+_DISABLE = "LORA_KIT_DISABLE_PLUGINS"
 
 
 @dataclass(frozen=True)
 class InstalledBackbone:
-    """A backbone and the plugin that answers for it."""
+    """A backbone, and the package whose plugin declared it."""
 
     backbone: Backbone
     package: str
     version: str
-    hooks: pluggy.HookRelay
+    _hooks: pluggy.HookRelay
 
     def ask(self, hook: str, **arguments: Any) -> Any:
-        return getattr(self.hooks, hook)(backbone=self.backbone, **arguments)
+        """The plugin's answer to a hook about this backbone, or None if it has none."""
+        return getattr(self._hooks, hook)(backbone=self.backbone, **arguments)
+
+
+class Plugin(NamedTuple):
+    name: str
+    package: str
+    hooks: pluggy.HookRelay
+    backbones: list[InstalledBackbone]
+    commands: list[Command]
 
 
 class Registry:
-    """The working plugins. What was wrong with the others is in `problems`."""
-
     def __init__(self) -> None:
-        self.problems: list[str] = []
-        self.commands: list[tuple[str, Command]] = []  # with their packages
-        self._readers: list[pluggy.HookCaller] = []
-        self._claims: dict[str, list[InstalledBackbone]] = {}
+        self.plugins: list[Plugin] = []
+        self.failures: list[str] = []  # why the others could not be loaded
 
-    def add(self, plugin: object, package: str, version: str) -> None:
+    def add(self, plugin: object, name: str, package: str, version: str) -> None:
         # A manager each, so that no plugin answers for another's backbone.
         manager = pluggy.PluginManager("lora_kit")
         manager.add_hookspecs(hookspecs)
-        manager.register(plugin)
-        manager.check_pending()
-        declared = [backbone for answer in manager.hook.backbones() for backbone in answer]
+        try:
+            manager.register(plugin)
+            manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            reason = " ".join(str(error).split())
+            raise LoraKitError(f"{name} was written for another version of lora-kit: {reason}") from error
+        hooks = manager.hook
+        declared = [backbone for answer in hooks.backbones() for backbone in answer]
         if not all(isinstance(backbone, Backbone) for backbone in declared):
-            raise TypeError("its `backbones` hook must return a list of lora_kit.plugin.Backbone")
-        if declared and not manager.hook.load.get_hookimpls():
-            raise TypeError("it declares backbones but has no `load` hook")
-        self.commands += [(package, Command(*each)) for answer in manager.hook.commands() for each in answer]
-        self._readers.append(manager.hook.sources)
-        for backbone in declared:
-            claims = self._claims.setdefault(backbone.name, [])
-            claims.append(InstalledBackbone(backbone, package, version, manager.hook))
-            if len(claims) > 1:
-                self.problems.append(self._conflict(backbone.name))
+            raise LoraKitError(f"The `backbones` hook of {name} must return a list of lora_kit.plugin.Backbone")
+        if declared and not hooks.load.get_hookimpls():
+            raise LoraKitError(f"{name} declares backbones, so it needs a `load` hook")
+        backbones = [InstalledBackbone(backbone, package, version, hooks) for backbone in declared]
+        commands = [Command(*each) for answer in hooks.commands() for each in answer]
+        self.plugins.append(Plugin(name, package, hooks, backbones, commands))
 
     def add_entry_point(self, entry: metadata.EntryPoint) -> None:
         package, version = (entry.dist.name, entry.dist.version) if entry.dist else (entry.name, "unknown")
         try:
             _check_core_version(entry.dist.requires or [] if entry.dist else [])
-            self.add(entry.load(), package, version)
-        except pluggy.PluginValidationError as error:
-            reason = " ".join(str(error).split())
-            self.report(package, f"it was written for another version of lora-kit: {reason}")
+            self.add(entry.load(), entry.name, package, version)
         except Exception as error:  # a stranger's plugin may raise anything, and must not take the others down
-            self.report(package, f"{type(error).__name__}: {error}")
-
-    def report(self, package: str, reason: str) -> None:
-        self.problems.append(f"The plugin {package} could not be loaded ({reason}). Upgrade or uninstall it.")
+            reason = f"{type(error).__name__}: {error}"
+            self.failures.append(f"The plugin {package} could not be loaded ({reason}). Upgrade or uninstall it.")
 
     @property
-    def installed(self) -> list[InstalledBackbone]:
-        return [claims[0] for _, claims in sorted(self._claims.items()) if len(claims) == 1]
+    def claims(self) -> dict[str, list[InstalledBackbone]]:
+        """Who declares each backbone's name. More than one is a conflict."""
+        found: dict[str, list[InstalledBackbone]] = {}
+        for entry in (entry for plugin in self.plugins for entry in plugin.backbones):
+            found.setdefault(entry.backbone.name, []).append(entry)
+        return found
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._claims
-
-    def get(self, name: str) -> InstalledBackbone:
-        if name not in self._claims:
-            raise LoraKitError(f"There is no backbone '{name}'.{suggest(name, self._claims)} {self._offer()}")
-        if len(self._claims[name]) > 1:
-            raise LoraKitError(self._conflict(name))
-        return self._claims[name][0]
+    @property
+    def problems(self) -> list[str]:
+        return self.failures + [_conflict(claims) for claims in self.claims.values() if len(claims) > 1]
 
     def detect(self, config: Mapping[str, Any], source_name: str) -> InstalledBackbone:
         model_type = config.get("model_type")
-        everything = [entry for claims in self._claims.values() for entry in claims]
+        everything = [entry for claims in self.claims.values() for entry in claims]
         takers = [entry for entry in everything if model_type in entry.backbone.model_types] or [
             entry for entry in everything if entry.backbone.fallback_for and entry.backbone.fallback_for(config)
         ]
@@ -94,9 +98,9 @@ class Registry:
         if not takers:
             raise LoraKitError(
                 f"No installed plugin claims {source_name} (model_type '{model_type}'). "
-                f"Install the plugin for it, or choose one with --backbone. {self._offer()}"
+                f"Install the plugin for it, or choose one with --backbone. {_offer()}"
             )
-        first = self.get(takers[0].backbone.name)
+        first = find_backbone(takers[0].backbone.name)
         if len({entry.package for entry in takers}) > 1:
             names = ", ".join(f"{entry.backbone.name} ({entry.package})" for entry in takers)
             raise LoraKitError(f"Several plugins claim model_type '{model_type}': {names}. Choose one with --backbone.")
@@ -104,19 +108,66 @@ class Registry:
 
     def open_file(self, path: Path, config: Mapping[str, Any]) -> Any:
         """The `Source` of the first plugin that reads this file."""
-        for reader in self._readers:
-            if source := reader(path=path, config=config):
+        for plugin in self.plugins:
+            if source := plugin.hooks.sources(path=path, config=config):
                 return source
         advice = "Give the folder that holds it, or install the plugin for its format."
         raise LoraKitError(" ".join([f"{path} is a file that no installed plugin reads. {advice}", *self.problems]))
 
-    def _offer(self) -> str:
-        names = ", ".join(entry.backbone.name for entry in self.installed) or "none; install a backbone plugin"
-        return " ".join([f"Installed backbones: {names}.", *self.problems])
 
-    def _conflict(self, name: str) -> str:
-        packages = " and ".join(entry.package for entry in self._claims[name])
-        return f"The backbone name '{name}' is claimed by {packages}, so it cannot be used. Uninstall one of them."
+@functools.cache
+def registry() -> Registry:
+    """The built-in and installed plugins, less those that are switched off, which are never imported."""
+    found, off = Registry(), set(os.environ.get(_DISABLE, "").replace(",", " ").split())
+    for name in (name for name in _BUILTIN if name not in off):
+        found.add(importlib.import_module(_BUILTIN[name]), name, "lora-kit", "built in")
+    known = set(_BUILTIN)
+    for entry in sorted(metadata.entry_points(group="lora_kit"), key=lambda entry: entry.name):
+        known |= (names := {entry.name, entry.dist.name if entry.dist else entry.name})
+        if not names & off:
+            found.add_entry_point(entry)
+    found.failures += [f"{_DISABLE} names '{name}', which is no plugin.{suggest(name, known)}" for name in off - known]
+    return found
+
+
+def register(plugin: object, name: str) -> None:
+    """Add a plugin to this process: a module, or any object with hooks. It replaces any plugin of that name."""
+    registry().add(plugin, name, name, "unknown")
+    *others, added = registry().plugins
+    registry().plugins = [*(other for other in others if other.name != name), added]
+
+
+def unregister(name: str) -> None:
+    """Switch a plugin off in this process, by its name or its package's. Models that are loaded keep working."""
+    plugins = registry().plugins
+    registry().plugins = [plugin for plugin in plugins if name not in (plugin.name, plugin.package)]
+    if len(registry().plugins) == len(plugins):
+        raise LoraKitError(f"There is no plugin '{name}'. Choose from: {', '.join(each.name for each in plugins)}.")
+
+
+def installed_backbones() -> list[InstalledBackbone]:
+    """The backbones that can be used, sorted by name."""
+    return [claims[0] for _, claims in sorted(registry().claims.items()) if len(claims) == 1]
+
+
+def find_backbone(name: str) -> InstalledBackbone:
+    """The backbone of this name. Raises if no plugin declares it, or several do."""
+    claims = registry().claims
+    if name not in claims:
+        raise LoraKitError(f"There is no backbone '{name}'.{suggest(name, claims)} {_offer()}")
+    if len(claims[name]) > 1:
+        raise LoraKitError(_conflict(claims[name]))
+    return claims[name][0]
+
+
+def _offer() -> str:
+    names = ", ".join(entry.backbone.name for entry in installed_backbones()) or "none; install a backbone plugin"
+    return " ".join([f"Installed backbones: {names}.", *registry().problems])
+
+
+def _conflict(claims: list[InstalledBackbone]) -> str:
+    name, packages = claims[0].backbone.name, " and ".join(entry.package for entry in claims)
+    return f"The backbone name '{name}' is claimed by {packages}, so it cannot be used. Uninstall one of them."
 
 
 def _check_core_version(requirements: list[str]) -> None:
@@ -125,12 +176,3 @@ def _check_core_version(requirements: list[str]) -> None:
             core = metadata.version("lora-kit")
             if not requirement.specifier.contains(core, prereleases=True):
                 raise ImportError(f"it needs lora-kit{requirement.specifier}, and this is lora-kit {core}")
-
-
-@functools.cache
-def registry() -> Registry:
-    """The plugins of this environment."""
-    found = Registry()
-    for entry in sorted(metadata.entry_points(group="lora_kit"), key=lambda entry: entry.name):
-        found.add_entry_point(entry)
-    return found

@@ -13,8 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.progress import log
+from lora_kit.common import LoraKitError, log, name_some
 from lora_kit.common.ranks import is_leader, process_count, rank
 
 Value = TypeVar("Value")

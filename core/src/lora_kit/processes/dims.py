@@ -11,8 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lora_kit.common import ranks
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError, ranks
 from lora_kit.processes import collectives
 from lora_kit.settings import ModelSettings
 

@@ -1,16 +1,22 @@
 """What every group of options can do, with errors in the user's terms."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 import pydantic
 from pydantic.fields import FieldInfo
 
-from lora_kit.common.errors import LoraKitError, suggest
+from lora_kit.common import LoraKitError, suggest
 
 CONFIG_VERSION = 1  # of config files, whose keys are the options below
-RUN_MARK = ".lora-kit-run"  # beside a config that a run wrote
+RUN_CONFIG, RUN_MARK = "config.toml", ".lora-kit-run"  # the config that a run writes, and a marker beside it
 FROM_PYTHON = "python"  # such a config's `command`, if no command could repeat the run
+_ALTERNATIVES = ({"steps", "epochs"}, {"resume", "overwrite"}, {"adapter", "no_adapter"})
+
+
+def overruled_by(given: Collection[str]) -> set[str]:
+    """The options that a default or a config file may not set once these are given: they and their alternatives."""
+    return set(given).union(*(pair for pair in _ALTERNATIVES if not pair.isdisjoint(given)))
 
 
 def flag(name: str) -> str:
@@ -34,7 +40,7 @@ class Settings(pydantic.BaseModel):
 
     @classmethod
     def options(cls) -> dict[str, FieldInfo]:
-        """The fields, by their names for users."""
+        """The fields, by their names as config keys."""
         return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     @classmethod
@@ -61,8 +67,8 @@ class Settings(pydantic.BaseModel):
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A copy in which `defaults` fill the options that were not set. Keys of other groups are ignored."""
-        own = {name: value for name, value in defaults.items() if name in self.options()}
-        return type(self)(**{**own, **self.given()})
+        unset = self.options().keys() - overruled_by(self.given())
+        return type(self)(**{name: defaults[name] for name in defaults if name in unset}, **self.given())
 
     def plain(self) -> dict[str, Any]:
         """Every option that has a value, as a config file would hold it."""

@@ -45,7 +45,7 @@ class SourceSettings(Settings):
     )
 
     def supplied(self) -> dict[str, str]:
-        """The options that supply parts of the model."""
+        """Any --model-config and --tokenizer, which stand in for parts of the checkpoint."""
         return {name: value for name, value in self.plain().items() if name in ("model_config", "tokenizer")}
 
 
@@ -77,7 +77,7 @@ class Selection(Settings):
     )
     layers: Layers | None = Field(default=None, description="Zero-based layers, such as 0-3,7. Default: every layer.")
     stack: Literal["encoder", "decoder"] | None = Field(default=None, description="One half of an encoder-decoder.")
-    rank: int = Field(default=16, ge=0, description="LoRA rank. 0 leaves the selection dense.")
+    rank: int = Field(default=16, ge=0, description="LoRA rank. Rank 0 adds no adapter to these modules.")
     alpha: float | None = Field(
         default=None, gt=0, le=1e9, description="The update is scaled by alpha / rank. Default: twice the rank."
     )

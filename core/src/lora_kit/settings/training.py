@@ -6,11 +6,11 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from lora_kit.settings.base import Settings
-from lora_kit.settings.values import Dtype, Location, as_words
+from lora_kit.settings.values import Dtype, as_words
 
 
 class NoiseSettings(Settings):
-    """The masked-diffusion loss."""
+    """Options of the masked-diffusion loss."""
 
     weighting: Literal["inverse", "none", "context"] = Field(
         default="inverse", description="Weight of a masked token: 1/t, 1, or by its unmasked neighbours."
@@ -21,32 +21,6 @@ class NoiseSettings(Settings):
     max_noise: float | None = Field(
         default=None, gt=0, le=1, description="Highest t. Default: 1, or 0.8 with no weighting."
     )
-
-
-class PreferenceSettings(Settings):
-    """The preference loss, and the two adapters."""
-
-    beta: float = Field(default=0.1, gt=0, description="How strongly the policy is held to the reference.")
-    draws: int = Field(default=2, ge=1, description="Diffusion: noise draws for each answer's likelihood bound.")
-    length_normalize: bool = Field(default=False, description="Divide each log-likelihood by its answer's length.")
-    sft_weight: float = Field(default=0.0, ge=0, description="Weight of the chosen answer's loss per token, added.")
-    policy_name: str = Field(default="policy", description="Name of the trained adapter on the live model.")
-    reference_name: str = Field(default="reference", description="Name of the frozen adapter on the live model.")
-
-
-class DPOSettings(PreferenceSettings):
-    """The same, outside self-play."""
-
-    reference: Location | None = Field(default=None, description="Reference adapter. Default: the policy as it starts.")
-
-
-class SelfPlaySettings(Settings):
-    """The rounds of self-play, and how the reference answers."""
-
-    rounds: int = Field(default=2, ge=1, description="Rounds. --steps and --epochs count within each.")
-    temperature: float = Field(default=1.0, ge=0, description="Of the reference's answers.")
-    max_new_tokens: int | None = Field(default=None, ge=1, description="Longest answer. Default: from the record.")
-    generation_batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
 
 
 class TrainSettings(Settings):

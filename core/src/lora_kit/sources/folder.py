@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.files import read_json
+from lora_kit.common import LoraKitError, name_some, read_json
 from lora_kit.sources.hub import Repository
 from lora_kit.sources.source import Source, TensorInfo
 

@@ -8,9 +8,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import cache_folder, read_json, write_json
-from lora_kit.common.hashing import digest
+from lora_kit.common import LoraKitError, cache_folder, digest, read_json, write_json
 from lora_kit.sources.source import Source
 
 _BOOKKEEPING = {

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lora_kit.common.files import read_json
+from lora_kit.common import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor

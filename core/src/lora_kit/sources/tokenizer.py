@@ -7,9 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import cache_folder, read_json, write_json
-from lora_kit.common.hashing import digest
+from lora_kit.common import LoraKitError, cache_folder, digest, read_json, write_json
 from lora_kit.sources.source import Source
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from lora_kit.common.files import write_json
+from lora_kit.common import write_json
 from lora_kit.sources.folder import INDEX, WEIGHTS
 
 _CODES = {

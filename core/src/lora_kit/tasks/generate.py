@@ -4,22 +4,25 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from lora_kit.model.loading import inspect_then_load
-from lora_kit.processes.collectives import together
-from lora_kit.settings import DecodeSettings, ModelSettings, ReadSettings, split_options
-from lora_kit.tasks.prompts import Prompts, agree_on_inputs, answer, check_destination, json_lines
+from lora_kit.common.files import json_lines
+from lora_kit.model import inspect_then_load
+from lora_kit.plugin.choices import decoding_options
+from lora_kit.processes import together
+from lora_kit.settings import ModelSettings, ReadSettings, split_options
+from lora_kit.tasks.prompts import Prompts, agree_on_inputs, check_destination, prediction_row
 
 
 @together()
 def write_answers(source: str | os.PathLike[str], data: Sequence[str], output: str, **options: Any) -> int:
     """Return how many were written. `options` are those of `lora-kit generate`."""
-    model_settings, decoding, reading = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
+    model_settings, decoding, reading = split_options(options, ModelSettings, decoding_options(), ReadSettings)
     check_destination(output, data)
     meta_model, load = inspect_then_load(source, model_settings)
-    questions = Prompts(meta_model, data, reading)
+    decoding = meta_model.decoding(**decoding.given())
+    prompts = Prompts(meta_model, data, reading)
     with json_lines(output) as write:
         model = load()
         agree_on_inputs(model, data, reading, decoding)
-        for question, prediction in answer(model, questions, len(questions), model.decoding(**decoding.given())):
-            write(question.line(prediction))
-    return len(questions)
+        for prompt, prediction in prompts.answers(model, decoding):
+            write(prediction_row(prompt, prediction))
+    return len(prompts)

@@ -9,13 +9,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import new_folder, write_json
-from lora_kit.common.hashing import named_seed
-from lora_kit.common.progress import progress
-from lora_kit.model.loading import resolve
-from lora_kit.plugin.records import Backbone
-from lora_kit.plugin.registry import registry
+from lora_kit.common import LoraKitError, named_seed, progress, write_json
+from lora_kit.common.files import new_folder
+from lora_kit.model import resolve, usage_record
+from lora_kit.plugin import Backbone, find_backbone
 from lora_kit.settings import InitSettings, ModelSettings, split_options
 from lora_kit.sources.folder import CONFIG, WEIGHTS, read_model_config
 from lora_kit.sources.tokenizer import copy_tokenizer
@@ -28,7 +25,7 @@ _CHUNK = 1 << 22  # values drawn in float32 at a time
 def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
     """Write a random model with a working tokenizer into a new folder. `options` are those of `lora-kit init`."""
     (settings,) = split_options(options, InitSettings)
-    declared = registry().get(backbone).backbone
+    declared = find_backbone(backbone).backbone
     given = read_model_config(settings.config_file)
     config = given if "model_type" in given else {**(declared.toy_config or {}), **given}
     if not config:
@@ -46,8 +43,8 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
             raise LoraKitError(f"The config's vocabulary is smaller than the tokenizer's {tokens:,}. Enlarge it.")
         if settings.tokenizer:
             copy_tokenizer(model.source, folder)
-        model.record(None).write(folder)
-        repeats = model.sites.repeats
+        usage_record(model, None).write(folder)
+        repeats = model._sites.repeats
         empty = {name: tensor for name, tensor in model.module.state_dict().items() if name not in repeats}
         dtype = getattr(torch, settings.dtype)
         with progress("Writing tensor", len(empty)) as advance:

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from lora_kit.adapters.stored import StoredAdapter, holds_adapter
-from lora_kit.common.errors import LoraKitError
-from lora_kit.model.loading import resolve
-from lora_kit.model.model import Model
+from lora_kit.adapters import StoredAdapter, holds_adapter
+from lora_kit.common import LoraKitError
+from lora_kit.model import Model, base_identity, resolve
 from lora_kit.plugin.registry import registry
 from lora_kit.settings import SourceSettings, split_options
 from lora_kit.sources.hub import locate
@@ -22,7 +21,9 @@ def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
     try:
         model_spec = resolve(path, settings)
     except LoraKitError as error:
-        is_repository = isinstance(path, str | os.PathLike) and str(path) not in registry() and not Path(path).is_file()
+        is_repository = (
+            isinstance(path, str | os.PathLike) and str(path) not in registry().claims and not Path(path).is_file()
+        )
         if not is_repository or not holds_adapter(repository := locate(os.fspath(path), settings.revision)):
             raise
         return {"adapter": _describe_adapter(StoredAdapter(repository), None), "base_problem": str(error)}
@@ -32,16 +33,16 @@ def inspect(path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
 
 
 def _describe_model(model: Model) -> dict[str, Any]:
-    sites, repeats = model.sites, model.sites.repeats
+    sites, repeats = model._sites, model._sites.repeats
     return {
         "source": model.source.name,
         "revision": model.source.revision,
         "backbone": model.backbone.name,
-        "mask_token": model.mask_token,
+        "mask_token": model._mask_token,
         "layers": sites.layer_count,
         "parameters": sum(math.prod(shape) for name, shape in sites.parameter_shapes.items() if name not in repeats),
         # Hashing must not start a download of many gigabytes.
-        "identity": model.identity().weights if model.source.is_downloaded else None,
+        "identity": base_identity(model).weights if model.source.is_downloaded else None,
         "modules": _by_kind(
             (name, {"roles": list(site.roles), "shape": list(site.shape)}) for name, site in sites.sites.items()
         ),
@@ -50,7 +51,7 @@ def _describe_model(model: Model) -> dict[str, Any]:
 
 def _describe_adapter(stored: StoredAdapter, model: Model | None) -> dict[str, Any]:
     record = stored.record
-    layout = model.adapters.layouts[model.adapters.named(None)] if model else record.adapter if record else None
+    layout = model._adapters.layouts[model._adapters.named(None)] if model else record.adapter if record else None
     if layout:
         facts = {name: module.model_dump(mode="json") for name, module in layout.modules.items()}
     else:
@@ -59,7 +60,7 @@ def _describe_adapter(stored: StoredAdapter, model: Model | None) -> dict[str, A
             for key, a in stored.tensors.items()
             if re.search(r"\.lora_(\w+_)?A", key)
         }
-    roles = {name: {"roles": list(model.sites.sites[name].roles)} if model else {} for name in facts}
+    roles = {name: {"roles": list(model._sites.sites[name].roles)} if model else {} for name in facts}
     repeats = sum(stored.plain_tensors[key].numel() for group in (layout.shared if layout else ()) for key in group[1:])
     return {
         "source": stored.name,

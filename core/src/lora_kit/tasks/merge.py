@@ -10,16 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_kit.adapters import saving
-from lora_kit.adapters.merging import Merger, checked_cast
-from lora_kit.adapters.record import read_record
+from lora_kit.adapters import Merger, checked_cast, read_record, saving
+from lora_kit.common import LoraKitError, name_some, progress, staged_folder, write_json
 from lora_kit.common.devices import dtype_name
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.files import staged_folder, write_json
-from lora_kit.common.progress import progress
 from lora_kit.layers.weights import stored_name
-from lora_kit.model.loading import ModelSpec, resolve
-from lora_kit.model.model import Model
+from lora_kit.model import Model, ModelSpec, resolve, usage_record, verify_base
 from lora_kit.settings import MergeSettings, SourceSettings, split_options
 from lora_kit.sources.folder import CONFIG, INDEX, WEIGHTS, FolderSource
 from lora_kit.sources.hub import locate
@@ -67,10 +62,10 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         folder, [model_spec.source.folder or Path(model_spec.source.name), stored.folder], settings.overwrite
     )
     meta_model = model_spec.meta_model()
-    meta_model.verify_base(stored, model_settings.allow_different_base)
+    verify_base(meta_model, stored, model_settings.allow_different_base)
     names = _stored_names(meta_model)
     merger = Merger(
-        *stored.fit(meta_model.adapters, lambda name: meta_model.source.read(names[name])), meta_model.sites
+        *stored.fit(meta_model._adapters, lambda name: meta_model.source.read(names[name])), meta_model._sites
     )
     dtype = None if model_settings.dtype == "auto" else getattr(torch, model_settings.dtype)
     with staged_folder(folder) as staging:
@@ -79,7 +74,7 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         merged = ModelSpec(
             FolderSource(locate(str(staging)), {}), model_spec.installed, model_spec.settings, None, None
         )
-        _check_same_maths(meta_model, merged.meta_model())
+        _check_same_architecture(meta_model, merged.meta_model())
         _write_weights(staging, meta_model, merger, names, dtype)
         logit_drift = float((_probe(model_spec) - _probe(merged)).abs().max()) if settings.verify else None
     return MergeResult(folder, merger.unties, merger.report_drift(), logit_drift)
@@ -111,8 +106,8 @@ def _check_nothing_else_is_lost(folder: Path, small_files: Path) -> None:
 def _stored_names(model: Model) -> dict[str, str]:
     """Each parameter's name in the checkpoint, which may hold it under a tied name."""
     found = {}
-    for name in (*model.sites.parameter_shapes, *(f"{site}.weight" for site in model.sites.sites)):
-        spellings = (stored_name(model.module, model.source, alias) for alias in (name, *model.sites.tied_to(name)))
+    for name in (*model._sites.parameter_shapes, *(f"{site}.weight" for site in model._sites.sites)):
+        spellings = (stored_name(model.module, model.source, alias) for alias in (name, *model._sites.tied_to(name)))
         if match := next(filter(None, spellings), None):
             found[name] = match
     return found
@@ -134,12 +129,12 @@ def _write_small_files(folder: Path, model: Model, unties: bool, dtype: torch.dt
         changes |= dict.fromkeys({"dtype", "torch_dtype"} & source.config.keys() or ["dtype"], dtype_name(dtype))
     if changes or not source.folder or model.settings.config_file:
         write_json(folder / CONFIG, source.config | changes)
-    model.record(model.active_adapter).write(folder)
+    usage_record(model, model.active_adapter).write(folder)
 
 
-def _check_same_maths(base: Model, merged: Model) -> None:
-    before = {key: value for key, value in base.config_values.items() if key not in _TIE_KEYS}
-    if changes := config_changes(before, merged.config_values):
+def _check_same_architecture(base: Model, merged: Model) -> None:
+    before = {key: value for key, value in base._config_values.items() if key not in _TIE_KEYS}
+    if changes := config_changes(before, merged._config_values):
         raise LoraKitError(
             f"This adapter needs the head untied, which would change the model ({name_some(changes)}). "
             "Keep it as an adapter, or merge in memory with load(..., merge=True)."
@@ -184,4 +179,4 @@ def _write_weights(
 def _probe(model_spec: ModelSpec) -> Tensor:
     model = dataclasses.replace(model_spec, settings=model_spec.settings.replace(dtype="float32")).load()
     ids = [model.chat.vocabulary.encode_text("The quick brown fox jumps over the lazy dog, 1,234 times.")]
-    return model.logits(ids, ids if model.pattern == "encoder-decoder" else None)[0].cpu()
+    return model.logits(ids, ids if model.chat.has_encoder else None)[0].cpu()

@@ -1,44 +1,41 @@
-"""Generates an answer for each prompt in data files."""
+"""Reads the prompts in data files, and answers them."""
 
 import collections
-import contextlib
 import itertools
-import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import absolute, check_replaceable, text_output
-from lora_kit.common.progress import log, progress
-from lora_kit.common.ranks import is_leader, process_count
+from lora_kit.common import LoraKitError, absolute, log, progress
+from lora_kit.common.files import check_replaceable
+from lora_kit.common.ranks import process_count
 from lora_kit.data.chat import message_text
 from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt
-from lora_kit.decoding.engine import generate_ids
-from lora_kit.model.model import Model
+from lora_kit.model import Model
+from lora_kit.model.generation import generate_batch
 from lora_kit.processes.collectives import agree
 from lora_kit.settings import DecodeSettings, ReadSettings, Settings
 
 
 @dataclass(frozen=True)
 class Prompt:
-    conversation: Conversation  # without its last answer
+    """A row of data, split before its last answer."""
+
+    where: str
+    """Its file and line, for messages."""
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
     ids: list[int]
     reference: str | None
-
-    def line(self, prediction: str) -> dict[str, Any]:
-        messages = self.conversation.messages
-        line = {"prompt": messages[0]["content"] if len(messages) == 1 else messages, "prediction": prediction}
-        return line if self.reference is None else line | {"reference": self.reference}
+    """That answer, if the row has one."""
 
 
 class Prompts:
-    """The prompts in data files. All are read and checked at once, and none is kept."""
+    """The prompts in data files. All are checked at once, then read again on each use, so that none is kept."""
 
     def __init__(self, model: Model, sources: Sequence[str], settings: ReadSettings, limit: int | None = None) -> None:
         self._chat, self._max_length, self._limit = model.chat, model.max_length, limit
-        self._reader = Reader(sources, settings)
+        self._reader = Reader(sources, settings.with_defaults(model.backbone.defaults))
         self._count = sum(1 for _ in self)
         for notice in self._reader.notices():
             log.warning(notice)
@@ -47,9 +44,23 @@ class Prompts:
         return self._count
 
     def __iter__(self) -> Iterator[Prompt]:
-        return itertools.islice(self._reader.read(self._question), self._limit)
+        return itertools.islice(self._reader.read(self._prompt), self._limit)
 
-    def _question(self, row: Row) -> Prompt:
+    def answers(self, model: Model, settings: DecodeSettings) -> Iterator[tuple[Prompt, str]]:
+        """In order, with settings from `model.decoding`. The processes share the work, and each gets every answer."""
+        numbered, dims = enumerate(self), model._dims
+        # Answers take different numbers of passes, which processes that share sharded weights cannot.
+        own, shares = (0, 1) if dims.mode == "fsdp" else (dims.dp_rank, dims.dp_size)
+        with progress("Generating", len(self)) as advance:
+            while batch := dict(itertools.islice(numbered, settings.batch_size * shares)):
+                mine = {number: batch[number].ids for number in list(batch)[own::shares]}
+                found = dict(zip(mine, generate_batch(model, mine, settings), strict=True))
+                answers = collections.ChainMap(*dims.gather(found))
+                for number, prompt in batch.items():
+                    yield prompt, model.chat.answer_text(answers[number])
+                advance(len(batch))
+
+    def _prompt(self, row: Row) -> Prompt:
         whole = to_prompt(row)
         answered = whole.messages[-1]["role"] == "assistant"
         asked = Conversation(whole.where, whole.messages[:-1], whole.tools) if answered else whole
@@ -58,35 +69,15 @@ class Prompts:
             raise RowError(
                 f"{row.where}: the prompt has {len(ids):,} tokens, the model takes {self._max_length:,}. Shorten it."
             )
-        return Prompt(asked, ids, message_text(whole.messages[-1]) if answered else None)
+        return Prompt(
+            row.where, asked.messages, asked.tools, ids, message_text(whole.messages[-1]) if answered else None
+        )
 
 
-def answer(
-    model: Model, questions: Iterable[Prompt], count: int, settings: DecodeSettings
-) -> Iterator[tuple[Prompt, str]]:
-    """In the order of the questions. The processes share the work, and each gets every answer."""
-    numbered, dims = enumerate(questions), model.dims
-    # Answers take different numbers of passes, which processes that share sharded weights cannot.
-    own, shares = (0, 1) if dims.mode == "fsdp" else (dims.dp_rank, dims.dp_size)
-    with progress("Generating", count) as advance:
-        while batch := dict(itertools.islice(numbered, settings.batch_size * shares)):
-            places = list(batch)[own::shares]
-            prompts = [model.checked_ids(batch[place].ids) for place in places]
-            found = dict(zip(places, generate_ids(model, prompts, settings, places) if places else [], strict=True))
-            answers = collections.ChainMap(*dims.gather(found))
-            for place, question in batch.items():
-                yield question, model.chat.answer_text(answers[place])
-            advance(len(batch))
-
-
-@contextlib.contextmanager
-def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
-    """Yield a function that writes a line. The file appears when all are written. With no path, lines are dropped."""
-    if path is None or not is_leader():
-        yield lambda _: None
-        return
-    with text_output(path) as file:
-        yield lambda line: file.write(json.dumps(line, ensure_ascii=False) + "\n")
+def prediction_row(prompt: Prompt, prediction: str) -> dict[str, Any]:
+    messages = prompt.messages
+    row = {"prompt": messages[0]["content"] if len(messages) == 1 else messages, "prediction": prediction}
+    return row if prompt.reference is None else row | {"reference": prompt.reference}
 
 
 def check_destination(name: str | None, sources: Sequence[str]) -> None:
@@ -104,4 +95,4 @@ def agree_on_inputs(model: Model, sources: Sequence[str], reading: ReadSettings,
         origin = model.origin()
         options = {name: value for group in (reading, *others) for name, value in group.plain().items()}
         data = Reader(sources, reading).fingerprint()
-        agree(options | {"model": origin["base"], "adapter": origin["adapter"], "data": data, "parallel": model.dims})
+        agree(options | {"model": origin["base"], "adapter": origin["adapter"], "data": data, "parallel": model._dims})

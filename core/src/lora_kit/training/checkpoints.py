@@ -8,10 +8,8 @@ import pydantic
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import numbered, read_json, remove, staged_folder, write_json
-from lora_kit.common.hashing import digest, file_digest
-from lora_kit.common.progress import log
+from lora_kit.common import LoraKitError, digest, file_digest, log, read_json, staged_folder, write_json
+from lora_kit.common.files import numbered, remove
 from lora_kit.sources.folder import open_safetensors
 
 _STATE, _OPTIMIZER = "state.json", "optimizer.safetensors"
@@ -21,9 +19,11 @@ _VERSION = 1
 class RunState(pydantic.BaseModel):
     """Where a run stands. The schedule, the order of the data and the noise all follow from this and its settings."""
 
+    model_config = pydantic.ConfigDict(serialize_by_alias=True)
+
     version: Literal[1] = 1
     step: int = 0
-    place: int = 0  # examples seen
+    examples_seen: int = pydantic.Field(default=0, alias="place")
     total_examples: int = 0  # that the run was to see
     skipped_steps: int = 0
     best_step: int | None = None

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 
 
 class InterruptedRunError(LoraKitError):

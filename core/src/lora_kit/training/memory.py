@@ -5,17 +5,19 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import psutil
 import torch
 
-from lora_kit.adapters.layout import Layout
+from lora_kit.adapters import Layout
+from lora_kit.common import LoraKitError, size_text
 from lora_kit.common.devices import free_memory
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.progress import size_text
-from lora_kit.layers.experts import Experts
+from lora_kit.data.store import ExampleStore
+from lora_kit.layers import Experts
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.nf4 import BYTES_PER_WEIGHT
-from lora_kit.model.model import Model
+from lora_kit.model import Model
+from lora_kit.training.spec import RunSpec
 
 _CUDA_CONTEXT = 600 << 20
 _ESTIMATE_ERROR = 0.1  # a run is stopped only if it would not fit even so
@@ -35,13 +37,36 @@ class Workload:
     longest: int  # tokens in one sequence
     step_tokens: int  # in a large step
 
+    @classmethod
+    def of(cls, spec: RunSpec) -> "Workload":
+        count = len(spec.examples)
+        sample = [spec.objective.lengths(spec.examples[index]) for index in range(0, count, max(1, count // 2000))]
+        longest = max(map(max, sample))
+        if isinstance(spec.examples, ExampleStore):
+            longest = int(spec.examples.lengths()[0].max())
+        totals, batch = np.array([sum(lengths) for lengths in sample]), spec.settings.batch_size
+        step_tokens = min(batch * totals.max(), batch * totals.mean() + 2 * batch**0.5 * totals.std())
+        copies = 1.5 if spec.model.pattern == "block-causal" else 1  # between a short answer's 1 and a long one's 2
+        source = spec.model_spec or spec.model
+        return cls(
+            meta_model=spec.model,
+            layout=spec.layout,
+            device=spec.model_spec.devices[0] if spec.model_spec else spec.model.device,
+            dtype=source.dtype,
+            quantized=bool(source.settings.quantize),
+            checkpointing=spec.settings.checkpointing,
+            token_budget=spec.settings.token_budget,
+            longest=int(longest * copies),
+            step_tokens=int(step_tokens * copies),
+        )
+
     @property
     def pass_tokens(self) -> int:
-        return max(self.longest, min(self.token_budget, self.step_tokens // self.meta_model.dims.dp_size))
+        return max(self.longest, min(self.token_budget, self.step_tokens // self.meta_model._dims.dp_size))
 
     def parts(self) -> dict[str, float]:
         """Bytes, by what they hold."""
-        adapter = self.layout.parameter_count(self.meta_model.sites)
+        adapter = self.layout.parameter_count(self.meta_model._sites)
         return {
             "program": psutil.Process().memory_info().rss if self.device.type == "cpu" else _CUDA_CONTEXT,
             "weights": self._weights(),
@@ -50,8 +75,8 @@ class Workload:
         }
 
     def _weights(self) -> float:
-        sites, repeats = self.meta_model.sites, self.meta_model.sites.repeats
-        matrices, dims = {f"{site.path}.weight" for site in sites.sites.values()}, self.meta_model.dims
+        sites, repeats = self.meta_model._sites, self.meta_model._sites.repeats
+        matrices, dims = {f"{site.path}.weight" for site in sites.sites.values()}, self.meta_model._dims
         total = sum(
             torch.Size(s).numel() for name, s in sites.parameter_shapes.items() if name not in matrices | repeats
         )
@@ -68,7 +93,7 @@ class Workload:
 
     def _activations(self) -> float:
         model = self.meta_model
-        blocks = [self._kept_per_token(block) for block in model.sites.blocks] or [0.0]
+        blocks = [self._kept_per_token(block) for block in model._sites.blocks] or [0.0]
         # The backward pass through one block needs about twice again what that block kept.
         kept = (len(blocks) * model.width + max(blocks) if self.checkpointing else sum(blocks)) + 2 * max(blocks)
         logits = min(chunk_rows(model.vocabulary_size, self.device), self.pass_tokens) * model.vocabulary_size
@@ -77,9 +102,9 @@ class Workload:
     def _kept_per_token(self, block: str) -> float:
         """Values that a block stores for the backward pass."""
         model = self.meta_model
-        sites = [site for site in model.sites.sites.values() if site.path.startswith(f"{block}.") and not site.expert]
-        if model.mask_format != "packed":  # every projection's input and output, and the steps between them
-            return 1.2 * sum(min(site.shape) + max(site.shape) / model.dims.tp_size for site in sites)
+        sites = [site for site in model._sites.sites.values() if site.path.startswith(f"{block}.") and not site.expert]
+        if model._mask_format != "packed":  # every projection's input and output, and the steps between them
+            return 1.2 * sum(min(site.shape) + max(site.shape) / model._dims.tp_size for site in sites)
         per_token = max(
             (m.per_token for m in model.module.get_submodule(block).modules() if isinstance(m, Experts)), default=0
         )
@@ -90,7 +115,7 @@ class Workload:
                 kept += per_token * (min(site.shape) * 2 / 3 + inputs * (site.name in self.layout.modules))
             elif "down" not in site.roles:
                 kept += inputs if "output" in site.roles else outputs
-        return 2 * model.width + kept / model.dims.tp_size
+        return 2 * model.width + kept / model._dims.tp_size
 
 
 def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
@@ -102,23 +127,23 @@ def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
 
     if needs(workload) * (1 - _ESTIMATE_ERROR) <= free:
         return
-    cures: dict[str, dict] = {
+    remedies: dict[str, dict] = {
         "--checkpointing": {"checkpointing": True},
         f"--token-budget {workload.longest}": {"token_budget": workload.longest},
         "--dtype bf16": {"dtype": torch.bfloat16},
         "--quantize nf4": {"quantized": True},
         "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
     }
-    if workload.meta_model.sites.split:
-        del cures["--quantize nf4"]
+    if workload.meta_model._sites.split:
+        del remedies["--quantize nf4"]
     advice = "No option makes it fit: use a smaller model, or split it over more devices with --parallel fsdp."
     taken: list[str] = []
-    cured = workload
-    for name, change in cures.items():
-        if needs(candidate := dataclasses.replace(cured, **change)) < needs(cured):
-            taken, cured = [*taken, name], candidate
-        if needs(cured) <= free:
-            advice = f"With {' '.join(taken)} it would need about {size_text(needs(cured))}."
+    remedied = workload
+    for name, change in remedies.items():
+        if needs(candidate := dataclasses.replace(remedied, **change)) < needs(remedied):
+            taken, remedied = [*taken, name], candidate
+        if needs(remedied) <= free:
+            advice = f"With {' '.join(taken)} it would need about {size_text(needs(remedied))}."
             break
     raise LoraKitError(
         f"This run needs about {size_text(needs(workload))} of memory, and {size_text(free)} is free on "

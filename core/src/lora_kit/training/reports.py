@@ -6,10 +6,8 @@ from typing import Any
 
 import yaml
 
-from lora_kit.common.files import staged_file, write_text
-from lora_kit.common.hashing import digest
-from lora_kit.common.progress import log
-from lora_kit.model.model import Model
+from lora_kit.common import digest, log, staged_file, write_text
+from lora_kit.model import Model
 from lora_kit.training.run_folder import CARD, CONFIG, CURVE, RunFolder
 
 _SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "
@@ -46,8 +44,8 @@ def _draw_curve(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
 
 
 def _card(lines: Sequence[Mapping[str, Any]], model: Model) -> str:
-    name = model.adapters.named(None)
-    layout, last = model.adapters.layouts[name], lines[-1] if lines else {}
+    name = model._adapters.named(None)
+    layout, last = model._adapters.layouts[name], lines[-1] if lines else {}
     header = {"library_name": "peft", "tags": ["lora", "lora-kit", model.backbone.name]}
     if model.source.revision:  # the Hub refuses a card whose base is a local path
         header["base_model"] = model.source.name
@@ -56,7 +54,7 @@ def _card(lines: Sequence[Mapping[str, Any]], model: Model) -> str:
         "Backbone": model.backbone.name,
         "Adapted modules": f"{len(layout.modules):,}",
         "Ranks": ", ".join(map(str, sorted({module.rank for module in layout.modules.values()}))),
-        "Parameters": f"{layout.parameter_count(model.sites):,}",
+        "Parameters": f"{layout.parameter_count(model._sites):,}",
         "Steps": f"{last.get('step', 0):,}",
         "Tokens": f"{sum(line['tokens'] for line in lines):,}",
         **{

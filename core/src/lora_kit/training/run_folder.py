@@ -4,27 +4,25 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
 
-from lora_kit.adapters import saving
-from lora_kit.adapters.record import RECORD
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.files import numbered, remove, remove_partial_writes, write_text
-from lora_kit.common.progress import log
-from lora_kit.processes.collectives import lead
-from lora_kit.settings import CONFIG_VERSION, RUN_MARK, TrainSettings, flag
+from lora_kit.adapters import RECORD, saving
+from lora_kit.common import LoraKitError, log, name_some, write_text
+from lora_kit.common.files import numbered, remove, remove_partial_writes
+from lora_kit.processes import lead
+from lora_kit.settings import CONFIG_VERSION, RUN_CONFIG, RUN_MARK, TrainSettings, flag
 from lora_kit.sources.identity import config_changes
 from lora_kit.training.checkpoints import Checkpoints, RunState
 from lora_kit.training.schedule import Schedule
 
-METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", "config.toml", "README.md", "loss.png", "best"
+METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", RUN_CONFIG, "README.md", "loss.png", "best"
 PLAN_FIELDS = ("rank", "alpha", "dropout", "targets", "layers")  # kept to say how a plan has changed
-SELF_PLAY = "self-play.json"
+ROUNDS = "self-play.json"  # the state of any run in rounds, under the name that format version 1 gave it
 _LOCK, _NEXT = ".lock", ".next-adapter"
 ONE_OFF = ("resume", "overwrite", "dry_run", "parallel", "tp_size")  # of one start of a run, so never recorded
 _RUN_FILES = (*saving.FILES, METRICS, CONFIG, CARD, CURVE, BEST, "checkpoints", "tensorboard", "wandb")
@@ -55,7 +53,7 @@ class RunFolder:
             raise LoraKitError(f"Cannot write to {self.path}: {error}. Choose another --output.") from error
 
     def check_vacancy(self, settings: TrainSettings) -> None:
-        """Only a run of ours is ever resumed or replaced: other tools use the same file names."""
+        """Raise unless the folder is free, or holds a run to resume or replace. Other tools use the same file names."""
         found = [name for name in _RUN_FILES if (self.path / name).exists()]
         if (self.path / "config.json").exists():
             raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
@@ -70,9 +68,9 @@ class RunFolder:
                 "--output."
             )
 
-    def check_outside(self, needed: Path, what: str) -> None:
+    def check_outside(self, needed: str, what: str) -> None:
         """A run replaces what is in its folder, so nothing that resuming needs may be there."""
-        if needed.resolve().is_relative_to(self.path):
+        if Path(needed).exists() and Path(needed).resolve().is_relative_to(self.path):
             raise LoraKitError(
                 f"The {what} lies in {self.path}, which this run would replace. Choose another --output or, to "
                 f"continue the run that is there, use --config {self.path / CONFIG} --resume."
@@ -87,8 +85,8 @@ class RunFolder:
     def clear(self) -> None:
         """Delete what an earlier run wrote, and nothing else. A kill here leaves a run that starts afresh."""
         adapters = [folder / name for folder in (self.path, self.path / BEST) for name in saving.FILES]
-        rounds = numbered(self.path, "round").values() if (self.path / SELF_PLAY).exists() else []
-        others = [self.path / name for name in (SELF_PLAY, CARD, CURVE, "tensorboard")]
+        rounds = numbered(self.path, "round").values() if (self.path / ROUNDS).exists() else []
+        others = [self.path / name for name in (ROUNDS, CARD, CURVE, "tensorboard")]
         for path in (*adapters, *numbered(self.checkpoints.folder, "step").values(), *rounds, *others):
             remove(path)
         with contextlib.suppress(OSError):  # absent, or holding the user's own files
@@ -107,15 +105,20 @@ class RunFolder:
             if schedule.settings.resume:
                 log.info(f"{self.path} has no checkpoint yet. Starting afresh.")
             return RunState(total_examples=schedule.total_examples, fixed=fixed)
-        self._check_unchanged(state, schedule, fixed)
+        steps = math.ceil(state.total_examples / state.fixed["batch_size"])
+        extends = state.examples_seen == state.total_examples < schedule.total_examples
+        keeps_length = extends or schedule.total_examples == state.total_examples
+        length = f"--steps or --epochs made {steps:,} steps, now {schedule.steps:,} (only a finished run extends)"
+        self.check_unchanged(state.fixed, fixed, [] if keeps_length else [length])
         if schedule.total_examples > state.total_examples:
             log.warning(f"Extending the finished run from step {state.step:,}. It follows a new schedule: {schedule}.")
         else:
             log.warning(f"Resuming after step {state.step:,} of {schedule.steps:,}.")
         return state.model_copy(update={"total_examples": schedule.total_examples})
 
-    def _check_unchanged(self, state: RunState, schedule: Schedule, fixed: Mapping[str, Any]) -> None:
-        if (kind := state.fixed["objective"]) != fixed["objective"]:
+    def check_unchanged(self, stored: Mapping[str, Any], fixed: Mapping[str, Any], other_changes: list[str]) -> None:
+        """Refuse to resume if anything that decides the result differs from what was stored."""
+        if (kind := stored.get("objective", fixed["objective"])) != fixed["objective"]:
             raise LoraKitError(
                 f"Cannot resume {self.path}: its objective was {kind}, not {fixed['objective']}. Use the command that "
                 f"{self.path / CONFIG} names, or another --output."
@@ -131,21 +134,15 @@ class RunFolder:
             "eval_data": "the held-out data (--eval-data)",
         }
         # An option that the checkpoint does not know was added by a later version.
-        spelling = PLAN_FIELDS if fixed["plan"] == state.fixed["plan"] else ()  # of one and the same plan
+        spelling = PLAN_FIELDS if fixed["plan"] == stored.get("plan") else ()  # one plan can be spelt in several ways
         changed = [
             f"{hashed[name]} is different" if name in hashed else f"{flag(name)} was {before}, now {fixed.get(name)}"
-            for name, before in state.fixed.items()
+            for name, before in stored.items()
             if name not in spelling
             and fixed.get(name) != before
             and (name != "config" or config_changes(before, fixed[name]))
         ]
-        extends = state.place == state.total_examples < schedule.total_examples
-        if schedule.total_examples != state.total_examples and not extends:
-            steps = math.ceil(state.total_examples / state.fixed["batch_size"])
-            changed.append(
-                f"--steps or --epochs made {steps:,} steps, now {schedule.steps:,} (only a finished run extends)"
-            )
-        if changed:
+        if changed := changed + other_changes:
             raise LoraKitError(
                 f"Cannot resume {self.path}, since the result would change: {'; '.join(changed)}. Resume as it "
                 f"began (--config {self.path / CONFIG}, or the same program), or continue in another folder with "
@@ -159,8 +156,10 @@ class RunFolder:
         self.write_config(config)
         if not state.step:
             self.clear()
-        kept = [line for line in self.metrics() if line["step"] <= state.step]
-        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+        self.write_metrics([line for line in self.metrics() if line["step"] <= state.step])
+
+    def write_metrics(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:

@@ -38,11 +38,11 @@ class Schedule:
         decay = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
         return self.settings.lr * decay[self.settings.schedule]
 
-    def indices(self, first_place: int) -> list[int]:
-        """The examples of the step that follows `first_place` examples."""
-        places = range(first_place, min(first_place + self.settings.batch_size, self.total_examples))
+    def indices(self, first: int) -> list[int]:
+        """The examples of the step that follows the run's `first` examples."""
+        numbers = range(first, min(first + self.settings.batch_size, self.total_examples))
         count = self.example_count
-        return [int(_order(self.settings.seed, place // count, count)[place % count]) for place in places]
+        return [int(_order(self.settings.seed, n // count, count)[n % count]) for n in numbers]
 
     def __str__(self) -> str:
         settings = self.settings

@@ -1,4 +1,4 @@
-"""`train`: checks all that it can before loading weights, then runs the loop."""
+"""`train`: the one path of every training command. It resolves and checks the run, then loads and trains."""
 
 import os
 from collections.abc import Sequence
@@ -6,21 +6,21 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.progress import log
-from lora_kit.common.ranks import is_leader
+from lora_kit.common import LoraKitError, log
 from lora_kit.data.reading.locations import Data
-from lora_kit.model.model import Model
+from lora_kit.model import Model, verify_base
 from lora_kit.objectives import Objective
-from lora_kit.processes.collectives import agree, lead, together
+from lora_kit.processes import is_leader, lead, together
+from lora_kit.processes.collectives import agree
 from lora_kit.training import reports
+from lora_kit.training.callbacks import Callback, check_callbacks, trackers
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.description import fixed_facts, training_record, whole_config
-from lora_kit.training.loop import Callback, Loop, check_callbacks
+from lora_kit.training.loop import Loop
 from lora_kit.training.memory import Workload, check_fit
+from lora_kit.training.rounds import Rounds, run_rounds
 from lora_kit.training.run_folder import CARD, RunFolder
-from lora_kit.training.setup import Setup
-from lora_kit.training.trackers import trackers
+from lora_kit.training.spec import RunSpec, last_runs, resolve_run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,60 +56,61 @@ def train(
     `options` are those of `lora-kit train`, by their config-file names.
     """
     check_callbacks(callbacks)
-    folder = RunFolder(output)
-    setup = Setup(model, data, eval_data, folder, objective, options)
-    workload = setup.workload()
-    _check_before_loading(setup, workload)
+    spec = resolve_run(model, data, eval_data, RunFolder(output), objective, options)
+    workload = Workload.of(spec)
+    _check_before_loading(spec, workload)
     result = TrainResult(
-        output=folder.path,
-        examples=len(setup.examples),
-        steps=setup.schedule.steps,
-        trainable_parameters=setup.layout.parameter_count(setup.model.sites),
+        output=spec.folder.path,
+        examples=len(spec.examples),
+        steps=spec.schedule.steps * (objective.rounds if isinstance(objective, Rounds) else 1),
+        trainable_parameters=spec.layout.parameter_count(spec.model._sites),
         estimated_memory=workload.parts(),
     )
-    if setup.settings.dry_run:
-        if setup.settings.resume and setup.model.source.is_downloaded:
-            _starting_state(setup)
+    if spec.settings.dry_run:
+        if spec.settings.resume and spec.model.source.is_downloaded and not isinstance(objective, Rounds):
+            _starting_state(spec)
         return result
-    with folder.locked():
-        state = _starting_state(setup)
-        setup.load()
-        log.info(
-            f"Training {result.trainable_parameters:,} parameters on {result.examples:,} examples: {setup.schedule}."
-        )
-        _run(setup, state, callbacks)
-    return replace(result, model=setup.model, metrics=lead(lambda: list(folder.metrics())))
+    with spec.folder.locked():
+        trained = run_rounds(spec, objective, callbacks) if isinstance(objective, Rounds) else _run(spec, callbacks)
+    metrics = lead(lambda: list(spec.folder.metrics()))
+    return replace(
+        result, model=trained, metrics=metrics, steps=len(metrics) if isinstance(objective, Rounds) else result.steps
+    )
 
 
-def _check_before_loading(setup: Setup, workload: Workload) -> None:
-    if setup.model_spec and not setup.settings.skip_memory_check:
+def _check_before_loading(spec: RunSpec, workload: Workload) -> None:
+    if spec.model_spec and not spec.settings.skip_memory_check:
         try:
-            check_fit(workload, setup.model_spec.devices)
+            check_fit(workload, spec.model_spec.devices)
         except LoraKitError as error:
-            if not setup.settings.dry_run:
+            if not spec.settings.dry_run:
                 raise
             log.warning(str(error))
-    model, stored = setup.model, setup.starting_adapter
+    model, stored = spec.model, spec.model_spec and spec.model_spec.adapter
     if stored and stored.record and model.source.is_downloaded and not model.settings.allow_different_base:
-        model.verify_base(stored, allow_different_base=False)
+        verify_base(model, stored, allow_different_base=False)
 
 
-def _starting_state(setup: Setup) -> RunState:
-    fixed = fixed_facts(setup)
+def _starting_state(spec: RunSpec) -> RunState:
+    fixed = fixed_facts(spec)
     agree(fixed)
-    return lead(lambda: setup.folder.starting_state(setup.schedule, fixed))
+    return lead(lambda: spec.folder.starting_state(spec.schedule, fixed))
 
 
-def _run(setup: Setup, state: RunState, callbacks: Sequence[Callback]) -> None:
-    model, folder, config, first_step = setup.model, setup.folder, whole_config(setup), state.step
-    notes = model.notes[model.active_adapter]
-    notes.run = folder.path, state.fixed["adapter"]
-    notes.decoding = notes.decoding | setup.objective.decoding(setup.examples)
-    notes.training = training_record(setup, config)
+def _run(spec: RunSpec, callbacks: Sequence[Callback]) -> Model:
+    state, folder, config = _starting_state(spec), spec.folder, whole_config(spec)
+    model, first_step = spec.load(), state.step
+    parameters = spec.layout.parameter_count(model._sites)
+    log.info(f"Training {parameters:,} parameters on {len(spec.examples):,} examples: {spec.schedule}.")
+    notes, suited = model.notes[model.active_adapter], spec.objective.decoding(spec.examples)
+    if "max_new_tokens" in suited:  # a later stage keeps the canvas, unless its answers need more
+        canvas = (model.notes[None].decoding | notes.decoding).get("max_new_tokens", 0)
+        suited = suited | {"max_new_tokens": max(suited["max_new_tokens"], canvas)}
+    notes.decoding, notes.training = notes.decoding | suited, training_record(spec, config)
+    last_runs[notes] = folder.path, spec.start_digest
     lead(lambda: folder.begin(state, config))
-    report_to = setup.settings.report_to if is_leader() else ()
-    with trackers(report_to, folder.path, config, state.step) as tracking:
-        every = [*callbacks, *tracking]
-        Loop(model, setup.objective, setup.examples, setup.held_out, setup.schedule, folder, state, every).run()
+    with trackers(spec.settings.report_to if is_leader() else (), folder.path, config, state.step) as tracking:
+        Loop(spec, model, state, [*callbacks, *tracking]).run()
     if is_leader() and (state.step > first_step or not (folder.path / CARD).exists()):
         reports.write_reports(folder, model)
+    return model

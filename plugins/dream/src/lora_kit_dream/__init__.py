@@ -65,6 +65,7 @@ def lora_config() -> LoraTargets:
     return LoraTargets(config=LoraConfig(r=16, lora_alpha=32, target_modules=list(ROLES)), roles=ROLES)
 
 
+# These three are written out as an example. `lora_kit.plugin.packed` has them ready to import.
 @hookimpl
 def mask_format() -> MaskFormat:
     return "packed"

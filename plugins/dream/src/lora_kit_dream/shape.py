@@ -48,20 +48,9 @@ def read_shape(config: ConfigReader) -> DreamShape:
     rope = config.rope("llama3")
     if rope["partial_rotary_factor"] != 1:
         raise config.refusal("partial_rotary_factor")
-    width = config.get("hidden_size", int)
-    heads, key_heads = config.heads("num_attention_heads", "num_key_value_heads")
     llama_bias = config.get("attention_bias", bool, False)
     return DreamShape(
-        vocabulary=config.get("vocab_size", int),
-        width=width,
-        inner=config.get("intermediate_size", int),
-        layers=config.get("num_hidden_layers", int),
-        heads=heads,
-        key_heads=key_heads,
-        head_size=config.get("head_dim", int, width // heads),
-        norm_eps=config.get("rms_norm_eps", float, 1e-6),
-        rope_theta=float(rope["rope_theta"]),
-        tied_head=config.get("tie_word_embeddings", bool, False),
+        **vars(config.shape("llama3")),
         qkv_bias=is_qwen or llama_bias,
         output_bias=llama_bias and not is_qwen,
         mlp_bias=config.get("mlp_bias", bool, False),

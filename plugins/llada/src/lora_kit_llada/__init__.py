@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan, hookimpl
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl
+from lora_kit.plugin.packed import checkpointing, hidden_hook, mask_format  # noqa: F401
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from lora_kit.layers import PackedModel
 
 LLADA = Backbone(
@@ -67,21 +65,6 @@ def lora_config() -> LoraTargets:
 
     in_blocks = rf".*\.blocks\.\d+\.({'|'.join(ROLES)})"  # the head is called ff_out too
     return LoraTargets(config=LoraConfig(r=16, lora_alpha=32, target_modules=in_blocks), roles=ROLES)
-
-
-@hookimpl
-def mask_format() -> MaskFormat:
-    return "packed"
-
-
-@hookimpl
-def hidden_hook(module: PackedModel) -> Callable[..., Tensor]:
-    return module.hidden_states
-
-
-@hookimpl
-def checkpointing(module: PackedModel, options: Mapping[str, Any]) -> bool:
-    return module.checkpoint_blocks(options)
 
 
 @hookimpl

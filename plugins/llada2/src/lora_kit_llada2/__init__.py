@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan, hookimpl
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl
+from lora_kit.plugin.packed import checkpointing, hidden_hook, mask_format  # noqa: F401
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from lora_kit.layers import PackedModel
 
 LLADA2 = Backbone(
@@ -74,21 +72,6 @@ def lora_config() -> LoraTargets:
 
     unrouted = r".*\.(query_key_value|dense|(mlp|shared_experts)\.(gate|up|down)_proj)"
     return LoraTargets(config=LoraConfig(r=16, lora_alpha=32, target_modules=unrouted), roles=ROLES)
-
-
-@hookimpl
-def mask_format() -> MaskFormat:
-    return "packed"
-
-
-@hookimpl
-def hidden_hook(module: PackedModel) -> Callable[..., Tensor]:
-    return module.hidden_states
-
-
-@hookimpl
-def checkpointing(module: PackedModel, options: Mapping[str, Any]) -> bool:
-    return module.checkpoint_blocks(options)
 
 
 @hookimpl

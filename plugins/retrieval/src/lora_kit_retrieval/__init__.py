@@ -7,19 +7,21 @@ from lora_kit.plugin import Command, hookimpl
 
 if TYPE_CHECKING:
     from lora_kit_retrieval.contrastive import train
-    from lora_kit_retrieval.encoder import Encoder, maxsim
+    from lora_kit_retrieval.encoder import Encoded, Encoder, Input, maxsim
+    from lora_kit_retrieval.index import Index
     from lora_kit_retrieval.indexing import encode
     from lora_kit_retrieval.runs import measure, write_run
 
 _HOMES = {
-    "Encoder": "encoder",
+    **dict.fromkeys(("Encoded", "Encoder", "Input"), "encoder"),
+    "Index": "index",
     "encode": "indexing",
     "maxsim": "encoder",
     "measure": "runs",
     "train": "contrastive",
     "write_run": "runs",
 }
-__all__ = ["Encoder", "encode", "maxsim", "measure", "train", "write_run"]
+__all__ = ["Encoded", "Encoder", "Index", "Input", "encode", "maxsim", "measure", "train", "write_run"]
 
 
 def __getattr__(name: str) -> Any:

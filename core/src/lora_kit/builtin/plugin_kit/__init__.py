@@ -1,1 +1,11 @@
-"""x"""
+"""The kit for plugin authors: `new-plugin` and `check-backbone`."""
+
+from lora_kit.plugin import Command, hookimpl
+
+
+@hookimpl
+def commands() -> list[Command]:
+    return [
+        Command("new-plugin", f"{__name__}.cli:new_plugin", "Write a plugin package with a working backbone."),
+        Command("check-backbone", f"{__name__}.cli:check_backbone", "Check that a backbone keeps the contract."),
+    ]

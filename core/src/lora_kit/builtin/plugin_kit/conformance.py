@@ -1,4 +1,4 @@
-"""`check_backbone`: what core relies on, tried on a backbone's toy model. Each check's docstring is its promise."""
+"""`check_backbone`: tests a backbone's toy model. Each check's docstring says what it requires."""
 
 import copy
 import tempfile
@@ -11,32 +11,26 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor
 
-from lora_kit.common.errors import LoraKitError, name_some
-from lora_kit.common.progress import quiet
-from lora_kit.data.examples import Example
-from lora_kit.layers.batch import Segment, dense_mask, pack
-from lora_kit.layers.padding import padded_inputs
-from lora_kit.model.loading import load
-from lora_kit.model.model import Model
-from lora_kit.plugin.registry import registry
-from lora_kit.tasks.init import init
-from lora_kit.tasks.merge import merge
-from lora_kit.training.train import train
+from lora_kit import LoraKitError, Model, init, load, merge, train
+from lora_kit.commands import quiet
+from lora_kit.layers import Segment, dense_mask
+from lora_kit.objectives import Example
+from lora_kit.plugin import find_backbone
 
 _TOLERANCE = 1e-4  # of the largest value compared
 _FIRST_TOKEN = 40  # past the special ones
 
 
 def check_backbone(name: str) -> dict[str, str]:
-    """Run every check, in float32 on the CPU. Return their names and promises, or raise with each that failed."""
-    package = registry().get(name).package
+    """Run every check, in float32 on the CPU. Return what each requires, or raise with each that failed."""
+    package = find_backbone(name).package
     failures = []
     with tempfile.TemporaryDirectory() as scratch, quiet():
         toy = init(name, Path(scratch) / "toy", dtype="float32")
         for check, run in _CHECKS.items():
             try:
                 run(_load(toy))
-            except _BrokenPromiseError as broken:
+            except _CheckFailedError as broken:
                 failures.append(f"{check}: {broken}")
             except Exception as error:  # a plugin may raise anything, and the other checks still tell something
                 failures.append(f"{check}: raised {type(error).__name__}: {error}")
@@ -46,7 +40,7 @@ def check_backbone(name: str) -> dict[str, str]:
     return {check: str(run.__doc__) for check, run in _CHECKS.items()}
 
 
-class _BrokenPromiseError(Exception):
+class _CheckFailedError(Exception):
     pass
 
 
@@ -66,12 +60,12 @@ def _attention(model: Model) -> None:
     for wrong, verb in ((~declared & (effects > 1e-5), "sees"), (declared & (effects < 1e-7), "does not see")):
         if wrong.any():
             query, key = wrong.nonzero()[0].tolist()
-            raise _BrokenPromiseError(
+            raise _CheckFailedError(
                 f"position {query} {verb} position {key}, which is not the pattern '{model.pattern}'. "
                 "Declare the real one, or obey the mask."
             )
     if plain.source is not None and any(moved(plain.ids, plain.source + step).min() < 1e-7 for step in steps):
-        raise _BrokenPromiseError("the decoder does not see all of the encoder's input.")
+        raise _CheckFailedError("the decoder does not see all of the encoder's input.")
 
 
 @torch.no_grad()
@@ -86,30 +80,27 @@ def _neighbours(model: Model) -> None:
 def _hidden(model: Model) -> None:
     """The hidden hook feeds the head."""
     segment = _segment(model, 12)
-    inputs: dict[str, Any] = {"batch": pack([segment])}
-    if model.mask_format != "packed":
-        inputs = padded_inputs([segment], model.mask_format, model.backbone, model.tokenizer.pad_token_id, model.dtype)
-    output = model.module(**inputs)
+    output = model.module(**model.inputs([segment]))
     own = getattr(output, "logits", output).flatten(0, -2)
     _expect(model.head(model.states([segment])), own, "the head on hidden_hook's state misses the module's own logits")
 
 
 def _targets(model: Model) -> None:
     """The default targets all match, and miss the head."""
-    sites, config = model.sites, copy.copy(model.sites.config)
-    listed = config.target_modules
-    for target in () if listed is None or isinstance(listed, str) else sorted(listed):
+    targets = find_backbone(model.backbone.name).ask("lora_config", module=model.module)
+    config, names = copy.copy(targets and targets.config), {key.rpartition(".")[0] for key in model.module.state_dict()}
+    for target in sorted(config.target_modules) if config and isinstance(config.target_modules, set | list) else ():
         config.target_modules = [target]
-        if not any(check_target_module_exists(config, name) for name in sites.sites):
-            raise _BrokenPromiseError(f"the target '{target}' matches no layer. Fix it in lora_config.")
-    if not sites.default or sites.head in sites.default:
-        raise _BrokenPromiseError(f"lora_config's targets match {sites.head if sites.default else 'nothing'}.")
+        if not any(check_target_module_exists(config, name) for name in names):
+            raise _CheckFailedError(f"the target '{target}' matches no layer. Fix it in lora_config.")
+    module: Any = model.module
+    head = next(name for name, child in module.named_modules() if child is module.get_output_embeddings())
     _adapt(model)
+    if f"{head}.lora_A.weight" in model.adapter_tensors():
+        raise _CheckFailedError(f"lora_config's targets match {head}.")
     _logits(model).square().mean().backward()
     if idle := [key for key, parameter in model.adapter_parameters().items() if parameter.grad is None]:
-        raise _BrokenPromiseError(
-            f"{name_some(idle, 2)} gets no gradient. Call the layer, in place of using its weight."
-        )
+        raise _CheckFailedError(f"{idle[0]} gets no gradient. Call the layer, in place of using its weight.")
 
 
 def _checkpointing(model: Model) -> None:
@@ -135,7 +126,7 @@ def _checkpointing(model: Model) -> None:
     recomputed, stored_after = measure()
     _expect(recomputed, plain, "gradients change. Pass the hook's `options` to torch.utils.checkpoint.checkpoint")
     if stored_after >= stored_before:
-        raise _BrokenPromiseError("as many activations are stored as before. Recompute the blocks.")
+        raise _CheckFailedError("as many activations are stored as before. Recompute the blocks.")
 
 
 def _training(model: Model) -> None:
@@ -146,7 +137,7 @@ def _training(model: Model) -> None:
     run = train(model, examples, _scratch(model) / "run", eval_data=examples, steps=12, batch_size=8, lr=1e-2)
     before, after = run.metrics[0]["start_eval_loss"], run.metrics[-1]["eval_loss"]
     if not after < 0.95 * before:
-        raise _BrokenPromiseError(f"the loss went from {before:.3f} to {after:.3f}. Check the backward pass.")
+        raise _CheckFailedError(f"the loss went from {before:.3f} to {after:.3f}. Check the backward pass.")
 
 
 @torch.no_grad()
@@ -183,7 +174,7 @@ def _scratch(model: Model) -> Path:
 
 def _segment(model: Model, length: int) -> Segment:
     ids, source = np.random.default_rng(length).integers(_FIRST_TOKEN, 250, (2, length))
-    return model.segment(ids, source=source if model.pattern == "encoder-decoder" else None)
+    return model.segment(ids, source=source if model.chat.has_encoder else None)
 
 
 def _logits(model: Model) -> Tensor:
@@ -201,4 +192,4 @@ def _adapt(model: Model) -> None:
 
 def _expect(actual: Tensor, wanted: Tensor, problem: str) -> None:
     if actual.shape != wanted.shape or not (actual - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
-        raise _BrokenPromiseError(f"{problem}.")
+        raise _CheckFailedError(f"{problem}.")

@@ -6,9 +6,9 @@ import string
 from importlib import metadata, resources
 from pathlib import Path
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import new_folder, write_text
-from lora_kit.plugin.registry import registry
+from lora_kit import LoraKitError
+from lora_kit.commands import new_folder
+from lora_kit.plugin import installed_backbones
 
 _FILES = {
     "pyproject.toml": "pyproject.toml",
@@ -25,22 +25,20 @@ def write_plugin(name: str, output: str | os.PathLike[str]) -> Path:
             f"'{name}' cannot name a package. Use lower-case letters, digits and dashes, as in my-model."
         )
     package = f"plugin-{name.replace('_', '-')}"
-    if name in registry() or any(metadata.distributions(name=package)):
+    backbones = [entry.backbone for entry in installed_backbones()]
+    if name in [each.name for each in backbones] or any(metadata.distributions(name=package)):
         raise LoraKitError(f"A backbone '{name}' or a package {package} is installed already. Choose another name.")
-    if taker := _taker(name):
-        raise LoraKitError(f"The {taker} backbone takes models of the type '{name}' already. Choose another name.")
+    for each in backbones:
+        if name in each.model_types or (each.fallback_for and each.fallback_for({"model_type": name})):
+            raise LoraKitError(
+                f"The {each.name} backbone takes models of the type '{name}' already. Choose another name."
+            )
     values = {"name": name, "package": package, "module": f"lora_kit_{name.replace('-', '_')}"}
     values["core"] = metadata.version("lora-kit")
     with new_folder(output) as folder:
         for template, target in _FILES.items():
             text = (resources.files(__package__) / "template" / f"{template}.in").read_text(encoding="utf-8")
-            write_text(folder / string.Template(target).substitute(values), string.Template(text).substitute(values))
-        write_text(folder / "src" / values["module"] / "py.typed", "")
+            (path := folder / string.Template(target).substitute(values)).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(string.Template(text).substitute(values), encoding="utf-8")
+        (folder / "src" / values["module"] / "py.typed").touch()
     return Path(output).expanduser().resolve()
-
-
-def _taker(model_type: str) -> str | None:
-    try:
-        return registry().detect({"model_type": model_type}, "").backbone.name
-    except LoraKitError:
-        return None

@@ -1,59 +1,66 @@
 """`dpo`: preference tuning of a policy against a reference on the same base."""
 
 import os
+import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from lora_kit.adapters.stored import StoredAdapter
+import numpy as np
+
+from lora_kit import Callback, Model, Notes, TrainResult, train
 from lora_kit.builtin.preference.loss import Preference
 from lora_kit.builtin.preference.pair import check_names, make_pair
-from lora_kit.common.files import absolute
-from lora_kit.common.hashing import content_digest
-from lora_kit.data.reading.locations import Data
-from lora_kit.model.model import Model
-from lora_kit.settings import DPOSettings
-from lora_kit.sources.hub import locate
-from lora_kit.training.loop import Callback
-from lora_kit.training.run_folder import RunFolder
-from lora_kit.training.train import TrainResult, train
+from lora_kit.builtin.preference.settings import DPOSettings
+from lora_kit.commands import Data, absolute
+from lora_kit.objectives import Example, content_digest, likelihood_draw
+
+_made_by: weakref.WeakKeyDictionary[Notes, Path] = weakref.WeakKeyDictionary()  # each reference that a run added
+
+
+def check_likelihood(model: Model) -> None:
+    """Raise if the backbone has none, before its weights are loaded."""
+    likelihood_draw(model, Example(np.arange(2), np.arange(2) > 0), np.random.default_rng(0))
+
+
+def has_users_reference(model: Model, name: str) -> bool:
+    return name in model.notes and model.notes[name] not in _made_by
 
 
 class DPO(Preference):
     command = "dpo"
     settings: DPOSettings
 
-    def __init__(self, settings: DPOSettings, folder: RunFolder, resume: bool) -> None:
+    def __init__(self, settings: DPOSettings, output: Path, resume: bool) -> None:
         super().__init__(settings)
-        self._folder, self._resume = folder, resume
+        self._output, self._resume = output, resume
+
+    def inputs(self) -> dict[str, str]:
+        return {"reference": self.settings.reference} if self.settings.reference else {}
 
     def check(self, model: Model) -> dict[str, Any]:
-        settings = self.settings
+        settings, tensors = self.settings, None
         check_names(settings.policy_name, settings.reference_name)
+        check_likelihood(model)
         if settings.reference:
-            stored = StoredAdapter(locate(settings.reference))
-            self._folder.check_outside(stored.folder, "reference")
-            tensors = stored.fit(model.adapters, model.whole_tensor)[1]
+            tensors = model.read_adapter(settings.reference)
         elif self._has_users_pair(model):
-            tensors = model.adapters.tensors(settings.reference_name)
-        else:
-            return {}
-        return {"reference_adapter": content_digest(tensors), "reference": None}  # what it is counts, not where
+            tensors = model.adapter_tensors(settings.reference_name)
+        return {"reference_adapter": tensors and content_digest(tensors), "reference": None}  # it may move
 
     def prepare(self, model: Model) -> None:
-        settings, held = self.settings, model.notes.get(self.settings.reference_name)
-        if held and held.reference_of:
-            if self._resume and held.reference_of == self._folder.path:
+        settings, name = self.settings, self.settings.reference_name
+        if name in model.notes and (run := _made_by.get(model.notes[name])):
+            if self._resume and run == self._output:
                 return
-            model.remove_adapter(settings.reference_name)
+            model.remove_adapter(name)
         if settings.reference or not self._has_users_pair(model):
-            make_pair(
-                model, settings.reference, policy_name=settings.policy_name, reference_name=settings.reference_name
-            )
-            model.notes[settings.reference_name].reference_of = self._folder.path
+            make_pair(model, settings.reference, policy_name=settings.policy_name, reference_name=name)
+            _made_by[model.notes[name]] = self._output
 
     def _has_users_pair(self, model: Model) -> bool:
-        held = model.notes.get(self.settings.reference_name)
-        return model.active_adapter == self.settings.policy_name and held is not None and not held.reference_of
+        is_policy = model.active_adapter == self.settings.policy_name
+        return is_policy and has_users_reference(model, self.settings.reference_name)
 
 
 def dpo(
@@ -72,5 +79,5 @@ def dpo(
     settings = DPOSettings.take_from(options)
     if settings.reference:
         settings = settings.replace(reference=absolute(settings.reference))
-    objective = DPO(settings, RunFolder(output), bool(options.get("resume")))
+    objective = DPO(settings, Path(output).expanduser().resolve(), bool(options.get("resume")))
     return train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **options)

@@ -10,12 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lora_kit.data.examples import Example
-from lora_kit.data.pairs import Pairs, prepare_pairs
-from lora_kit.model.model import Model
-from lora_kit.objectives.base import Mean, Objective, Step
-from lora_kit.objectives.scoring import Scored, likelihood_draw, token_losses
-from lora_kit.settings import DataSettings, PreferenceSettings
+from lora_kit import Model
+from lora_kit.builtin.preference.settings import PreferenceSettings
+from lora_kit.commands import DataSettings
+from lora_kit.objectives import Example, Mean, Objective, Scored, Step, likelihood_draw, read_pairs, token_losses
 
 
 def preference_loss(
@@ -42,16 +40,13 @@ class Preference(Objective):
         self.settings, self.adapter_name = settings, settings.policy_name
 
     def read(self, model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[Any]:
-        return prepare_pairs(sources, model.encoder(settings), settings)
+        return read_pairs(model, sources, settings)
 
     def lengths(self, example: tuple[Example, Example]) -> Sequence[int]:
         return [len(side) for side in example]
 
     def options(self) -> dict[str, Any]:
         return self.settings.plain()
-
-    def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
-        return super().decoding(examples.store if isinstance(examples, Pairs) else examples)
 
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         pairs, draws = len(step.examples), self.settings.draws if model.backbone.is_diffusion else 1
@@ -69,7 +64,7 @@ class Preference(Objective):
             return step.total(scores).view(pairs, 2, draws).mean(-1)
 
         with torch.no_grad():
-            with model.adapters.using(self.settings.reference_name, dropout=False):
+            with model.using_adapter(self.settings.reference_name, dropout=False):
                 reference = score()
             with step.replayable():
                 policy = score()

@@ -1,13 +1,12 @@
 """A trainable policy and a frozen reference, as two adapters on one base."""
 
-import copy
 import os
 from typing import Any, NamedTuple
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.progress import log
-from lora_kit.model.model import Model
-from lora_kit.settings import Plan
+from lora_kit import LoraKitError, Model
+from lora_kit.commands import Plan, log
+
+_ZERO_AT_FIRST = ("lora_B.weight", "lora_embedding_A")
 
 
 class Pair(NamedTuple):
@@ -30,32 +29,31 @@ def make_pair(
     A model with no active adapter gets a fresh policy, from `plan`. The policy is left active.
     """
     check_names(policy_name, reference_name)
-    adapters, start = model.adapters, model.active_adapter
-    for name in {reference_name, policy_name} - {start if start == policy_name else None}:
-        adapters.check_new_name(name)
+    start, before = model.active_adapter, set(model.notes)
     if start:
         Plan(**plan).refuse("the policy starts from the active adapter, which keeps its own plan. Leave it out")
-    before = set(adapters.layouts)
     try:
         if start is None:
             model.add_adapter(policy_name, **plan)
         elif start != policy_name:
-            _copy(model, start, policy_name)
+            model.copy_adapter(start, policy_name)
         if reference is None:
-            _copy(model, policy_name, reference_name)
+            model.copy_adapter(policy_name, reference_name)
         else:
             allowed = model.settings.allow_different_base
             model.load_adapter(reference, reference_name, trainable=False, allow_different_base=allowed)
     except BaseException:
-        for name in adapters.layouts.keys() - before:
-            model.remove_adapter(name)
+        for name in model.notes.keys() - before:
+            model.remove_adapter(str(name))
         model.set_adapter(start)
         raise
     if start not in (None, policy_name):
         model.remove_adapter(str(start))
-    adapters.set_trainable(policy_name, True)
+    for parameter in model.adapter_parameters(policy_name).values():
+        parameter.requires_grad_()
     model.set_adapter(policy_name)
-    if reference is None and adapters.is_fresh(policy_name):
+    has_effect = any(tensor.any() for key, tensor in model.adapter_tensors().items() if key.endswith(_ZERO_AT_FIRST))
+    if reference is None and not has_effect:
         log.warning("The policy is a fresh adapter, so the reference is the base model.")
     return Pair(policy_name, reference_name)
 
@@ -63,8 +61,3 @@ def make_pair(
 def check_names(policy_name: str, reference_name: str) -> None:
     if policy_name == reference_name:
         raise LoraKitError(f"The policy and the reference are both called '{policy_name}'. Give them different names.")
-
-
-def _copy(model: Model, source: str, name: str) -> None:
-    model.adapters.attach(name, model.adapters.layouts[source], model.adapters.tensors(source), trainable=False)
-    model.notes[name] = copy.deepcopy(model.notes[source])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from lora_kit.common.errors import LoraKitError, import_extra
+from lora_kit.common import LoraKitError, import_extra
 from lora_kit.data.reading.rows import Record, brief
 
 _BATCH_BYTES = 4 << 20

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from lora_kit.common.errors import suggest
+from lora_kit.common import suggest
 from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import as_text, brief, check_value, field_error, is_blank, is_missing, normal_name
 from lora_kit.data.reading.tool_use import parse_tool_calls

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Set
 
-from lora_kit.common.errors import LoraKitError, name_some, suggest
+from lora_kit.common import LoraKitError, name_some, suggest
 from lora_kit.data.reading.rows import (
     MAX_CHARACTERS,
     TOO_LONG,

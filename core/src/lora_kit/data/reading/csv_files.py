@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Set
 from typing import Self, TextIO
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.reading.headers import HEADER_SEARCH_LINES, Header, find_header
 from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_LONG, Record, RowError, brief, normal_name
 from lora_kit.data.reading.streams import first_lines

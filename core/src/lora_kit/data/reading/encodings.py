@@ -5,7 +5,7 @@ import io
 import re
 from typing import IO
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.reading.rows import BAD_BYTE
 
 MARK_BAD_BYTES = "lora-kit-mark"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Set
 from dataclasses import dataclass
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.reading.rows import normal_name
 
 HEADER_SEARCH_LINES = 30

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.reading.json_values import DECODER, syntax_problem
 from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Record, RowError
 from lora_kit.data.reading.streams import filled_lines, first_lines

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lora_kit.common.errors import name_some
+from lora_kit.common import name_some
 from lora_kit.data.reading.chats import Message, has_content, is_encoded_chat, parse_messages
 from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError, name_some, suggest
+from lora_kit.common import LoraKitError, name_some, suggest
 from lora_kit.data.reading.arrow_data import HubData
 from lora_kit.data.reading.streams import unreadable
 

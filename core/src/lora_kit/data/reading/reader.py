@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.hashing import digest, file_digest
+from lora_kit.common import LoraKitError, digest, file_digest
 from lora_kit.data.reading.arrow_data import HubData, read_parquet
 from lora_kit.data.reading.columns import RowMaker, parse_mapping
 from lora_kit.data.reading.csv_files import read_csv

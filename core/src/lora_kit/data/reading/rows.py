@@ -7,7 +7,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 
 MAX_CHARACTERS = 10_000_000
 MAX_DEPTH = 64

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.reading.encodings import MARK_BAD_BYTES, choose_encoding
 from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_LONG, RowError
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Set
 from typing import TextIO
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common import LoraKitError
 from lora_kit.data.reading.headers import DELIMITERS, split_header
 from lora_kit.data.reading.rows import Record, RowError, normal_name
 from lora_kit.data.reading.streams import filled_lines, first_lines

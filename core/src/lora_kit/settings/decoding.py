@@ -1,6 +1,6 @@
 """Options for generating and evaluating."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -11,6 +11,7 @@ from lora_kit.settings.values import Location
 class DecodeSettings(Settings):
     """How answers are generated. An adapter's record, then the backbone, supply what is left out."""
 
+    decoder: str | None = Field(default=None, description="A decoder that a plugin offers. Default: the backbone's.")
     max_new_tokens: int = Field(default=256, ge=1, description="Longest answer: the length of the canvas.")
     steps: int | None = Field(
         default=None, ge=1, description="Diffusion: passes over the canvas. Default: one a token."
@@ -32,6 +33,20 @@ class DecodeSettings(Settings):
     end_penalty: float = Field(default=0.0, description="Subtracted from the end tokens' logits, for longer answers.")
     seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the sampling.")
     batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
+
+
+class GenerationSettings(DecodeSettings):
+    """Decoding options beside training's, which keep the plain names `steps`, `batch_size` and `seed`."""
+
+    steps: int | None = Field(default=None, ge=1, alias="generation_steps", description="Diffusion: passes an answer.")
+    batch_size: int = Field(default=16, ge=1, alias="generation_batch_size", description="Prompts decoded together.")
+    seed: int | None = Field(  # type: ignore[assignment]
+        default=None, ge=0, lt=2**63, alias="generation_seed", description="Seed of the sampling. Default: --seed."
+    )
+
+    def for_decoding(self) -> dict[str, Any]:
+        """The options that were set, under the names that `generate` takes."""
+        return {name: getattr(self, name) for name in self.model_fields_set}
 
 
 class EvalSettings(Settings):

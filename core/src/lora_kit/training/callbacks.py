@@ -1,14 +1,22 @@
-"""Sends a run's metrics to TensorBoard and to Weights & Biases."""
+"""Callbacks, and those that send a run's metrics to TensorBoard and to Weights & Biases."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError, import_extra
-from lora_kit.common.hashing import digest
-from lora_kit.model.model import Model
-from lora_kit.training.loop import Callback
+from lora_kit.common import LoraKitError, digest, import_extra
+from lora_kit.model import Model
+
+Callback = Callable[[Model, dict[str, Any]], object]
+"""Called in every process after each step with its metrics, to which it may add. True saves and ends the run.
+Any other result is ignored.
+"""
+
+
+def check_callbacks(callbacks: Sequence[Callback]) -> None:
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise LoraKitError("`callbacks` must be a list of functions of the model and a step's metrics. Give one.")
 
 
 def check_trackers(names: Sequence[str]) -> None:

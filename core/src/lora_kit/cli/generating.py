@@ -7,12 +7,12 @@ import typer
 import lora_kit
 from lora_kit.cli.options import DataOption, Json, ModelArgument, command
 from lora_kit.cli.printing import print_facts, print_json
-from lora_kit.common.errors import LoraKitError
-from lora_kit.common.progress import log
-from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, ReadSettings, split_options
+from lora_kit.common import LoraKitError, log
+from lora_kit.plugin.choices import decoding_options
+from lora_kit.settings import DataSettings, EvalSettings, ModelSettings, ReadSettings, split_options
 
 
-@command(ModelSettings, DecodeSettings, ReadSettings)
+@command(ModelSettings, decoding_options(), ReadSettings)
 def generate(
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Option(help="One prompt. Its answer is printed.")] = None,
@@ -28,10 +28,10 @@ def generate(
         from lora_kit.tasks.generate import write_answers
 
         return log.info(f"Wrote {write_answers(model, data, output, **options):,} answers to {output}.")
-    loading, decoding, _ = split_options(options, ModelSettings, DecodeSettings, ReadSettings)
+    loading, decoding, _ = split_options(options, ModelSettings, decoding_options(), ReadSettings)
     print(*lora_kit.load(model, **loading.given()).generate([prompt or ""], **decoding.given()))
 
 
-@command(ModelSettings, DataSettings, DecodeSettings, EvalSettings)
+@command(ModelSettings, DataSettings, decoding_options(), EvalSettings)
 def evaluate(model: ModelArgument, data: DataOption, json: Json = False, **options: Any) -> None:
     (print_json if json else print_facts)(lora_kit.evaluate(model, data, **options))

@@ -1,0 +1,46 @@
+"""Finds a model's mask token, and refuses options and inputs that do not suit the model."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lora_kit.common import LoraKitError
+
+if TYPE_CHECKING:
+    from lora_kit.model.model import Model
+
+
+def find_mask_token(model: Model) -> str | None:
+    if not model.backbone.uses_mask:
+        return None
+    vocabulary, mask_id = model.tokenizer.get_vocab(), model.source.config.get("mask_token_id")
+    if (chosen := model.settings.mask_token) and chosen not in vocabulary:
+        raise LoraKitError(f"The tokenizer of {model.source.name} has no token '{chosen}'. {_spare_tokens(model)}")
+    configured = next((token for token, id in vocabulary.items() if id == mask_id), None)
+    for token in (chosen, configured, model.backbone.mask_token, model.tokenizer.mask_token):
+        if token in vocabulary:
+            return str(token)
+    raise LoraKitError(f"{model.source.name} has no mask token. {_spare_tokens(model)}")
+
+
+def check_options(model: Model) -> None:
+    name, settings, has_blocks = model.backbone.name, model.settings, model.backbone.pattern == "block-causal"
+    if not has_blocks and (settings.block_size or (settings.full_attention and not model.backbone.is_diffusion)):
+        raise LoraKitError(f"--block-size and --full-attention are for block-causal backbones, not {name}. Omit them.")
+    if settings.mask_token and model.mask_id is None:
+        raise LoraKitError(f"{name} is not a diffusion backbone with masks. Leave out --mask-token, or see --backbone.")
+    if model.mask_id in model.stop_ids:
+        raise LoraKitError(f"{model._mask_token} ends answers, so it cannot be the mask. {_spare_tokens(model)}")
+    if max(model.mask_id or 0, *model.stop_ids) >= model.vocabulary_size:
+        raise LoraKitError(
+            f"The tokenizer of {model.source.name} has tokens that its model lacks. Use the model's own."
+        )
+    if has_blocks and model.backbone.shift:
+        raise LoraKitError(f"The {name} backbone is block-causal and shifted, which is not supported. Fix its plugin.")
+
+
+def _spare_tokens(model: Model) -> str:
+    added = [token.content for token in model.tokenizer.added_tokens_decoder.values()]
+    used = [*model.tokenizer.all_special_tokens, model.tokenizer.chat_template or ""]
+    spare = [token for token in added if not any(token in text for text in used)][-3:]
+    return "Give --mask-token a token that no text uses" + (f", such as {' or '.join(spare)}." if spare else ".")

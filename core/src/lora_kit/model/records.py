@@ -1,0 +1,59 @@
+"""What is recorded about a model and its adapters, and checking a record against the model at hand."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from lora_kit.adapters import BaseRecord, Record, StoredAdapter
+from lora_kit.common import LoraKitError, log
+from lora_kit.settings import flag
+from lora_kit.sources.identity import weights_digest
+
+if TYPE_CHECKING:
+    from lora_kit.model.model import Model
+
+
+def usage_options(model: Model) -> dict[str, Any]:
+    """The model options that an adapter must be used with as it was trained."""
+    blocks = {"block_size": model.block_size, "full_attention": model.pattern != model.backbone.pattern}
+    usage = {"mask_token": model._mask_token, "template": model.chat.template}
+    return usage | blocks if model.backbone.pattern == "block-causal" else usage
+
+
+def usage_record(model: Model, name: str | None) -> Record:
+    """How the model is to be used with this adapter."""
+    decoding, training = model.notes[None].decoding | model.notes[name].decoding, model.notes[name].training
+    return Record(backbone=model.backbone.name, usage=usage_options(model), decoding=decoding, training=training)
+
+
+def base_identity(model: Model) -> BaseRecord:
+    """The base as its checkpoint holds it. The first call for a checkpoint reads all its weights."""
+    return BaseRecord(
+        source=model.source.name,
+        revision=model.source.revision,
+        layers=model._sites.layer_count,
+        weights="merged in memory" if model._merged else weights_digest(model.source),
+        config=model._config_values,
+        vocabulary=model.chat.vocabulary.fingerprint,
+        supplied=model.settings.supplied(),
+    )
+
+
+def verify_base(model: Model, stored: StoredAdapter, allow_different_base: bool) -> None:
+    if stored.record is None:
+        log.warning(
+            f"{stored.name} has no lora_kit.json. Its names and shapes fit, but its base could not be verified."
+        )
+        return
+    if difference := stored.check_base(base_identity(model)):
+        message = f"{stored.name} was trained on a different base: {model.source.name} differs in its {difference}."
+        if not allow_different_base:
+            raise LoraKitError(f"{message} Load it on {stored.base[0]} as it was, or pass --allow-different-base.")
+        log.warning(message)
+    ours = {"backbone": model.backbone.name, **usage_options(model)}
+    for name, value in {"backbone": stored.record.backbone, **stored.record.usage}.items():
+        if ours.get(name, value) != value:
+            message = f"{stored.name} was trained with {flag(name)} {value}, and the model has {ours[name]}."
+            if name not in model.settings.given():
+                raise LoraKitError(f"{message} Load the model with that value, or with the adapter as `adapter=`.")
+            log.warning(message)

@@ -1,0 +1,43 @@
+"""Ways to train and to decode, and the ones that each attention pattern implies."""
+
+import pkgutil
+from typing import Any, Literal, NamedTuple
+
+Pattern = Literal["full", "causal", "block-causal", "encoder-decoder"]
+Noise = Literal["mask", "tokens"]
+
+
+class Method(NamedTuple):
+    """An objective or a decoder that a plugin offers. Give classes as `module:name`, to import them only on use."""
+
+    name: str
+    """What --decoder takes, or what checkpoints store for an objective. So never change it."""
+    target: str | type
+    """A subclass of `lora_kit.objectives.Objective` or of `lora_kit.decoding.Decoder`."""
+    options: str | type | None = None
+    """Its own options, which become flags: a subclass of `Settings` for an objective, whose class is then called with
+    them, or of `DecodeSettings` for a decoder. Their module must not import torch.
+    """
+    default: bool = False
+    """Whether this decoder is taken when the user names none."""
+
+
+def imported(target: str | type) -> Any:
+    return pkgutil.resolve_name(target) if isinstance(target, str) else target
+
+
+class Defaults(NamedTuple):
+    noise: Noise | None
+    objective: Method
+    decoder: Method
+
+
+_NEXT_TOKEN = Method("Supervised", "lora_kit.objectives:Supervised")
+_MASKED = _NEXT_TOKEN._replace(options="lora_kit.settings:NoiseSettings")
+_AUTOREGRESSIVE = Method("autoregressive", "lora_kit.decoding:AutoregressiveDecoder")
+DEFAULTS: dict[str, Defaults] = {
+    "full": Defaults("mask", _MASKED, Method("confidence", "lora_kit.decoding:CanvasDecoder")),
+    "block-causal": Defaults("mask", _MASKED, Method("confidence", "lora_kit.decoding:BlockDecoder")),
+    "causal": Defaults(None, _NEXT_TOKEN, _AUTOREGRESSIVE),
+    "encoder-decoder": Defaults(None, _NEXT_TOKEN, _AUTOREGRESSIVE),
+}

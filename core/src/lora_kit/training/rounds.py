@@ -1,0 +1,91 @@
+"""Runs that alternate between making data and training on it. Each round is a run of its own, in round-N."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lora_kit.common import LoraKitError, log, read_json, write_json
+from lora_kit.data.reading import Reader
+from lora_kit.model import Model
+from lora_kit.objectives import Mean, Objective, Step
+from lora_kit.processes import is_leader, lead
+from lora_kit.settings import ReadSettings
+from lora_kit.training import reports
+from lora_kit.training.callbacks import Callback
+from lora_kit.training.checkpoints import RunState
+from lora_kit.training.description import fixed_facts, whole_config
+from lora_kit.training.run_folder import CONFIG, ROUNDS, RunFolder
+from lora_kit.training.spec import RunSpec
+
+_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    number: int
+    """Counted from 1."""
+    folder: Path
+    sources: dict[str, list[str]]
+    """The user's `data` and any `eval_data`, to be read with `reading`."""
+    reading: ReadSettings
+    options: dict[str, Any]
+    """For this round's `train`: the user's options and callbacks, its own `seed`, and whether to `resume`."""
+
+
+class Rounds(Objective):
+    """An objective for `train` that runs other runs. Its own examples serve only to estimate memory."""
+
+    rounds: int
+
+    @abstractmethod
+    def train_round(self, model: Model, current: Round) -> Any:
+        """Make the round's data, unless its folder has it, and return the result of `train` on it in that folder."""
+
+    def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
+        raise NotImplementedError("each round has an objective of its own")
+
+
+def run_rounds(spec: RunSpec, objective: Rounds, callbacks: Sequence[Callback]) -> Model:
+    folder, settings, config = spec.folder, spec.settings, whole_config(spec)
+    sources = {name: files for name, files in spec.sources.items() if files}
+    fixed = fixed_facts(spec) | settings.model_dump(include={"steps", "epochs"})
+    fixed |= spec.data_settings.model_dump(mode="json", exclude={"skip_bad_rows"})
+    fixed |= {name: Reader(files, spec.data_settings).fingerprint() for name, files in sources.items()}
+    del fixed["adapter"]  # a model in memory has trained on since, so the first round checks it
+    lead(lambda: _begin(folder, settings.resume, objective.rounds, fixed, config))
+    model, metrics = spec.load(), list[dict[str, Any]]()
+    # A round reads the data that it made, not the user's files.
+    options = {name: value for name, value in spec.data_settings.given().items() if name not in ReadSettings.options()}
+    options |= settings.given() | {"callbacks": callbacks, "overwrite": False}
+    for number in range(1, objective.rounds + 1):
+        log.info(f"Round {number} of {objective.rounds}.")
+        path = folder.path / f"round-{number}"
+        own = options | {"seed": settings.seed + number, "resume": lead((path / CONFIG).exists)}
+        current = Round(number=number, folder=path, sources=sources, reading=spec.data_settings, options=own)
+        run = objective.train_round(model, current)
+        metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
+        if is_leader() and number == 1:
+            folder.write_config(config)  # a resumed run's, now that the round has accepted its adapter
+        if is_leader() and not (folder.path / f"round-{number + 1}" / CONFIG).exists():
+            folder.write_metrics(metrics)
+            folder.publish(lambda path: model.save_adapter(path, dtype=settings.save_dtype))
+        if len(run.metrics) < run.steps:  # a callback ended it
+            break
+    lead(lambda: reports.write_reports(folder, model))
+    return model
+
+
+def _begin(folder: RunFolder, resume: bool, rounds: int, fixed: dict[str, Any], config: Mapping[str, Any]) -> None:
+    """Check that the folder's run can be resumed, or clear it."""
+    state = folder.path / ROUNDS
+    if resume and state.exists():
+        if (stored := read_json(state)).get("version") != _VERSION:
+            raise LoraKitError(f"{state} has format version {stored.get('version')}. Upgrade lora-kit.")
+        has_more = (folder.path / f"round-{rounds + 1}").exists()
+        return folder.check_unchanged(stored["fixed"], fixed, [f"--rounds was above {rounds}"] * has_more)
+    if resume and any(folder.metrics()):
+        raise LoraKitError(f"{folder.path} holds a run that has no rounds. Choose another --output.")
+    folder.begin(RunState(), config)
+    write_json(state, {"version": _VERSION, "fixed": fixed})

@@ -1,0 +1,137 @@
+"""Resolves a run's options, once, into a frozen description. All of it is checked before any weight is loaded."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lora_kit.adapters import Layout, resolve_plan
+from lora_kit.common import LoraKitError, content_digest, log
+from lora_kit.data.reading.locations import Data, as_sources
+from lora_kit.model import Model, ModelSpec, Notes, resolve
+from lora_kit.objectives import Objective
+from lora_kit.plugin.choices import make_objective, objective_of, objective_options
+from lora_kit.processes import lead
+from lora_kit.processes.collectives import agree
+from lora_kit.processes.dims import ParallelDims
+from lora_kit.settings import FROM_PYTHON, ModelSettings, Plan, ReadSettings, TrainSettings, split_options
+from lora_kit.training.callbacks import check_trackers
+from lora_kit.training.run_folder import RunFolder
+from lora_kit.training.schedule import Schedule
+
+last_runs: weakref.WeakKeyDictionary[Notes, tuple[Path, str | None]] = weakref.WeakKeyDictionary()
+"""For each adapter in memory, the run that last trained it and that run's `start_digest`, so that it can resume."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunSpec:
+    model: Model  # on the meta device, unless the caller gave a loaded one
+    model_spec: ModelSpec | None  # None if the caller did
+    plan: Plan | None  # None if the run starts from a given adapter
+    layout: Layout
+    start_digest: str | None  # of that adapter
+    objective: Objective
+    objective_name: str
+    objective_options: dict[str, Any]
+    other_inputs: dict[str, Any]  # the objective's fingerprints
+    command: str  # that repeats the run
+    sources: dict[str, list[str]]  # of `data` and `eval_data`
+    data_settings: ReadSettings
+    examples: Sequence[Any]
+    held_out: Sequence[Any] | None
+    settings: TrainSettings
+    schedule: Schedule
+    folder: RunFolder
+
+    def load(self) -> Model:
+        """The model with its weights, and with the adapter that the run starts from."""
+        name = self.objective.adapter_name
+        model = self.model_spec.load(name) if self.model_spec else self.model
+        if self.plan and not model.active_adapter:
+            model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
+        self.objective.prepare(model)
+        model._check_saveable()
+        return model
+
+
+def resolve_run(
+    source: Model | str | os.PathLike[str],
+    data: Data,
+    eval_data: Data | None,
+    folder: RunFolder,
+    given: Objective | None,
+    options: Mapping[str, Any],
+) -> RunSpec:
+    groups = ModelSettings, Plan, (given or Objective).data_options, objective_options(), TrainSettings
+    loading, plan, reading, loss, settings = split_options(options, *groups)
+    agree(settings.plain() | {"parallel": ParallelDims.of(source.settings if isinstance(source, Model) else loading)})
+    lead(lambda: folder.check_vacancy(settings))
+    if isinstance(source, Model):
+        loading.refuse("the model is loaded already. Pass it to `load`")
+        model, model_spec = source, None
+    else:
+        model_spec = resolve(source, loading)
+        model = model_spec.meta_model((given or Objective).adapter_name)
+    reading, settings = (group.with_defaults(model.backbone.defaults) for group in (reading, settings))
+    check_trackers(settings.report_to)
+    if given:
+        loss.refuse("you gave an objective, which takes its own options, as in Supervised(NoiseSettings(...))")
+        objective, name, command, own_options = given, type(given).__name__, vars(type(given)).get("command"), {}
+    else:
+        objective, loss = make_objective(model._installed, loss.given())
+        name, command, own_options = objective_of(model._installed).name, "train", loss.model_dump(mode="json")
+    for what, path in (objective.inputs() | (model_spec.inputs() if model_spec else {})).items():
+        folder.check_outside(path, what)
+    last_folder, start_digest = last_runs.get(model.notes[model.active_adapter], (None, None))
+    if not (settings.resume and last_folder == folder.path):
+        stored = model_spec and model_spec.adapter
+        start_digest = model.active_adapter and content_digest(stored.tensors if stored else model.adapter_tensors())
+    layout = _layout(model, plan, is_fresh=not start_digest)
+    examples = _read(objective, model, data, reading)
+    held_out = None if eval_data is None else _read(objective, model, eval_data, reading)
+    if settings.eval_every and held_out is None:
+        log.warning("--eval-every has no effect without --eval-data.")
+    other_inputs = objective.check(model)
+    return RunSpec(
+        model=model,
+        model_spec=model_spec,
+        plan=None if start_digest else plan,
+        layout=layout,
+        start_digest=start_digest,
+        objective=objective,
+        objective_name=name,
+        objective_options=own_options | objective.options(),
+        other_inputs=other_inputs,
+        command=command if command and (model_spec or not start_digest) else FROM_PYTHON,
+        sources={"data": as_sources(data), "eval_data": as_sources(eval_data)},
+        data_settings=reading,
+        examples=examples,
+        held_out=held_out,
+        settings=settings,
+        schedule=Schedule(settings, len(examples)),
+        folder=folder,
+    )
+
+
+def _layout(model: Model, plan: Plan, is_fresh: bool) -> Layout:
+    if is_fresh:
+        return resolve_plan(plan, model._sites)
+    layout = model._adapters.layouts[model._adapters.named(None)]
+    if plan.given() and not resolve_plan(plan, model._sites).is_like(layout):
+        plan.refuse("the run continues from an adapter, which keeps its own plan. Leave it out")
+    return layout
+
+
+def _read(objective: Objective, model: Model, data: Data, settings: ReadSettings) -> Sequence[Any]:
+    sources = as_sources(data)
+    examples = objective.read(model, sources, settings) if sources else data
+    if not isinstance(examples, Sequence) or not len(examples):
+        raise LoraKitError("There are no examples. Give data files, or a list of the objective's examples.")
+    if not sources and not isinstance(examples[0], wanted := objective.example_type):
+        raise LoraKitError(
+            f"The data holds a {type(examples[0]).__name__}, where a file's name or a tokenised {wanted.__name__} "
+            "belongs. Write rows to a JSON Lines file, and give its name."
+        )
+    return examples

@@ -19,7 +19,7 @@ from lora_kit.plugin.registry import registry
 _COMMANDS = (
     Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),
     Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data."),
-    Command("preview", "lora_kit.cli.training:preview", "Show examples as the model will see them."),
+    Command("preview", "lora_kit.cli.preview:preview", "Show examples as the model will see them."),
     Command("generate", "lora_kit.cli.generating:generate", "Answer one prompt, or each prompt in a file."),
     Command("eval", "lora_kit.cli.generating:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
     Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),

@@ -17,19 +17,6 @@ from lora_kit.common.ranks import is_leader
 _PARTIAL = ".partial-"
 
 
-def cache_folder(kind: str) -> Path:
-    """A folder for things that can be computed again. LORA_KIT_CACHE moves it."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("LORA_KIT_CACHE") or home / "lora-kit") / kind
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise LoraKitError(
-            f"Cannot make the cache {folder}: {error}. Set LORA_KIT_CACHE to a writable folder."
-        ) from error
-    return folder
-
-
 def absolute(source: str) -> str:
     """A name that finds the same thing from any working folder."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises on an unknown user

@@ -13,6 +13,8 @@ from lora_kit.common import LoraKitError, digest
 from lora_kit.data.reading import Conversation, RowError
 from lora_kit.data.vocabulary import Vocabulary
 from lora_kit.plugin import Backbone
+from lora_kit.settings import SourceSettings
+from lora_kit.sources import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -26,11 +28,16 @@ _ANSWER = {"role": "assistant", "content": "PROBE-ANSWER"}
 
 class ChatFormat:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, backbone: Backbone, template: str, mask_token: str | None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        backbone: Backbone,
+        source: Source,
+        settings: SourceSettings,
+        mask_token: str | None,
     ) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer, [*backbone.end_tokens, *filter(None, [mask_token])])
-        self.template = "plain" if template == "auto" and not tokenizer.chat_template else template
+        self.template = "plain" if settings.template == "auto" and not tokenizer.chat_template else settings.template
         self.has_encoder = backbone.pattern == "encoder-decoder"
         self.end_id: int = tokenizer.eos_token_id
         self._end_tokens = backbone.end_tokens

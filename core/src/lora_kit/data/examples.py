@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.reading import Conversation, RowError
+from lora_kit.settings import DataSettings
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +40,7 @@ class Encoder:
     is_diffusion: bool
     mask_id: int | None
     max_length: int
-    end_tail: int
+    settings: DataSettings
 
     def encode(self, conversation: Conversation) -> list[Example]:
         """Every assistant turn is supervised. Only a causal model, which cannot see ahead, takes several at once."""
@@ -89,4 +90,5 @@ class Encoder:
         if self.block_size:
             return -len(example) % self.block_size
         # It varies, or the canvas's length would give the answer's away; by content, so that neighbours change nothing.
-        return 1 + zlib.crc32(example.ids.astype("<i8").tobytes()) % self.end_tail if self.end_tail else 0
+        most = self.settings.end_tail
+        return 1 + zlib.crc32(example.ids.astype("<i8").tobytes()) % most if most else 0

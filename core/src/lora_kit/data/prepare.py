@@ -1,16 +1,13 @@
 """Reads, tokenises and measures a data set once, and caches the result."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock
-
-from lora_kit.common import LoraKitError, cache_folder, digest, file_digest, log, progress, staged_folder, write_json
+from lora_kit.common import LoraKitError, cached_folder, digest, file_digest, log, progress, write_json
 from lora_kit.data.examples import Encoder, Example
 from lora_kit.data.reading import Reader, Row, to_conversation
-from lora_kit.data.store import SUMMARY, ExampleStore, content_files, file_sizes, write_examples
+from lora_kit.data.store import SUMMARY, ExampleStore, content_files, write_examples
 from lora_kit.settings import DataSettings
 
 Convert = Callable[[Row], list[tuple[Example, ...]]]
@@ -65,16 +62,11 @@ def prepare(
     reader = Reader(sources, settings)
     # All the code that makes examples is in this package, so a change to any of it makes a new cache.
     code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
-    model = vars(encoder) | {"chat": encoder.chat.fingerprint}
+    model = vars(encoder) | {"chat": encoder.chat.fingerprint, "settings": encoder.settings.plain()}
     names = [Path(source).name for source in sources]  # the cached notices hold them
-    folder = cache_folder("examples") / digest([kind, reader.fingerprint(), names, settings.plain(), model, code])
-    with FileLock(folder.with_suffix(".lock")):  # one process tokenises, and the others wait for it
-        store = None
-        with contextlib.suppress(LoraKitError):  # absent or damaged: make it again
-            store = ExampleStore(folder)
-        if store is None:
-            _tokenise(reader, convert, LengthFilter(encoder.max_length, settings.overlong), folder)
-            store = ExampleStore(folder)
+    key = [kind, reader.fingerprint(), names, settings.plain(), model, code]
+    lengths = LengthFilter(encoder.max_length, settings.overlong)
+    store = ExampleStore(cached_folder("examples", key, lambda folder: _tokenise(reader, convert, lengths, folder)))
     for notice in store.summary["notices"]:
         log.warning(notice)
     if not len(store):
@@ -92,11 +84,6 @@ def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: P
                     yield from lengths(group, where)
                 advance()
 
-    with staged_folder(folder) as staging:
-        write_examples(staging, examples())
-        summary = {
-            "fingerprint": digest([file_digest(path) for path in content_files(staging)]),
-            "sizes": file_sizes(staging),
-            "notices": reader.notices() + lengths.notices(),
-        }
-        write_json(staging / SUMMARY, summary)
+    write_examples(folder, examples())
+    fingerprint = digest([file_digest(path) for path in content_files(folder)])
+    write_json(folder / SUMMARY, {"fingerprint": fingerprint, "notices": reader.notices() + lengths.notices()})

@@ -9,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_kit.common import LoraKitError, read_json
+from lora_kit.common import read_json
 from lora_kit.data.examples import Example
 
 SUMMARY = "summary.json"
@@ -31,15 +31,14 @@ class ExampleStore(Sequence[Example]):
     def __init__(self, folder: Path) -> None:
         self.summary: dict[str, Any] = read_json(folder / SUMMARY)
         self.fingerprint: str = self.summary["fingerprint"]
-        if self.summary["sizes"] != file_sizes(folder):
-            raise LoraKitError(f"The cached examples in {folder} are damaged. Delete that folder.")
+        self._count = (folder / _INDEX).stat().st_size // _ENTRY.size
         # Held open, so that a run outlives the clearing of the cache.
         self._files = {name: (folder / name).open("rb") for name in (_TOKENS, _INDEX)}
         for file in self._files.values():
             weakref.finalize(self, file.close)
 
     def __len__(self) -> int:
-        return self.summary["sizes"][_INDEX] // _ENTRY.size
+        return self._count
 
     @overload
     def __getitem__(self, index: int) -> Example: ...
@@ -75,10 +74,6 @@ class ExampleStore(Sequence[Example]):
     def _read(self, name: str, start: int, size: int) -> bytes:
         self._files[name].seek(start)
         return self._files[name].read(size)
-
-
-def file_sizes(folder: Path) -> dict[str, int]:
-    return {name: (folder / name).stat().st_size if (folder / name).exists() else -1 for name in (_TOKENS, _INDEX)}
 
 
 def content_files(folder: Path) -> list[Path]:

@@ -79,7 +79,7 @@ class Model:
         self.vocabulary_size, self.width = self._sites.sites[self._sites.head].shape
         self.dtype = self._adapters.base_tensor(f"{self._sites.embedding}.weight").dtype
         self._mask_token = checks.find_mask_token(self)
-        self.chat = ChatFormat(self.tokenizer, self.backbone, settings.template, self._mask_token)
+        self.chat = ChatFormat(self.tokenizer, self.backbone, source, settings, self._mask_token)
         self.mask_id = self.chat.vocabulary.ids[self._mask_token] if self._mask_token else None
         self.stop_ids = self.chat.stop_ids
         self.allowed_tokens = torch.zeros(self.vocabulary_size, dtype=torch.bool)  # a head can have rows to spare
@@ -353,9 +353,7 @@ class Model:
     def _encoder(self, settings: DataSettings) -> Encoder:
         limit = min(settings.max_length, self.max_length or settings.max_length)
         causal, block_size = self.pattern == "causal", self.block_size if self.pattern == "block-causal" else None
-        return Encoder(
-            self.chat, causal, block_size, self.backbone.is_diffusion, self.mask_id, limit, settings.end_tail
-        )
+        return Encoder(self.chat, causal, block_size, self.backbone.is_diffusion, self.mask_id, limit, settings)
 
     def _checked_ids(self, ids: ArrayLike) -> np.ndarray:
         tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)

@@ -1,14 +1,13 @@
 """A fingerprint of a base model that does not depend on where it lies, how it is sharded or how it is loaded."""
 
-import contextlib
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 
-from lora_kit.common import LoraKitError, cache_folder, digest, read_json, write_json
+from lora_kit.common import cached_folder, digest
 from lora_kit.sources.source import Source
 
 _BOOKKEEPING = {
@@ -40,15 +39,12 @@ def weights_digest(source: Source) -> str:
     """A hash of every tensor's name, shape and values. Cached until a weights file changes."""
     stats = [(path.resolve(), path.stat()) for path in sorted({info.file for info in source.tensors().values()})]
     files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats]
-    key = digest([files, source.interpretation] if source.interpretation else files)
-    cached = cache_folder("identities") / f"{key}.json"
-    with FileLock(cached.with_suffix(".lock")):  # one process hashes, and the others wait for it
-        with contextlib.suppress(LoraKitError, KeyError):  # absent or damaged: hash again
-            return read_json(cached)["weights"]
+
+    def hash_tensors(folder: Path) -> None:
         tensors = {name: (info.shape, _tensor_digest(source, name)) for name, info in source.tensors().items()}
-        weights = f"xxh3-128:{digest(tensors)}"
-        write_json(cached, {"weights": weights})
-    return weights
+        (folder / "weights").write_text(f"xxh3-128:{digest(tensors)}")
+
+    return (cached_folder("identities", [files, source.interpretation], hash_tensors) / "weights").read_text()
 
 
 def _tensor_digest(source: Source, name: str) -> str:

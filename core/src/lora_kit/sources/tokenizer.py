@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.common import LoraKitError, cache_folder, digest, read_json, write_json
+from lora_kit.common import LoraKitError, cached_folder, read_json, write_json
 from lora_kit.sources.source import Source
 
 if TYPE_CHECKING:
@@ -57,11 +57,12 @@ def find_tokenizer(source: Source) -> Path:
 
 def tokenizer_as_folder(tokenizer: Mapping[str, Any], settings: Mapping[str, Any]) -> Path:
     """A folder in the cache with these contents of tokenizer.json and tokenizer_config.json."""
-    folder = cache_folder("tokenizers") / digest([tokenizer, settings])
-    for name, contents in ((_SETTINGS, settings), ("tokenizer.json", tokenizer)):
-        if not (folder / name).exists():
-            write_json(folder / name, contents)
-    return folder
+
+    def write(folder: Path) -> None:
+        write_json(folder / _SETTINGS, settings)
+        write_json(folder / "tokenizer.json", tokenizer)
+
+    return cached_folder("tokenizers", [tokenizer, settings], write)
 
 
 def copy_tokenizer(source: Source, target: Path) -> None:

@@ -11,17 +11,30 @@ if TYPE_CHECKING:
     from lora_kit_retrieval.index import Index
     from lora_kit_retrieval.indexing import encode
     from lora_kit_retrieval.runs import measure, write_run
+    from lora_kit_retrieval.settings import SearchSettings
 
 _HOMES = {
     **dict.fromkeys(("Encoded", "Encoder", "Input"), "encoder"),
     "Index": "index",
+    "SearchSettings": "settings",
     "encode": "indexing",
     "maxsim": "encoder",
     "measure": "runs",
     "train": "contrastive",
     "write_run": "runs",
 }
-__all__ = ["Encoded", "Encoder", "Index", "Input", "encode", "maxsim", "measure", "train", "write_run"]
+__all__ = [
+    "Encoded",
+    "Encoder",
+    "Index",
+    "Input",
+    "SearchSettings",
+    "encode",
+    "maxsim",
+    "measure",
+    "train",
+    "write_run",
+]
 
 
 def __getattr__(name: str) -> Any:

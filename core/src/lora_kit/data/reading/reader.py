@@ -10,13 +10,13 @@ from lora_kit.common import LoraKitError, digest, file_digest
 from lora_kit.data.reading.arrow_data import HubData, read_parquet
 from lora_kit.data.reading.columns import RowMaker, parse_mapping
 from lora_kit.data.reading.csv_files import read_csv
-from lora_kit.data.reading.encodings import check_encoding
 from lora_kit.data.reading.headers import parse_delimiter
 from lora_kit.data.reading.json_files import read_json
 from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
 from lora_kit.data.reading.locations import FORMATS, format_of, resolve
+from lora_kit.data.reading.notices import Notices
 from lora_kit.data.reading.rows import Record, Row, RowError, normal_name
-from lora_kit.data.reading.streams import first_lines, open_bytes, open_text, unreadable
+from lora_kit.data.reading.streams import check_encoding, first_lines, open_bytes, open_text, unreadable
 from lora_kit.data.reading.text_files import read_text
 from lora_kit.settings import ReadSettings
 
@@ -48,6 +48,7 @@ class Reader:
         self.settings = settings
         self.skipped = 0
         self.skipped_examples: list[str] = []
+        self._notices = Notices()
         self._delimiter = None if settings.delimiter is None else parse_delimiter(settings.delimiter)
         self._mapping = parse_mapping(settings.columns, known)
         self._header_names = known | set(self._mapping.values())
@@ -60,7 +61,7 @@ class Reader:
 
     def read(self, convert: Callable[[Row], T]) -> Iterator[T]:
         """`convert` of each row. A RowError stops the read, or with `skip_bad_rows` is counted in `skipped`."""
-        self.skipped, self.skipped_examples = 0, []
+        self.skipped, self.skipped_examples, self._notices = 0, [], Notices()
         maker = RowMaker(self._mapping)
         total = 0
         for part in self._parts:
@@ -87,7 +88,7 @@ class Reader:
     def notices(self) -> list[str]:
         """What to tell the user after a read."""
         notice = "\n  ".join([f"Skipped {self.skipped:,} bad rows, first:", *self.skipped_examples])
-        return [notice] if self.skipped else []
+        return self._notices.lines() + ([notice] if self.skipped else [])
 
     def _skip_or_stop(self, error: RowError, maker: RowMaker) -> None:
         if not self.settings.skip_bad_rows:
@@ -107,7 +108,7 @@ class Reader:
             if is_parquet:
                 yield from read_parquet(file, name)
                 return
-            with open_text(file, name, self.settings.encoding) as text:
+            with open_text(file, name, self.settings.encoding, self._notices) as text:
                 if form in _USUAL_DELIMITERS:
                     yield from read_csv(text, name, self._header_names, self._delimiter, _USUAL_DELIMITERS[form])
                 elif form == "text":

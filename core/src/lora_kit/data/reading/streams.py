@@ -10,6 +10,8 @@ from typing import IO, TextIO, cast
 
 from lora_kit.common import LoraKitError
 from lora_kit.data.reading.encodings import MARK_BAD_BYTES, choose_encoding
+from lora_kit.data.reading.encodings import check_encoding as check_encoding
+from lora_kit.data.reading.notices import Notices
 from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_LONG, RowError
 
 _OTHER_FORMATS = {
@@ -51,7 +53,7 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
 
 
 @contextlib.contextmanager
-def open_text(file: IO[bytes], name: str, given_encoding: str | None) -> Iterator[TextIO]:
+def open_text(file: IO[bytes], name: str, given_encoding: str | None, notices: Notices) -> Iterator[TextIO]:
     """The file as text, with every kind of line end as a line feed."""
     encoding = choose_encoding(file, name, given_encoding)
     file.seek(0)

@@ -2,15 +2,18 @@
 
 import json
 import subprocess
+from typing import Literal
 
 import numpy as np
 import pytest
 import torch
+from pydantic import Field
 
 import lora_kit
 import lora_kit_dream
 import lora_kit_uniform
 from lora_kit import LoraKitError
+from lora_kit.commands import DecodeSettings
 from lora_kit.decoding import BlockDecoder, CanvasDecoder, Decoder, Request
 from lora_kit.decoding.engine import run_decoders
 from lora_kit.layers import ConfigReader, LlamaAttention, LlamaBlock, LlamaModel, load_packed
@@ -71,7 +74,7 @@ def test_what_a_method_cannot_do_is_refused(uniform, tmp_path):
             attempt()
     assert not (tmp_path / "run").exists()
     register(plugin_of(like=lora_kit_uniform, decoders=lambda: None), "uniform")
-    with pytest.raises(LoraKitError, match="needs its `decoders` hook"):
+    with pytest.raises(LoraKitError, match="needs the `decoders` hook"):
         load(uniform).generate(["a"])
 
 
@@ -151,3 +154,36 @@ def test_the_llama_block_with_query_and_key_norms_equals_transformers_qwen3(plug
     ours, theirs = load(toys("qwen3"), backbone="own"), load(toys("qwen3"))
     close(logits(ours), logits(theirs))
     assert ours.generate_ids(IDS, max_new_tokens=6) == theirs.generate_ids(IDS, max_new_tokens=6)
+
+
+def test_one_plugins_options_never_harm_another(plugins, caplog):
+    class Odd(DecodeSettings):
+        levels: list[int] = Field(default_factory=list)
+        needed: int
+        style: Literal["a"] = "a"
+
+    class Other(DecodeSettings):
+        style: Literal["b"] = "b"
+
+    class Clashing(DecodeSettings):
+        alpha: float = 0.5
+
+    offers = {"odd": lambda: [Method("odd", Guided, Odd)], "other": lambda: [Method("other", Guided, Other)]}
+    for name, hook in offers.items():
+        register(plugin_of(decoders=hook), name)
+    register(plugin_of(like=lora_kit_uniform, decoders=lambda: [Method("clash", Guided, Clashing)]), "clash")
+    model = load()
+    assert model.decoding(decoder="other", style="b").style == "b" and model.decoding().decoder == "confidence"
+    assert model.decoding(decoder="odd", needed="3").needed == 3
+    with pytest.raises(LoraKitError, match="--needed is required"):
+        model.decoding(decoder="odd")
+    assert "clash adds the option --alpha" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"), [(Method("x", Guided), "must return a list"), ([Method("x", "nowhere:X")], "nowhere:X")]
+)
+def test_a_wrong_answer_to_the_hook_is_named(answer, message, plugins):
+    register(plugin_of(decoders=lambda: answer), "wrong")
+    with pytest.raises(LoraKitError, match=message):
+        load().generate(["a"], decoder="x")

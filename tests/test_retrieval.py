@@ -1,5 +1,6 @@
 import json
 import math
+import os
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from lora_kit_retrieval.settings import ContrastiveSettings, EncoderSettings, Se
 from lora_kit_retrieval.training_data import Queries, Query
 from support import (
     REFERENCE,
+    ROOT,
     base,
     cli,
     close,
@@ -251,8 +253,6 @@ def test_a_beir_folder_in_every_command(tmp_path):
     assert "other than a run" in cli(*search, qrels, succeeds=False).err and qrels.read_text() == "q Q0 a 1\n"
     cli(*search, tmp_path / "run.txt")
     assert runs.measure(tmp_path / "run.txt", qrels)["Recall@100"] == 1
-    (folder / "candidates.faiss").write_text("damaged")
-    assert "Delete it" in cli(*search, tmp_path / "run.txt", "--faiss", succeeds=False).err
 
 
 def test_tables_as_spreadsheets_save_them(tmp_path):
@@ -273,3 +273,35 @@ def test_a_header_is_never_a_document(tmp_path):
     path.write_text("number\ttext\n1\tlift\n")
     with pytest.raises(LoraKitError, match="--columns"):
         list(texts.read_texts([str(path)], ReadSettings()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "cp1250"])
+@pytest.mark.parametrize("is_given", [False, True])
+def test_tables_are_decoded_as_other_data_is(encoding, is_given, tmp_path):
+    (path := tmp_path / "c.tsv").write_bytes("1\tŘeka teče přes město\n".encode(encoding))
+    settings = ReadSettings(encoding=encoding.removesuffix("-sig") if is_given else None)
+    assert list(texts.read_texts([str(path)], settings)) == [("1", "Řeka teče přes město")]
+
+
+@pytest.mark.parametrize("options", [(), ("--faiss",)])
+@pytest.mark.parametrize("name", ["dense", "sparse_weights", "labels"])
+def test_a_zeroed_block_in_a_shard_is_noticed(name, options, corpus, tmp_path):
+    made = encode(base("dream"), corpus, tmp_path / "index")
+    search = "retrieval", "search", made.folder, "--query", DOCUMENTS[0], *options
+    wanted, path, whole = cli(*search).out, made.path(0), made.path(0).read_bytes()
+    start, stat = whole.index(made.read(0, name).numpy().tobytes()) + 4, path.stat()
+    path.write_bytes(whole[:start] + bytes(8) + whole[start + 8 :])
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))  # as when a disk does it
+    assert "it is damaged" in cli(*search, succeeds=False).err
+    path.unlink()
+    encode(base("dream"), corpus, made.folder, resume=True)
+    assert cli(*search).out == wanted
+
+
+def test_a_zeroed_block_in_a_first_releases_shard_is_noticed(tmp_path):
+    stored = index.Index(copy(ROOT / "tests/formats/v1/index", tmp_path / "index"))
+    whole = stored.path(0).read_bytes()
+    start = whole.index(stored.read(0, "dense").numpy().tobytes())
+    stored.path(0).write_bytes(whole[:start] + bytes(64) + whole[start + 64 :])
+    with pytest.raises(LoraKitError, match="it is damaged"):
+        stored.read(0, "dense")

@@ -22,7 +22,7 @@ def test_another_programs_folder_is_left_alone(option, data, tmp_path):
     for name in ("metrics.jsonl", "README.md"):
         (tmp_path / "project" / name).write_text("{}")
     before = contents(tmp_path)
-    with pytest.raises(LoraKitError, match="which a run would replace"):
+    with pytest.raises(LoraKitError, match="not part of an earlier run"):
         lora_kit.train(source, data, tmp_path / "project", **{option: True})
     assert contents(tmp_path) == before
 
@@ -33,7 +33,7 @@ def test_merge_replaces_only_a_merged_model(tmp_path):
         lora_kit.merge(tmp_path / "adapter", tmp_path / "merged", overwrite=True)
     (tmp_path / "merged/my-run").mkdir()
     for folder in (tmp_path / "merged", copy(base("llada"), tmp_path / "download")):
-        with pytest.raises(LoraKitError, match="only a merged model"):
+        with pytest.raises(LoraKitError, match="not part of an earlier merged model"):
             lora_kit.merge(tmp_path / "adapter", folder, overwrite=True)
 
 

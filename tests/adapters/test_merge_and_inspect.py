@@ -30,7 +30,7 @@ def test_the_layout_is_the_bases_and_drift_is_reported(family, tmp_path):
     exact = lora_kit.merge(base(family), tmp_path / "exact", dtype="fp32", **options)
     rounded = lora_kit.merge(base(family), tmp_path / "rounded", **options)
     assert exact.logit_drift < 1e-4 < rounded.logit_drift and exact.drift == 0 < rounded.drift < 0.05
-    assert contents(tmp_path / "rounded").keys() == {*contents(base(family)), "lora_kit.json"}
+    assert contents(tmp_path / "rounded").keys() == {*contents(base(family)), "lora_kit.json", ".lora-kit-files"}
     ours, theirs = load(tmp_path / "rounded").source, load(family).source
     assert {n: (i.shape, i.file.name, ours.read(n).dtype) for n, i in ours.tensors().items()} == {
         n: (i.shape, i.file.name, theirs.read(n).dtype) for n, i in theirs.tensors().items()
@@ -81,9 +81,9 @@ def test_refused_merges_change_no_file(toys, tmp_path):
     randomize(scaled).save_adapter(tmp_path / "t5-adapter")
     before = contents(tmp_path)
     for model, output, options, message in [
-        (source, source, {"adapter": adapter, "overwrite": True}, "being merged"),
-        (source, source.parent, {"adapter": adapter, "overwrite": True}, "being merged"),
-        (adapter, adapter, {"overwrite": True}, "being merged"),
+        (source, source, {"adapter": adapter, "overwrite": True}, "lies in"),
+        (source, source.parent, {"adapter": adapter, "overwrite": True}, "lies in"),
+        (adapter, adapter, {"overwrite": True}, "lies in"),
         (adapter, tmp_path / "other", {}, "not empty"),
         (source, tmp_path / "new", {}, "no adapter"),
         (adapter, tmp_path / "new", {"quantize": "nf4"}, "full precision"),

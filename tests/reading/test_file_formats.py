@@ -9,6 +9,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from lora_kit.commands import open_text
 from lora_kit.common.errors import LoraKitError
 from lora_kit.data.reading import Reader, RowError, json_files, to_conversation
 from lora_kit.data.reading.rows import MAX_CHARACTERS, MAX_DEPTH
@@ -96,6 +97,10 @@ def test_languages_are_detected(reader, text, encoding):
     ("text", "encoding"),
     [
         ("Привет, как дела", "cp1251"),
+        ("Kde teče řeka?", "cp1250"),
+        ("Mulţumesc şi la revedere în ţară", "cp1250"),
+        ("Árvíztűrő tükörfúrógép", "cp1250"),
+        ("Nasılsın? Teşekkür ederim, ağaç", "cp1254"),
         ("Zażółć gęślą jaźń", "cp1250"),
         ("Příliš žluťoučký kůň", "cp1250"),
         ("今天天气很好，我们去公园散步吧", "gbk"),
@@ -103,11 +108,21 @@ def test_languages_are_detected(reader, text, encoding):
         ("a café we don’t like", "mac_roman"),
     ],
 )
-def test_other_code_pages_are_never_guessed(reader, text, encoding):
+def test_other_code_pages_are_read_and_announced(reader, text, encoding):
     content = f"first\n{text}\n".encode(encoding)
-    with pytest.raises(LoraKitError, match=r"a\.txt, line 2: .*--encoding"):
-        texts(reader("a.txt", content))
-    assert texts(reader("a.txt", content, encoding=encoding))[1] == {"text": text}
+    guessed, told = reader("a.txt", content), reader("a.txt", content, encoding=encoding)
+    assert texts(guessed)[1] == texts(told)[1] == {"text": text}
+    assert text in guessed.notices()[0] and "--encoding" in guessed.notices()[0] and not told.notices()
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("Řeka teče přes město", "cp1250"), ("Größe, für", "cp1252"), ("é", "utf-8")]
+)
+def test_the_encoding_is_found_after_a_megabyte_of_ascii(text, encoding, tmp_path, caplog):
+    (tmp_path / "a.txt").write_bytes(("plain row\n" * 120_000 + text).encode(encoding))
+    with open_text(tmp_path / "a.txt") as file:
+        assert file.readlines()[-1] == text
+    assert (text in caplog.text) == (encoding != "utf-8")
 
 
 def test_one_bad_byte_fails_one_row(reader):

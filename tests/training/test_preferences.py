@@ -259,3 +259,16 @@ def test_a_reference_cannot_be_added_on_resuming(data, tmp_path):
     lora_kit.dpo(*arguments, steps=2, callbacks=[lambda *_: True])
     with pytest.raises(LoraKitError, match="the reference adapter is different"):
         lora_kit.dpo(*arguments, steps=2, resume=True, reference=REFERENCE / "dream/adapter")
+
+
+def test_later_stages_keep_the_canvas_unless_their_wanted_answers_need_more(tmp_path):
+    def canvas_after(train, name, **row):
+        train(model, write_rows(tmp_path / "d.jsonl", [{"prompt": "Q", **row}]), tmp_path / name, steps=1, end_tail=0)
+        return load(tmp_path / name).decoding().max_new_tokens
+
+    model = load()
+    first = canvas_after(lora_kit.train, "first", completion="a b c d e f")
+    assert canvas_after(lora_kit.train, "shorter", completion="a") == first
+    assert canvas_after(lora_kit.dpo, "rejected", chosen="a", rejected="x y z " * 20) == first
+    assert canvas_after(lora_kit.spin, "spin", completion="a") == first
+    assert canvas_after(lora_kit.dpo, "chosen", chosen="x y z " * 20, rejected="a") > first

@@ -69,6 +69,10 @@ def test_a_trained_model_answers_with_no_extra_flags(family, tmp_path):
         ("number", "no idea", None),
         (r"is (\w+)", "it is red, or is blue", "blue"),
         (r"[A-D]", "B", "B"),
+        (r"\d*", "is 12, say", "12"),
+        (r"\d*", "none", None),
+        ("(.*)", "one\ntwo\n", "two"),
+        (r"is( \w+)?", "it is red, it is", "red"),
     ],
 )
 def test_extraction(pattern, text, wanted):

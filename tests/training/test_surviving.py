@@ -2,6 +2,7 @@
 
 import math
 import os
+import pty
 import random
 import resource
 import signal
@@ -44,28 +45,28 @@ def assert_same_run(folder, wanted):
     assert not list(folder.rglob(".partial*"))
 
 
-def start(train, folder, options, signal_number, when):
+def start(train, folder, options, signal_number, when, stderr=subprocess.PIPE):
     """A real process that sends itself a signal at a set point of its run, so that no test races it."""
     flags = [str(part) for name, value in (OPTIONS | options).items() for part in (flag(name), value)]
     arguments = [*train.arguments, "--output", str(folder), "--resume", *flags]
     script = Path(__file__).with_name("signalled.py")
     command = [sys.executable, script, str(int(signal_number)), *map(str, when), *arguments]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    return subprocess.Popen(command, stderr=stderr, text=True)
 
 
 def test_kills_at_random_moments(train, tmp_path):
     options, rng, folder = {"steps": 24, "save_every": 1}, random.Random(0), tmp_path / "run"
-    for when in (("metrics.jsonl", 3), ("checkpoints/.partial", 9), *((folder, rng.randrange(100, 300)) for _ in "ab")):
+    for when in (("metrics.jsonl", 6), ("checkpoints/.partial", 9), *((folder, rng.randrange(100, 300)) for _ in "ab")):
         process = start(train, folder, options, signal.SIGKILL, when)
         said = process.communicate()[1]
         assert process.returncode == -signal.SIGKILL, said
     assert_same_run(train(resume=True, **options).output, train("whole", **options).output)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_signals_save_and_a_second_run_is_kept_out(number, train, tmp_path):
     options = {"steps": 12, "save_every": 1000}
-    process = start(train, tmp_path / "run", options, signal.SIGSTOP, ("metrics.jsonl", 5))
+    process = start(train, tmp_path / "run", options, signal.SIGSTOP, ("metrics.jsonl", 8))
     assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1]), process.stderr.read()
     try:
         with pytest.raises(LoraKitError, match="Another run is using"):
@@ -172,3 +173,34 @@ def test_a_full_disk_loses_no_checkpoint(train):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(folder / "checkpoints") == before
     assert_same_run(train(resume=True).output, train("whole").output)
+
+
+def test_a_closed_terminal_saves_a_checkpoint(train, tmp_path):
+    terminal, side = pty.openpty()
+    process = start(train, tmp_path / "run", {"save_every": 1000}, signal.SIGSTOP, ("metrics.jsonl", 8), stderr=side)
+    os.close(side)
+    assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
+    os.close(terminal)
+    process.send_signal(signal.SIGHUP)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait()
+    folder = RunFolder(tmp_path / "run")
+    assert 0 < folder.checkpoints.latest().step == len(list(folder.metrics())) < OPTIONS["steps"]
+
+
+def test_foreign_lines_in_the_metrics_are_kept_and_ignored(train):
+    metrics, foreign = (
+        train(stop_at=4).output / "metrics.jsonl",
+        ['{"note": "mine"}', "[1]", "# remark", '{"step": "a"}'],
+    )
+    metrics.write_text(metrics.read_text() + "\n".join(foreign) + '\n{"step": 5, "lo')
+    for option in ("resume", "overwrite"):
+        assert [line["step"] for line in train(**{option: True}).metrics] == list(range(1, 9))
+        assert metrics.read_text().splitlines()[:-8] == foreign
+
+
+def test_a_damaged_checkpoint_that_is_in_the_way_is_set_aside(train):
+    path = train(stop_at=4).output / "checkpoints/step-00000004/optimizer.safetensors"
+    path.write_bytes(b"damaged")
+    assert_same_run(train(resume=True).output, train("whole").output)
+    assert path.with_name("optimizer.safetensors.kept-1").read_bytes() == b"damaged"

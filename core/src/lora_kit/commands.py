@@ -1,12 +1,28 @@
 """What a plugin that adds commands needs: options, data files, output. Importing this loads no torch."""
 
+from lora_kit.cli.config_files import read_yaml
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
 from lora_kit.cli.printing import print_facts, print_json, print_run, print_table
-from lora_kit.common import absolute, import_extra, log, progress, read_json, staged_file, write_json
-from lora_kit.common.files import check_replaceable, json_lines, new_folder, text_output
+from lora_kit.common import (
+    Inputs,
+    OutputFolder,
+    absolute,
+    cached_folder,
+    check_replaceable,
+    import_extra,
+    json_lines,
+    log,
+    new_folder,
+    progress,
+    read_json,
+    staged_file,
+    text_output,
+    write_json,
+)
 from lora_kit.common.logs import quiet
 from lora_kit.data.reading import Reader, Row, RowError
 from lora_kit.data.reading.locations import Data, as_sources
+from lora_kit.data.reading.streams import open_text
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.settings import (
     DataSettings,
@@ -28,6 +44,7 @@ __all__ = [
     "Settings", "Location", "split_options", "ModelSettings", "Plan", "Selection", "ReadSettings", "DataSettings",
     "TrainSettings", "NoiseSettings", "DecodeSettings", "GenerationSettings", "decoding_options",
     "Data", "as_sources", "absolute", "Reader", "Row", "RowError", "read_json", "import_extra",
-    "check_replaceable", "new_folder", "staged_file", "text_output", "json_lines", "write_json",
+    "OutputFolder", "Inputs", "new_folder", "cached_folder", "open_text", "read_yaml",
+    "check_replaceable", "staged_file", "text_output", "json_lines", "write_json",
     "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table",
 ]  # fmt: skip

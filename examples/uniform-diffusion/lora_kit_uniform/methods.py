@@ -46,7 +46,7 @@ class UniformDiffusion(Objective):
 class Refine(Decoder):
     """Starts from random tokens. Each pass predicts all of them, and replaces the unsure ones with noise again."""
 
-    uses = ("steps",)
+    supported_options = ("steps",)
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         super().__init__(model, request)

@@ -1,5 +1,7 @@
 """The `lora-kit` command. Nothing imported here loads torch."""
 
+import collections
+import contextlib
 import io
 import logging
 import os
@@ -7,7 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Container, Sequence
 from importlib import metadata
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -30,7 +32,8 @@ _COMMANDS = (
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar redirects it
+        with contextlib.suppress(OSError):  # the terminal has closed, and the run must still save
+            print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar redirects it
 
 
 def _version(wanted: bool) -> None:
@@ -72,6 +75,19 @@ def build_app(only: Container[str] | None = None) -> typer.Typer:
     return app
 
 
+def _check_repeats(command: Any, words: list[str]) -> None:
+    """Of a repeated option that takes one value, only the last counts. Scripts rely on that to overrule others."""
+    while words and words[0] in getattr(command, "commands", ()):
+        command, words = command.commands[words[0]], words[1:]
+    counts = collections.Counter(word.partition("=")[0] for word in words)
+    for flag in (each.opts[0] for each in command.params if not each.multiple and counts[each.opts[0]] > 1):
+        if flag in ("--adapter", "--reference"):
+            raise LoraKitError(
+                f"{flag} is given {counts[flag]} times, and takes one. To stack adapters, merge one first."
+            )
+        log.warning(f"{flag} is given {counts[flag]} times. Only the last counts.")
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log.setLevel(logging.INFO)
     log.handlers = [_StandardError()]
@@ -83,7 +99,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if not is_leader():
         sys.stdout = io.StringIO()
     try:
-        app = build_app(only=(sys.argv[1:] if arguments is None else arguments)[:1])
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        app = build_app(only=words[:1])
+        _check_repeats(typer.main.get_command(app), words)
         for problem in registry().problems:
             log.warning(problem)
         app(arguments, prog_name="lora-kit")
@@ -92,6 +110,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         sys.exit(error.exit_code)
     except OSError as error:
         print(f"Error: {error}. Check that path, its permissions and the free space.", file=sys.stderr)
+        sys.exit(1)
+    except UnicodeEncodeError as error:
+        print(f"Error: {error.object[:300]!a} is not valid UTF-8. Rename or retype it.", file=sys.stderr)
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not any(

@@ -1,6 +1,7 @@
 """Builds a command's flags from groups of settings, and fills them in from a config file."""
 
 import inspect
+import reprlib
 import types
 import typing
 from collections.abc import Callable
@@ -75,7 +76,9 @@ def _option(name: str, field: FieldInfo) -> Any:
     metavar = "|".join(typing.get_args(kind)) if typing.get_origin(kind) is Literal else None
     default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
     text = " ".join(filter(None, [field.description, metavar and f"One of: {metavar.replace('|', ', ')}."]))
-    text += f" Default: {default}." if default not in (None, "") and default is not False else ""
+    text += (
+        f" Default: {default}." if default not in (None, "") and default is not False and "Default" not in text else ""
+    )
     spelt = flag(name)
     if kind is bool and not name.startswith("no_"):
         spelt += f"/--no-{spelt[2:]}"  # to overrule a config file
@@ -93,4 +96,6 @@ def _own_value(name: str, value: Any, kind: Any) -> Any:
     try:
         return pydantic.TypeAdapter(kind).validate_python([value] if takes_list and isinstance(value, str) else value)
     except pydantic.ValidationError as error:
-        raise LoraKitError(f"In the config file, {name} cannot be {value!r}: {error.errors()[0]['msg']}.") from None
+        raise LoraKitError(
+            f"In the config file, {name} cannot be {reprlib.repr(value)}: {error.errors()[0]['msg']}."
+        ) from None

@@ -5,3 +5,5 @@ from lora_kit.common.errors import LoraKitError, check_choice, import_extra, nam
 from lora_kit.common.files import absolute, read_json, staged_file, staged_folder, write_json, write_text
 from lora_kit.common.hashing import content_digest, digest, file_digest, named_seed
 from lora_kit.common.logs import Advance, log, progress, size_text
+from lora_kit.common.outputs import Inputs, OutputFolder, new_folder
+from lora_kit.common.results import check_replaceable, json_lines, text_output

@@ -17,10 +17,14 @@ from lora_kit.common.logs import log
 _CHECKSUM = ".checksum"
 
 
+def cache_root() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("LORA_KIT_CACHE") or home / "lora-kit")
+
+
 def cached_folder(kind: str, key: object, fill: Callable[[Path], None]) -> Path:
     """The folder that `fill` makes for this key. It is verified on each use, and made again if damaged."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(os.environ.get("LORA_KIT_CACHE") or home / "lora-kit")
+    root = cache_root()
     if _is_intact(folder := root / kind / digest(key)):
         return folder
     try:

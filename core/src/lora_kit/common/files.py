@@ -4,15 +4,15 @@ import contextlib
 import ctypes
 import json
 import os
+import re
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from lora_kit.common.errors import LoraKitError
-from lora_kit.common.ranks import is_leader
 
 _PARTIAL = ".partial-"
 
@@ -40,15 +40,15 @@ def write_json(path: Path, value: object) -> None:
 
 def write_text(path: Path, text: str) -> None:
     with staged_file(path) as staging:
-        staging.write_text(text, encoding="utf-8")
+        staging.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 @contextlib.contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
+def staged_file(path: Path, key: str | None = None) -> Iterator[Path]:
     """Yield a path to write. It replaces `path` only if the block succeeds."""
-    with _staging(path) as staging:
+    with staging_beside(path, key=key) as staging:
         yield staging
-        _sync(staging)
+        sync(staging)
         staging.replace(path)
 
 
@@ -56,69 +56,21 @@ def staged_file(path: Path) -> Iterator[Path]:
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. It replaces the folder `path` only if the block succeeds."""
     path = path.resolve()
-    with _staging(path) as staging:
+    with staging_beside(path) as staging:
         staging.mkdir()
         yield staging
         for written in (*staging.rglob("*"), staging):
-            _sync(written)
+            sync(written)
         if path.exists():
             _exchange(staging, path)
         else:
             staging.rename(path)
 
 
-@contextlib.contextmanager
-def new_folder(name: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a folder to fill. If the block succeeds, its contents move to `name`, which must be new or empty."""
-    path = Path(name).expanduser()
-    if path.is_file() or any(path.glob("*")):
-        raise LoraKitError(f"{path} is not empty. Choose a new or empty folder for --output.")
-    path.mkdir(parents=True, exist_ok=True)
-    with _staging(path / "new") as staging:
-        staging.mkdir()
-        yield staging
-        for written in list(staging.iterdir()):  # the folder itself stays: it may be the shell's own
-            written.rename(path / written.name)
-
-
 def numbered(folder: Path, stem: str) -> dict[int, Path]:
     """What in a folder is called `stem`-N, by N, in order."""
     endings = ((path.name.removeprefix(f"{stem}-"), path) for path in folder.glob(f"{stem}-*"))
     return dict(sorted((int(ending), path) for ending, path in endings if ending.isdecimal()))
-
-
-def check_replaceable(name: str | os.PathLike[str], is_ours: Callable[[bytes], bool], what: str) -> None:
-    """Of the files that exist, a command replaces only one whose first line shows that it wrote it."""
-    path = Path(name).expanduser()
-    if path.is_file() and path.stat().st_size and not path.is_relative_to("/dev"):
-        with path.open("rb") as file:
-            if is_ours(file.readline()):
-                return
-    elif not path.is_dir():
-        return
-    raise LoraKitError(f"{name} exists, and is something other than {what}. Name a new file.")
-
-
-@contextlib.contextmanager
-def text_output(name: str | os.PathLike[str]) -> Iterator[TextIO]:
-    """A file that appears when it is whole, or a stream such as /dev/stdout."""
-    path = Path(name).expanduser()
-    is_stream = path.exists() and (not path.is_file() or path.parent == Path("/dev"))
-    with (
-        contextlib.nullcontext(path) if is_stream else staged_file(path.resolve()) as target,
-        target.open("a" if is_stream else "w", encoding="utf-8") as file,
-    ):
-        yield file
-
-
-@contextlib.contextmanager
-def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
-    """Yield a function that writes a line. The file appears when all are written. Only rank 0 writes, given a path."""
-    if path is None or not is_leader():
-        yield lambda _: None
-        return
-    with text_output(path) as file:
-        yield lambda line: file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
 
 def remove(path: Path) -> None:
@@ -129,35 +81,36 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def remove_partial_writes(folder: Path) -> None:
-    """Delete what killed writers left in a folder that no other process is writing to."""
-    for path in list(folder.glob(f"{_PARTIAL}*")):
-        remove(path)
+def is_partial(path: Path) -> bool:
+    """Whether this is a file or folder that a writer of ours has not finished."""
+    return bool(re.fullmatch(rf"{re.escape(_PARTIAL)}[0-9a-f]{{12}}(\.\w+)?", path.name))
 
 
-def _partial_name(path: Path) -> Path:
-    return path.with_name(f"{_PARTIAL}{uuid.uuid4().hex[:12]}{path.suffix}")
+def _partial_name(path: Path, key: str | None = None) -> Path:
+    return path.with_name(f"{_PARTIAL}{key or uuid.uuid4().hex[:12]}{path.suffix}")
 
 
 @contextlib.contextmanager
-def _staging(path: Path) -> Iterator[Path]:
+def staging_beside(path: Path, shown: Path | None = None, key: str | None = None) -> Iterator[Path]:
+    """Yield a name next to `path`, and so on its disk, that is gone after the block. A failed write is explained."""
     from safetensors import SafetensorError
 
-    staging = _partial_name(path)
+    staging = _partial_name(path, key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield staging
-        _sync(path.parent)
+        sync(path.parent)
     except (OSError, SafetensorError) as error:
         raise LoraKitError(
-            f"Cannot write {path}: {error}. What was saved before is intact. Free some space or choose another place."
+            f"Cannot write {shown or path}: {error}. What was saved before is intact. Free some space or choose "
+            "another place."
         ) from error
     finally:
         with contextlib.suppress(OSError):
             remove(staging)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if sys.platform == "win32":  # which cannot open a folder, nor flush a file opened for reading
         return
     descriptor = os.open(path, os.O_RDONLY)

@@ -55,7 +55,8 @@ def _lines(title: str, total: int | None, done: int) -> Iterator[Advance]:
         last_line = now
         parts = [f"{title} {done:,}" + (f"/{total:,}" if total else ""), note]
         if total and done > first:
-            parts.append(f"{datetime.timedelta(seconds=round((now - started) / (done - first) * (total - done)))} left")
+            left = min(round((now - started) / (done - first) * (total - done)), 10**12)
+            parts.append(f"{datetime.timedelta(seconds=left)} left")
         log.info("  ".join(filter(None, parts)))
 
     yield advance

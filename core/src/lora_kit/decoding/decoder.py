@@ -35,7 +35,7 @@ class Decoder(ABC):
     other requests, and hands the result to `choose` and then to `update`.
     """
 
-    uses: ClassVar[tuple[str, ...]] = ()
+    supported_options: ClassVar[tuple[str, ...]] = ()
     """Which of the options `steps`, `block_length`, `confidence` and `threshold` it obeys. The others are refused."""
     cache_length = 0
     """If the model `supports_cache`: how many positions' keys and values to keep between passes. Above 0, the keys in

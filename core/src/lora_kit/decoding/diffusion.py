@@ -15,7 +15,7 @@ from lora_kit.layers.batch import block_spans
 class CanvasDecoder(Decoder):
     """For full attention: each pass runs the prompt and the whole canvas."""
 
-    uses = ("steps", "block_length", "confidence", "threshold")
+    supported_options = ("steps", "block_length", "confidence", "threshold")
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         super().__init__(model, request)

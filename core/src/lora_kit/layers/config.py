@@ -1,26 +1,51 @@
 """Reads a checkpoint's config.json, refusing by name what a model has not built."""
 
+import math
+import re
+import weakref
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from lora_kit.common import LoraKitError
+from lora_kit.common import LoraKitError, log, name_some
 from lora_kit.layers.packed_model import Shape
 from lora_kit.sources import Source
+from lora_kit.sources.identity import config_values
 
 Value = TypeVar("Value", int, float, bool)
+_reported: weakref.WeakSet[Source] = weakref.WeakSet()  # a model is built twice: on the meta device, and for real
+# Far above any real model. Beyond them, merely describing the model would take minutes.
+_LIMITS = {r"layers?$": 1000, r"experts$": 10_000, r"(size|dim|heads?|d_model|d_ff|d_kv|n_embd|n_inner)$": 1 << 24}
+_MOST_EXPERTS = 100_000  # in all layers
+
+
+def check_sizes(config: Mapping[str, Any], name: str) -> None:
+    """Refuse a config of any family whose sizes are absurd."""
+    largest = dict.fromkeys(_LIMITS, 1.0)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            check_sizes(value, name)
+        for pattern in (p for p in _LIMITS if isinstance(value, int | float) and re.search(p, key)):
+            largest[pattern] = max(largest[pattern], value)
+            layers, experts, _ = largest.values()
+            if not value <= _LIMITS[pattern] or layers * experts > _MOST_EXPERTS:
+                limit = f"{_LIMITS[pattern]:,}" if value > _LIMITS[pattern] else f"{_MOST_EXPERTS:,} experts in all"
+                raise LoraKitError(f"The config of {name} has {key}={value}, over the limit of {limit}. Fix it.")
 
 
 class ConfigReader:
     def __init__(self, source: Source, backbone: str) -> None:
         self.values: Mapping[str, Any] = source.config
         self._where, self._backbone = f"The config of {source.name}", backbone
+        self._source, self._read = source, {"model_type", "max_position_embeddings"}
 
     def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         """A value that is not negative. It is required unless there is a default, which also stands for null."""
         value = self.values.get(key)
+        self._read.add(key)
         if value is None and default is not None:
             return default
-        if not isinstance(value, int | float) or value < 0 or kind(value) != value:
+        is_number = isinstance(value, int | float) and (kind is bool or not isinstance(value, bool))
+        if value is None or not is_number or not 0 <= value < math.inf or kind(value) != value:
             found = "lacks it" if value is None else f"has {value!r}"
             raise LoraKitError(
                 f"The {self._backbone} backbone needs {key} ({kind.__name__}). {self._where} {found}. "
@@ -30,9 +55,21 @@ class ConfigReader:
 
     def require(self, **allowed: tuple[Any, ...]) -> None:
         """Refuse each key unless it is absent, null or one of the given values."""
+        self._read.update(allowed)
         for key, values in allowed.items():
             if self.values.get(key) not in (None, *values):
                 raise self.refusal(key)
+
+    def report_unread(self, *harmless: str) -> None:
+        """Call it last, to warn of keys that are set, were not read, and may change the maths."""
+        known = {*self._read, *harmless, *(key for key in self.values if key.endswith(("_version", "_token_id")))}
+        unread = [key for key, value in config_values(self.values).items() if value and key not in known]
+        if unread and self._source not in _reported:
+            _reported.add(self._source)
+            log.warning(
+                f"{self._where} has {name_some(unread)}, which the {self._backbone} backbone does not read. If that "
+                "changes the model's maths, its outputs here are wrong."
+            )
 
     def refusal(self, key: str) -> LoraKitError:
         return LoraKitError(
@@ -51,6 +88,7 @@ class ConfigReader:
     def rope(self, *scalings: str) -> dict[str, Any]:
         """Rotary settings in any transformers version's spelling: `rope_theta`, `rope_type` and its values."""
         found = {"rope_theta": 10_000.0, "partial_rotary_factor": 1.0, "rope_type": "default"}
+        self._read.update(found, ("rope_parameters", "rope_scaling"))
         found |= {key: self.values[key] for key in found if self.values.get(key) is not None}
         for key in ("rope_parameters", "rope_scaling"):
             if given := self.values.get(key):

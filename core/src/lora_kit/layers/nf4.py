@@ -4,7 +4,11 @@ Only its quantise and dequantise functions are used. Its layers repack their wei
 CPUs, after which their gradients are wrong.
 """
 
+import contextlib
+import logging
 import math
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +18,19 @@ from lora_kit.common import LoraKitError, import_extra
 
 BLOCK = 64  # values that share a scale
 BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
+
+
+@contextlib.contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """On some CPUs, importing bitsandbytes downloads and runs a kernel that we never call, through `kernels`."""
+    logger, before = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    sys.modules["kernels"], logger.disabled = None, True  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        logger.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": before} if before else {})
 
 
 class NF4Weight(nn.Module):
@@ -37,7 +54,10 @@ class NF4Weight(nn.Module):
     @staticmethod
     def require() -> Any:
         """bitsandbytes' functions, or an error that says how to install it."""
-        return import_extra("bitsandbytes", "--quantize nf4").functional
+        if sys.modules.get("bitsandbytes") is None:
+            with _without_hub_kernels():
+                import_extra("bitsandbytes", "--quantize nf4")
+        return sys.modules["bitsandbytes"].functional
 
     @property
     def device(self) -> torch.device:

@@ -21,6 +21,8 @@ from lora_kit.settings import DecodeSettings, GenerationSettings, flag, split_op
 if TYPE_CHECKING:
     from lora_kit.model.model import Model
 
+_LONGEST_ANSWER = 1 << 20
+
 
 def resolve_decoding(model: Model, options: Mapping[str, Any]) -> DecodeSettings:
     given = split_options(options, decoding_options())[0].given()
@@ -31,11 +33,13 @@ def resolve_decoding(model: Model, options: Mapping[str, Any]) -> DecodeSettings
     methods = decoders_of(model._installed, model.source, model.pattern)
     name = given.get("decoder") or defaults.get("decoder") or next(iter(methods))
     check_choice(f"For {model.backbone.name}, --decoder", name, methods)
-    group, uses = imported(methods[name].options or DecodeSettings), imported(methods[name].target).uses
+    group, uses = imported(methods[name].options or DecodeSettings), imported(methods[name].target).supported_options
     for option in given:
-        if option not in group.options() or (option in CanvasDecoder.uses and option not in uses):
+        if option not in group.options() or (option in CanvasDecoder.supported_options and option not in uses):
             kind = (
-                "diffusion backbones" if option in CanvasDecoder.uses and not model.backbone.is_diffusion else "others"
+                "diffusion backbones"
+                if option in CanvasDecoder.supported_options and not model.backbone.is_diffusion
+                else "others"
             )
             raise LoraKitError(f"{flag(option)} is for {kind}, not for the decoder '{name}'. Leave it out.")
     settings = group(**given | {"decoder": name}).with_defaults(defaults)
@@ -65,6 +69,8 @@ def _request(model: Model, prompt: np.ndarray, settings: DecodeSettings, number:
     if room < 1:
         raise LoraKitError(f"A prompt of {len(prompt):,} tokens leaves this model no room to answer. Shorten it.")
     length, rng = min(settings.max_new_tokens, room), np.random.default_rng([settings.seed, number])
+    if length > _LONGEST_ANSWER:
+        raise LoraKitError(f"--max-new-tokens is over the limit of {_LONGEST_ANSWER:,}. Lower it.")
     return Request(prompt=prompt, length=length, settings=settings, rng=rng, decoder_start=start)
 
 

@@ -85,13 +85,13 @@ class ModelSpec:
     def dtype(self) -> torch.dtype:
         return choose_dtype(self.settings.dtype, self.devices[0], quantized=bool(self.settings.quantize))
 
-    def inputs(self) -> dict[str, str]:
+    def inputs(self) -> dict[str, list[str]]:
         """The files and folders that it is read from, by what they are."""
         found = {
             "starting adapter": self.adapter and self.adapter.folder,
             "base model": self.source.folder or self.source.name,
         }
-        return {what: str(path) for what, path in found.items() if path}
+        return {what: [str(path)] for what, path in found.items() if path}
 
     def meta_model(self, adapter_name: str = "default") -> Model:
         """The model and its adapter on the meta device: enough to check data, plans and memory."""

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kit.common import LoraKitError
+from lora_kit.common import Inputs, LoraKitError
 from lora_kit.data.examples import Example
 from lora_kit.data.pairs import prepare_pairs
 from lora_kit.data.prepare import prepare_examples
@@ -49,7 +49,7 @@ class Step:
     _asked: list[Sequence[int]] = field(default_factory=list, init=False)
 
     def passes(self, lengths: Sequence[int]) -> list[list[int]]:
-        """Given the token counts of the step's sequences, the indices that this process runs in each pass.
+        """Split the step's sequences, given their token counts, into micro-batches. Returns this process's indices.
 
         Under fsdp a pass can be empty, and must be run all the same.
         """
@@ -109,13 +109,13 @@ class Objective(ABC):
         """Called before the weights are loaded. Return fingerprints of other inputs that a resumed run must share."""
         return {}
 
-    def inputs(self) -> dict[str, str]:
+    def input_paths(self) -> Inputs:
         """Other files or folders that the run reads, by what they are. The output may not overlap them."""
         return {}
 
     def likelihood(self, model: Model, example: Example, rng: np.random.Generator) -> Scored:
-        """For a backbone's objective: a draw whose weighted losses sum to the answer's negative log-likelihood, or on
-        average to a bound on it. Preference tuning needs it.
+        """For a backbone's objective: tokens to score, whose weighted cross-entropies sum to the answer's negative
+        log-likelihood or, for diffusion, to a one-sample estimate of the negative ELBO. Preference tuning needs it.
         """
         raise LoraKitError(f"The {model.backbone.name} backbone has no likelihood or bound, which this loss needs.")
 

@@ -27,6 +27,7 @@ class Supervised(Objective):
     """Loss = the sum of weighted cross-entropies / the answer tokens in the whole step (unweighted: the masked ones).
 
     Held-out loss is the negative log-likelihood per answer token or, for diffusion, the bound on it from `draws` draws.
+    To change which tokens are masked, override `draw`; their weights, `noised`; the kind of noise, `training_input`.
     """
 
     example_type = Example
@@ -34,6 +35,8 @@ class Supervised(Objective):
 
     def __init__(self, noise: NoiseSettings | None = None, draws: int = 1) -> None:
         self._noise, self._draws = noise or NoiseSettings(), draws
+        if not isinstance(self._noise, NoiseSettings):
+            raise LoraKitError(f"The options of {type(self).__name__} must be NoiseSettings, or a subclass of it.")
         self._options = noise.model_dump() if noise else {}
         low, high = (0.3, 0.8) if self._noise.weighting == "none" else (0.001, 1.0)
         self._low, self._high = self._noise.min_noise or low, self._noise.max_noise or high
@@ -61,13 +64,13 @@ class Supervised(Objective):
         """What to score, and what each item adds to the loss's divisor."""
         answers = [int(example.answer.sum()) for example in step.examples]
         if step.training and model.backbone.is_diffusion:
-            items = [self.corrupt(model, step, index) for index in range(len(answers))]
+            items = [self.training_input(model, step, index) for index in range(len(answers))]
             return items, [len(item.targets) for item in items] if self._noise.weighting == "none" else answers
         draws = max(self._draws, step.draws) if model.backbone.is_diffusion else 1
         seeded = [(example, step.rng(index)) for index, example in enumerate(step.examples)]
         return [self.likelihood(model, *pair) for pair in seeded * draws], answers * draws
 
-    def corrupt(self, model: Model, step: Step, index: int) -> Scored:
+    def training_input(self, model: Model, step: Step, index: int) -> Scored:
         """A training example with its noise. For another kind of noise, override this and `likelihood`."""
         return self.noised(model, step.examples[index], *self.draw(step, index))
 

@@ -1,7 +1,8 @@
 """Which objective and decoders a backbone has, and the options that plugins add with theirs."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
 
 import pydantic
 
@@ -11,7 +12,9 @@ from lora_kit.plugin.registry import InstalledBackbone, installed_backbones, reg
 from lora_kit.settings import (
     DataSettings,
     DecodeSettings,
+    EvalSettings,
     GenerationSettings,
+    ModelSettings,
     NoiseSettings,
     Plan,
     Settings,
@@ -19,11 +22,22 @@ from lora_kit.settings import (
     flag,
 )
 
+_OTHER_GROUPS = (
+    ModelSettings,
+    Plan,
+    DataSettings,
+    TrainSettings,
+    EvalSettings,
+)  # beside which a method's options stand
+_report_once = functools.cache(log.warning)
+
 
 def objective_of(installed: InstalledBackbone) -> Method:
-    backbone, implied = installed.backbone, DEFAULTS[installed.backbone.pattern]
-    default = implied.objective if backbone.noise in (None, implied.noise) else None
-    return _checked(installed, "objective", [installed.ask("objective") or default])[0]
+    implied = DEFAULTS[installed.backbone.pattern]
+    default = implied.objective if installed.backbone.noise in (None, implied.noise) else None
+    if (method := installed.ask("objective") or default) is None:
+        raise _needs_hook(installed, "objective")
+    return _checked([method], "objective", installed.package)[0]
 
 
 def make_objective(installed: InstalledBackbone, given: Mapping[str, Any]) -> tuple[Any, Settings]:
@@ -39,11 +53,12 @@ def make_objective(installed: InstalledBackbone, given: Mapping[str, Any]) -> tu
 def decoders_of(installed: InstalledBackbone, source: Any = None, pattern: str | None = None) -> dict[str, Method]:
     """By name, with the default first. `pattern` is the model's, if the user has changed it."""
     backbone, implied = installed.backbone, DEFAULTS[pattern or installed.backbone.pattern]
-    own = _checked(installed, "decoders", installed.ask("decoders", source=source) or ())
+    own = _checked(installed.ask("decoders", source=source) or [], "decoders", installed.package)
     default = [implied.decoder] if backbone.noise in (None, implied.noise) else []
-    found = [*(method for method in own if method.default), *default, *own] or _checked(installed, "decoders", [None])
+    if not (found := [*(method for method in own if method.default), *default, *own]):
+        raise _needs_hook(installed, "decoders")
     for plugin in (plugin for plugin in registry().plugins if not plugin.backbones):
-        found += plugin.hooks.decoders(backbone=backbone, source=source) or ()
+        found += _checked(plugin.hooks.decoders(backbone=backbone, source=source) or [], "decoders", plugin.package)
     by_name: dict[str, Method] = {}
     for method in found:
         if by_name.setdefault(method.name, method) is not method:
@@ -53,12 +68,12 @@ def decoders_of(installed: InstalledBackbone, source: Any = None, pattern: str |
 
 def objective_options() -> type[Settings]:
     """The options of every backbone's objective, as one group."""
-    return _with_options_of(lambda installed: [objective_of(installed)], NoiseSettings)
+    return _with_options_of("objective", NoiseSettings)
 
 
 def decoding_options(base: type[DecodeSettings] = DecodeSettings) -> Any:
     """`base` with the options of every plugin's decoders added. Pass those that were given to `Model.decoding`."""
-    return _with_options_of(lambda installed: decoders_of(installed).values(), base)
+    return _with_options_of("decoders", base)
 
 
 def check_defaults(installed: InstalledBackbone) -> None:
@@ -75,24 +90,44 @@ def check_defaults(installed: InstalledBackbone) -> None:
         raise LoraKitError(f"The {name} backbone has a bad default, to fix in {installed.package}: {error}") from None
 
 
-def _checked(installed: InstalledBackbone, hook: str, methods: Any) -> list[Method]:
-    if not all(isinstance(method, Method) for method in methods):
-        raise LoraKitError(
-            f"The {installed.backbone.name} backbone needs its `{hook}` hook to answer with lora_kit.plugin.Method. "
-            f"Fix or upgrade {installed.package}."
-        )
+def _needs_hook(installed: InstalledBackbone, hook: str) -> LoraKitError:
+    name, noise = installed.backbone.name, installed.backbone.noise
+    return LoraKitError(f"The {name} backbone sets noise='{noise}', so {installed.package} needs the `{hook}` hook.")
+
+
+def _checked(methods: Any, hook: str, package: str) -> list[Method]:
+    if not isinstance(methods, Sequence) or not all(isinstance(method, Method) for method in methods):
+        wanted = "a lora_kit.plugin.Method" if hook == "objective" else "a list of lora_kit.plugin.Method"
+        raise LoraKitError(f"The `{hook}` hook of {package} must return {wanted}. Fix or upgrade it.")
+    for group in (imported(method.options) for method in methods if method.options):
+        if taken := [name for core in _OTHER_GROUPS for name in core.options() if name in _added(group)]:
+            raise LoraKitError(f"{package} adds the option {flag(taken[0])}, which lora-kit has. It must rename it.")
     return list(methods)
 
 
-def _with_options_of(methods_of: Callable[[InstalledBackbone], Iterable[Method]], base: type[Settings]) -> Any:
-    added: dict[str, Any] = {}
-    for installed in installed_backbones():
+def _added(group: type[Settings]) -> dict[str, Any]:
+    inherited = DecodeSettings.model_fields if issubclass(group, DecodeSettings) else {}
+    return {name: field for name, field in group.model_fields.items() if name not in inherited}
+
+
+def _with_options_of(hook: str, base: type[Settings]) -> Any:
+    """The added fields only carry what the user gave. The method that is chosen checks it, and has the defaults."""
+    fields: dict[str, Any] = {}
+    for plugin in registry().plugins:
+        asked = plugin.backbones or (installed_backbones() if hook == "decoders" else [])
         try:
-            groups = [imported(method.options) for method in methods_of(installed) if method.options]
-        except Exception:  # raised again for whoever uses that backbone; the others must keep working
+            answers = [getattr(plugin.hooks, hook)(backbone=entry.backbone, source=None) for entry in asked]
+            methods = [
+                _checked([each] if hook == "objective" else each, hook, plugin.package) for each in answers if each
+            ]
+        except Exception as error:  # a stranger's plugin may raise anything, and the others must keep working
+            _report_once(f"The options that {plugin.package} adds are left out ({type(error).__name__}: {error}).")
             continue
-        for name, field in (item for group in groups for item in group.model_fields.items()):
-            # Without its bounds: the method that is chosen checks them, and another may share the name.
-            added.setdefault(name, (field.annotation, pydantic.Field(field.default, description=field.description)))
-    fields = {name: field for name, field in added.items() if name not in base.model_fields}
+        for group in (imported(method.options) for some in methods for method in some if method.options):
+            for name, field in _added(group).items():
+                default = "" if field.is_required() or field.default_factory else f" Default: {field.default}."
+                text = (field.description or "") + ("" if "Default" in (field.description or "") else default)
+                kind = Annotated[field.annotation | None, pydantic.SkipValidation]  # type: ignore[name-defined]
+                fields.setdefault(name, (kind, pydantic.Field(None, description=text)))
+    fields = {name: field for name, field in fields.items() if name not in base.model_fields}
     return pydantic.create_model(base.__name__, __base__=base, **fields) if fields else base

@@ -3,6 +3,8 @@
 import pkgutil
 from typing import Any, Literal, NamedTuple
 
+from lora_kit.common import LoraKitError
+
 Pattern = Literal["full", "causal", "block-causal", "encoder-decoder"]
 Noise = Literal["mask", "tokens"]
 
@@ -23,7 +25,10 @@ class Method(NamedTuple):
 
 
 def imported(target: str | type) -> Any:
-    return pkgutil.resolve_name(target) if isinstance(target, str) else target
+    try:
+        return pkgutil.resolve_name(target) if isinstance(target, str) else target
+    except (ImportError, AttributeError, ValueError) as error:
+        raise LoraKitError(f"A plugin names {target}, which cannot be imported ({error}). Reinstall it.") from error
 
 
 class Defaults(NamedTuple):

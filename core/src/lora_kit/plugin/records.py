@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-from lora_kit.common import check_choice
+from lora_kit.common import LoraKitError, check_choice
 from lora_kit.plugin.methods import DEFAULTS, Noise, Pattern
 
 if TYPE_CHECKING:
@@ -52,12 +52,14 @@ class Backbone:
     """
     noise: Noise | None = None
     """Whether training corrupts text with a `mask` token or with other `tokens`. Default: `mask` for the full and
-    block-causal patterns, and no noise for the others. Any other choice needs the `objective` and `decoders` hooks.
+    block-causal patterns. The others have no noise. `tokens` needs the `objective` and `decoders` hooks.
     """
 
     def __post_init__(self) -> None:
         check_choice(f"The pattern of the {self.name} backbone", self.pattern, DEFAULTS)
         check_choice(f"The noise of the {self.name} backbone", self.noise or "mask", get_args(Noise))
+        if self.noise and not DEFAULTS[self.pattern].noise:
+            raise LoraKitError(f"The {self.name} backbone has noise, which needs the full or block-causal pattern.")
 
     @property
     def is_diffusion(self) -> bool:

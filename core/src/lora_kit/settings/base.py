@@ -1,5 +1,6 @@
 """What every group of options can do, with errors in the user's terms."""
 
+import reprlib
 from collections.abc import Collection, Mapping
 from typing import Any, Self
 
@@ -38,6 +39,16 @@ class Settings(pydantic.BaseModel):
         except TypeError as error:  # from a nested selection whose keys are not names
             raise LoraKitError(f"An option is malformed ({error}). Write each as a name and a value.") from None
 
+    @pydantic.field_validator("*", mode="wrap")
+    @classmethod
+    def _check_number(cls, value: Any, validate: Any) -> Any:
+        result = validate(value)
+        if isinstance(value, bool) and type(result) in (int, float):  # as YAML reads yes, on and true
+            raise ValueError("give a number")
+        if type(result) is float and abs(result) > 1e30:  # float32 ends soon after
+            raise ValueError("give a number below 1e30")
+        return result
+
     @classmethod
     def options(cls) -> dict[str, FieldInfo]:
         """The fields, by their names as config keys."""
@@ -59,7 +70,7 @@ class Settings(pydantic.BaseModel):
             return f"Unknown option '{name}'.{suggest(name, cls.options())} Choose from: {', '.join(cls.options())}."
         if problem["type"] == "missing":
             return f"{flag(name)} is required. Give it as a flag or in --config."
-        return f"{flag(name)} cannot be {problem['input']!r}: {reason[0].lower()}{reason[1:]}."
+        return f"{flag(name)} cannot be {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."
 
     def given(self) -> dict[str, Any]:
         """The options that were set, as opposed to left at their defaults."""

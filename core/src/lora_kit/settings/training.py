@@ -26,9 +26,9 @@ class NoiseSettings(Settings):
 class TrainSettings(Settings):
     """The optimiser, the schedule and the run's folder."""
 
-    steps: int | None = Field(default=None, ge=1, description="Optimiser steps.")
-    epochs: float | None = Field(default=None, gt=0, description="Passes over the data. Default: 1.")
-    batch_size: int = Field(default=16, ge=1, description="Examples per optimiser step, over all processes.")
+    steps: int | None = Field(default=None, ge=1, le=10**12, description="Optimiser steps.")
+    epochs: float | None = Field(default=None, gt=0, le=1e6, description="Passes over the data. Default: 1.")
+    batch_size: int = Field(default=16, ge=1, le=2**20, description="Examples per optimiser step, over all processes.")
     lr: float = Field(default=2e-4, gt=0, description="Peak learning rate.")
     warmup: float = Field(default=0.05, ge=0, description="Warm-up: a share of the run if below 1, else steps.")
     schedule: Literal["cosine", "linear", "constant"] = Field(default="cosine", description="Decay after the warm-up.")

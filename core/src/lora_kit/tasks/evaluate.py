@@ -7,15 +7,15 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from lora_kit.common import LoraKitError, log, progress
-from lora_kit.common.files import json_lines
+from lora_kit.common import LoraKitError, json_lines, log, progress
 from lora_kit.data.reading.locations import Data, as_sources
 from lora_kit.model import Model, inspect_then_load
 from lora_kit.objectives.held_out import held_out_metrics
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.processes import together
 from lora_kit.settings import DataSettings, EvalSettings, ModelSettings, split_options
-from lora_kit.tasks.prompts import Prompts, agree_on_inputs, check_destination, prediction_row
+from lora_kit.tasks.predictions import check_predictions_file
+from lora_kit.tasks.prompts import Prompts, agree_on_inputs, prediction_row
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
@@ -29,14 +29,14 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
     groups = split_options(options, ModelSettings, DataSettings, decoding_options(), EvalSettings)
     model_settings, data_settings, decoding, settings = groups
     extract, sources = extractor(settings.extract), as_sources(data)
-    check_destination(settings.predictions, sources)
+    check_predictions_file(settings.predictions, sources)
     if settings.loss_only and settings.predictions:
         raise LoraKitError("--loss-only makes no predictions to write. Leave out one of the two options.")
     if settings.loss_only and settings.extract:
         log.warning("--extract has no effect with --loss-only.")
     meta_model, load = inspect_then_load(model, model_settings)
     data_settings = data_settings.with_defaults(meta_model.backbone.defaults)
-    decoding = meta_model.decoding(**decoding.given())
+    decoding = decoding if settings.loss_only else meta_model.decoding(**decoding.given())
     examples = meta_model._objective.read(meta_model, sources, data_settings)
     examples = list(itertools.islice(examples, settings.limit)) if settings.limit else examples
     prompts = None if settings.loss_only else Prompts(meta_model, sources, data_settings, settings.limit)
@@ -74,9 +74,10 @@ def extractor(pattern: str | None) -> Callable[[str], object]:
         ) from None
 
     def extract(text: str) -> object:
-        if not (matches := list(compiled.finditer(text))):
+        # Many patterns also match nothing at a text's end, and every answer would agree on that.
+        found = [part for match in compiled.finditer(text) if (part := (match[min(1, compiled.groups)] or "").strip())]
+        if not found:
             return None
-        found = (matches[-1][min(1, compiled.groups)] or "").strip()
-        return Decimal(found.replace(",", "")) if compiled is _NUMBER else found
+        return Decimal(found[-1].replace(",", "")) if compiled is _NUMBER else found[-1]
 
     return extract

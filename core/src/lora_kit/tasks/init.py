@@ -1,6 +1,7 @@
 """`init`: writes a seeded random model, one tensor at a time."""
 
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,8 +10,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 
-from lora_kit.common import LoraKitError, named_seed, progress, write_json
-from lora_kit.common.files import new_folder
+from lora_kit.common import LoraKitError, named_seed, new_folder, progress, size_text, write_json
+from lora_kit.common.devices import free_memory
 from lora_kit.model import resolve, usage_record
 from lora_kit.plugin import Backbone, find_backbone
 from lora_kit.settings import InitSettings, ModelSettings, split_options
@@ -30,7 +31,7 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
     config = given if "model_type" in given else {**(declared.toy_config or {}), **given}
     if not config:
         raise LoraKitError(f"The {backbone} backbone declares no toy_config. Give one, or use --model-config.")
-    with new_folder(output) as folder:
+    with new_folder(output, "random model") as folder:
         if settings.tokenizer is None:
             config |= _write_byte_tokenizer(folder, declared, settings.mask_token)
         write_json(folder / CONFIG, config)
@@ -47,6 +48,12 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
         repeats = model._sites.repeats
         empty = {name: tensor for name, tensor in model.module.state_dict().items() if name not in repeats}
         dtype = getattr(torch, settings.dtype)
+        sizes = [tensor.numel() * dtype.itemsize for tensor in empty.values()]
+        if sum(sizes) > shutil.disk_usage(folder).free or max(sizes) > free_memory(torch.device("cpu")):
+            raise LoraKitError(
+                f"This model takes {size_text(sum(sizes))}, its largest tensor {size_text(max(sizes))}, which is "
+                "more than the free disk or memory. Choose smaller sizes, or another --output."
+            )
         with progress("Writing tensor", len(empty)) as advance:
 
             def tensor(name: str) -> Tensor:
@@ -65,7 +72,7 @@ def _write_byte_tokenizer(folder: Path, backbone: Backbone, mask_token: str | No
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer.add_special_tokens(special)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
     roles = {"pad_token": _PAD, "eos_token": _END, "bos_token": _END, "mask_token": mask}
     write_json(folder / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast", **roles})
     return {f"{role}_id": vocabulary[token] for role, token in roles.items()}

@@ -1,7 +1,10 @@
 """Writes a base with an adapter added into it, as a checkpoint of its own."""
 
+import contextlib
 import dataclasses
+import functools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,12 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_kit.adapters import Merger, read_record
-from lora_kit.common import LoraKitError, name_some, staged_folder
+from lora_kit.adapters import RECORD, Merger, read_record
+from lora_kit.common import LoraKitError, OutputFolder
 from lora_kit.model import ModelSpec, resolve, verify_base
 from lora_kit.settings import MergeSettings, SourceSettings, split_options
-from lora_kit.sources.folder import INDEX, FolderSource
+from lora_kit.sources import Source
+from lora_kit.sources.folder import CONFIG, INDEX, FolderSource
 from lora_kit.sources.hub import locate
+from lora_kit.sources.tokenizer import is_tokenizer_file
 from lora_kit.tasks.merged_files import check_same_architecture, stored_names, write_small_files, write_weights
 
 
@@ -35,12 +40,12 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         raise LoraKitError(
             "A merge is written in full precision. Leave out --quantize, and use it when loading the result."
         )
-    model_spec, folder = resolve(model, model_settings), Path(output).expanduser().resolve()
+    model_spec = resolve(model, model_settings)
     if (stored := model_spec.adapter) is None:
         raise LoraKitError(f"There is no adapter to merge into {model}. Give one with --adapter.")
-    _check_destination(
-        folder, [model_spec.source.folder or Path(model_spec.source.name), stored.folder], settings.overwrite
-    )
+    folder = OutputFolder(output, "merged model", functools.partial(_unrecorded_merge, model_spec.source))
+    folder.check_outside(model_spec.inputs())
+    _check_vacancy(folder, settings.overwrite)
     meta_model = model_spec.meta_model()
     verify_base(meta_model, stored, model_settings.allow_different_base)
     names = stored_names(meta_model)
@@ -48,39 +53,45 @@ def merge(model: str | os.PathLike[str], output: str | os.PathLike[str], **optio
         *stored.fit(meta_model._adapters, lambda name: meta_model.source.read(names[name])), meta_model._sites
     )
     dtype = None if model_settings.dtype == "auto" else getattr(torch, model_settings.dtype)
-    with staged_folder(folder) as staging:
+    with folder.locked(), folder.staged(last=CONFIG) as staging:
+        _check_vacancy(folder, settings.overwrite)
         write_small_files(staging, meta_model, merger.unties, dtype)
-        _check_nothing_else_is_lost(folder, staging)
         merged = ModelSpec(
             FolderSource(locate(str(staging)), {}), model_spec.installed, model_spec.settings, None, None
         )
         check_same_architecture(meta_model, merged.meta_model())
         write_weights(staging, meta_model, merger, names, dtype)
         logit_drift = float((_probe(model_spec) - _probe(merged)).abs().max()) if settings.verify else None
-    return MergeResult(folder, merger.unties, merger.report_drift(), logit_drift)
+        folder.delete([CONFIG, *folder.recorded()])  # with no config, half of one model is never taken for a whole
+    return MergeResult(folder.path, merger.unties, merger.report_drift(), logit_drift)
 
 
-def _check_destination(folder: Path, inputs: list[Path], overwrite: bool) -> None:
-    if any(path.resolve().is_relative_to(folder) for path in inputs):
-        raise LoraKitError(f"{folder} holds the model or the adapter being merged. Choose another --output.")
-    if not folder.is_file() and not any(folder.glob("*")):
-        return
-    record = read_record(folder) if folder.is_dir() else None
-    if not (overwrite and record and not record.adapter and all(path.is_file() for path in folder.iterdir())):
-        raise LoraKitError(
-            f"{folder} is not empty. Choose another --output. --overwrite replaces only a merged model, with no folder "
-            "inside it."
-        )
+def _check_vacancy(folder: OutputFolder, overwrite: bool) -> None:
+    folder.check()  # a loader could take any foreign file for part of the model
+    if folder.recorded() and not overwrite:
+        raise LoraKitError(f"{folder.path} is not empty. Use --overwrite to replace its model, or another --output.")
 
 
-def _check_nothing_else_is_lost(folder: Path, small_files: Path) -> None:
-    replaced = {INDEX, *(file.name for file in small_files.iterdir())}
-    others = [file.name for file in folder.glob("*") if file.name not in replaced and file.suffix != ".safetensors"]
-    if others:
-        raise LoraKitError(
-            f"{folder} holds {name_some(sorted(others))}, which this merge would delete. Move that away, or choose "
-            "another --output."
-        )
+def _unrecorded_merge(base: Source, folder: Path) -> Iterator[Path]:
+    """The files of a merged model with no record of them. Its weights were written last, so newer files are not its."""
+    with contextlib.suppress(LoraKitError):
+        record, found = read_record(folder), FolderSource(locate(str(folder)), {})
+        if record and not record.adapter and (record.training or _shares_a_matrix(found, base)):  # unlike `init`'s
+            weights = {info.file for info in found.tensors().values()}
+            written = max(file.stat().st_mtime for file in weights)
+            small = (file for file in folder.iterdir() if file.suffix != ".safetensors")
+            names = {CONFIG, INDEX, RECORD, *(file.name for file in (base.folder.iterdir() if base.folder else ()))}
+            ours = (
+                file for file in small if file.name in names or is_tokenizer_file(file) or file.match("*_config.json")
+            )
+            yield from (*weights, *(file for file in ours if file.stat().st_mtime < written + 1))
+
+
+def _shares_a_matrix(model: Source, base: Source) -> bool:
+    for name in (name for name, info in model.tensors().items() if len(info.shape) == 2 and name in base.tensors()):
+        if torch.equal(ours := model.read(name), base.read(name).to(ours.dtype)):
+            return True
+    return False
 
 
 @torch.no_grad()

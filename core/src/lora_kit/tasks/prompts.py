@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lora_kit.common import LoraKitError, absolute, log, progress
-from lora_kit.common.files import check_replaceable
+from lora_kit.common import LoraKitError, absolute, check_replaceable, log, progress
 from lora_kit.common.ranks import process_count
 from lora_kit.data.chat import message_text
 from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt

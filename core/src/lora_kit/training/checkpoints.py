@@ -1,5 +1,6 @@
 """Checkpoints: each an adapter folder, with the optimiser's state and the run's beside it."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -8,8 +9,8 @@ import pydantic
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_kit.common import LoraKitError, digest, file_digest, log, read_json, staged_folder, write_json
-from lora_kit.common.files import numbered, remove
+from lora_kit.common import LoraKitError, OutputFolder, digest, file_digest, log, read_json, write_json
+from lora_kit.common.files import numbered
 from lora_kit.sources.folder import open_safetensors
 
 _STATE, _OPTIMIZER = "state.json", "optimizer.safetensors"
@@ -32,14 +33,14 @@ class RunState(pydantic.BaseModel):
 
 
 class Checkpoints:
-    def __init__(self, run_folder: Path) -> None:
-        self.folder = run_folder / "checkpoints"
+    def __init__(self, files: OutputFolder) -> None:
+        self._files, self.folder = files, files.path / "checkpoints"
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:08d}"
+        return self._files.path / self._name(step)
 
     def save(self, state: RunState, optimizer: dict[str, Tensor], save_adapter: Callable[[Path], None]) -> None:
-        with staged_folder(self.path(state.step)) as staging:
+        with self._files.staged(self._name(state.step), last=_STATE) as staging:
             save_adapter(staging)
             save_file(optimizer, staging / _OPTIMIZER)
             contents = {**state.model_dump(), "files": {file.name: file_digest(file) for file in staging.iterdir()}}
@@ -49,8 +50,8 @@ class Checkpoints:
         """Keep the last few and the best. Any after the current step were found damaged."""
         steps = self._steps()
         kept = {*[step for step in steps if step <= state.step][-keep:], state.best_step}
-        for step in set(steps) - kept:
-            remove(self.path(step))
+        for step in (step for step in steps if step not in kept):
+            self._files.delete(self._files.recorded(f"{self._name(step)}/"))
 
     def latest(self) -> RunState | None:
         """The newest whole checkpoint's state, or None if there is no checkpoint yet."""
@@ -69,7 +70,12 @@ class Checkpoints:
         return open_safetensors(self.path(step) / _OPTIMIZER).get_tensors()
 
     def _steps(self) -> list[int]:
-        return list(numbered(self.folder, "step"))
+        """Not those of which only a user's additions are left, nor other programs'."""
+        ours = {name.rpartition("/")[0] for name in self._files.recorded("checkpoints/")}
+        return [step for step in numbered(self.folder, "step") if self._name(step) in ours]
+
+    def _name(self, step: int) -> str:
+        return f"checkpoints/step-{step:08d}"
 
     def _read(self, folder: Path) -> RunState:
         try:
@@ -86,6 +92,19 @@ class Checkpoints:
             if not (folder / name).exists() or file_digest(folder / name) != recorded:
                 raise _DamagedError(f"{name} is missing or was changed")
         return RunState.model_validate(stored)
+
+
+def unrecorded_checkpoints(run_folder: Path) -> dict[Path, str]:
+    """The files that checkpoints' own states vouch for, with their hashes."""
+    found: dict[Path, str] = {}
+    for folder in numbered(run_folder / "checkpoints", "step").values():
+        with contextlib.suppress(LoraKitError, OSError):
+            if (stored := read_json(folder / _STATE)).pop("digest", None) == digest(stored):
+                hashes = {folder / name: each for name, each in stored["files"].items() if (folder / name).exists()}
+                found |= {file: each for file, each in hashes.items() if file_digest(file) == each} | {
+                    folder / _STATE: ""
+                }
+    return found
 
 
 class _DamagedError(Exception):

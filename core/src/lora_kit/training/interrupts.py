@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request to save and stop."""
+"""Turns Ctrl-C, SIGTERM and a closed terminal (SIGHUP) into a request to save and stop."""
 
 import contextlib
 import signal
@@ -25,7 +25,10 @@ def deferred_signals() -> Iterator[list[int]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means to carry on
+        numbers.append(signal.SIGHUP)
+    numbers *= threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield received

@@ -6,25 +6,17 @@ from typing import Any
 
 import yaml
 
-from lora_kit.common import digest, log, staged_file, write_text
 from lora_kit.model import Model
 from lora_kit.training.run_folder import CARD, CONFIG, CURVE, RunFolder
-
-_SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "
 
 
 def write_reports(folder: RunFolder, model: Model) -> None:
     lines = list(folder.metrics())
-    _draw_curve(lines, folder.path / CURVE)
-    card = folder.path / CARD
-    if card.exists() and (text := card.read_text("utf-8", "replace")) != _sealed(text.rpartition(_SEAL)[0]):
-        log.warning(f"{card} was edited, so it is left as it is.")
-    else:
-        write_text(card, _sealed(_card(lines, model)))
-
-
-def _sealed(card: str) -> str:
-    return f"{card}{_SEAL}{digest(card)[:8]} -->\n"
+    if folder.may_write(CURVE):
+        with folder.files.staged() as staging:
+            _draw_curve(lines, staging / CURVE)
+    if folder.may_write(CARD):
+        folder.files.write_text(CARD, _card(lines, model))
 
 
 def _draw_curve(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
@@ -39,8 +31,7 @@ def _draw_curve(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
             axes.legend()
     axes.set(xlabel="step", ylabel="loss")
     axes.grid(alpha=0.3)
-    with staged_file(path) as staging:
-        figure.savefig(staging, dpi=110)
+    figure.savefig(path, dpi=110)
 
 
 def _card(lines: Sequence[Mapping[str, Any]], model: Model) -> str:

@@ -1,12 +1,16 @@
 """Runs that alternate between making data and training on it. Each round is a run of its own, in round-N."""
 
+import contextlib
+import functools
+import json
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common import LoraKitError, log, read_json, write_json
+from lora_kit.common import LoraKitError, OutputFolder, log, read_json
+from lora_kit.common.files import numbered
 from lora_kit.data.reading import Reader
 from lora_kit.model import Model
 from lora_kit.objectives import Mean, Objective, Step
@@ -16,7 +20,7 @@ from lora_kit.training import reports
 from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.description import fixed_facts, whole_config
-from lora_kit.training.run_folder import CONFIG, ROUNDS, RunFolder
+from lora_kit.training.run_folder import CONFIG, ROUND_MARK, ROUNDS, RunFolder
 from lora_kit.training.spec import RunSpec
 
 _VERSION = 1
@@ -32,10 +36,20 @@ class Round:
     reading: ReadSettings
     options: dict[str, Any]
     """For this round's `train`: the user's options and callbacks, its own `seed`, and whether to `resume`."""
+    _files: OutputFolder
+
+    @contextlib.contextmanager
+    def json_lines(self, name: str) -> Iterator[Callable[[Mapping[str, Any]], object]]:
+        """Yield a function that writes a row to this file in the round's folder, which appears when it is whole."""
+        if not is_leader():
+            yield lambda _: None
+            return
+        with self._files.staged(self.folder.name) as staging, (staging / name).open("w", encoding="utf-8") as file:
+            yield lambda row: file.write(json.dumps(row, ensure_ascii=False) + "\n")
 
 
 class Rounds(Objective):
-    """An objective for `train` that runs other runs. Its own examples serve only to estimate memory."""
+    """An objective that alternates making data and training on it. Its own examples serve only to estimate memory."""
 
     rounds: int
 
@@ -54,7 +68,11 @@ def run_rounds(spec: RunSpec, objective: Rounds, callbacks: Sequence[Callback]) 
     fixed |= spec.data_settings.model_dump(mode="json", exclude={"skip_bad_rows"})
     fixed |= {name: Reader(files, spec.data_settings).fingerprint() for name, files in sources.items()}
     del fixed["adapter"]  # a model in memory has trained on since, so the first round checks it
-    lead(lambda: _begin(folder, settings.resume, objective.rounds, fixed, config))
+    lead(
+        lambda: _begin(
+            folder, settings.resume, objective.rounds, fixed, config, model_defaults=spec.model.backbone.defaults
+        )
+    )
     model, metrics = spec.load(), list[dict[str, Any]]()
     # A round reads the data that it made, not the user's files.
     options = {name: value for name, value in spec.data_settings.given().items() if name not in ReadSettings.options()}
@@ -63,12 +81,18 @@ def run_rounds(spec: RunSpec, objective: Rounds, callbacks: Sequence[Callback]) 
         log.info(f"Round {number} of {objective.rounds}.")
         path = folder.path / f"round-{number}"
         own = options | {"seed": settings.seed + number, "resume": lead((path / CONFIG).exists)}
-        current = Round(number=number, folder=path, sources=sources, reading=spec.data_settings, options=own)
+        current = Round(
+            number=number, folder=path, sources=sources, reading=spec.data_settings, options=own, _files=folder.files
+        )
+        if not lead((path / ROUND_MARK).exists):
+            lead(functools.partial(folder.files.write_text, f"{path.name}/{ROUND_MARK}", ""))
         run = objective.train_round(model, current)
         metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
         if is_leader() and number == 1:
             folder.write_config(config)  # a resumed run's, now that the round has accepted its adapter
-        if is_leader() and not (folder.path / f"round-{number + 1}" / CONFIG).exists():
+        if is_leader() and not (
+            number + 1 in folder.rounds() and (path.with_name(f"round-{number + 1}") / CONFIG).exists()
+        ):
             folder.write_metrics(metrics)
             folder.publish(lambda path: model.save_adapter(path, dtype=settings.save_dtype))
         if len(run.metrics) < run.steps:  # a callback ended it
@@ -77,15 +101,28 @@ def run_rounds(spec: RunSpec, objective: Rounds, callbacks: Sequence[Callback]) 
     return model
 
 
-def _begin(folder: RunFolder, resume: bool, rounds: int, fixed: dict[str, Any], config: Mapping[str, Any]) -> None:
+def _begin(
+    folder: RunFolder,
+    resume: bool,
+    rounds: int,
+    fixed: dict[str, Any],
+    config: Mapping[str, Any],
+    model_defaults: Mapping[str, Any],
+) -> None:
     """Check that the folder's run can be resumed, or clear it."""
-    state = folder.path / ROUNDS
+    state, begun = folder.path / ROUNDS, folder.rounds()
+    folder.files.check(
+        f"round-{number}" for number in numbered(folder.path, "round") if number <= rounds and number not in begun
+    )
     if resume and state.exists():
         if (stored := read_json(state)).get("version") != _VERSION:
             raise LoraKitError(f"{state} has format version {stored.get('version')}. Upgrade lora-kit.")
-        has_more = (folder.path / f"round-{rounds + 1}").exists()
-        return folder.check_unchanged(stored["fixed"], fixed, [f"--rounds was above {rounds}"] * has_more)
+        has_more = rounds + 1 in begun
+        # The first release stored these before it applied them. Each round checks them too.
+        before = {name: value for name, value in stored["fixed"].items() if name not in model_defaults}
+        return folder.check_unchanged(before, fixed, [f"--rounds was above {rounds}"] * has_more)
     if resume and any(folder.metrics()):
         raise LoraKitError(f"{folder.path} holds a run that has no rounds. Choose another --output.")
+    folder.files.check(folder.files.recorded("round-"))  # or a new round would take the edited data for its own
     folder.begin(RunState(), config)
-    write_json(state, {"version": _VERSION, "fixed": fixed})
+    folder.files.write_text(ROUNDS, json.dumps({"version": _VERSION, "fixed": fixed}, indent=2))

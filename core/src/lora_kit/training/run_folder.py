@@ -4,93 +4,87 @@ import contextlib
 import json
 import math
 import os
+import tomllib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 
-from lora_kit.adapters import RECORD, saving
-from lora_kit.common import LoraKitError, log, name_some, write_text
-from lora_kit.common.files import numbered, remove, remove_partial_writes
+from lora_kit.adapters import RECORD, read_record, saving
+from lora_kit.adapters.record import checksum
+from lora_kit.common import LoraKitError, OutputFolder, digest, file_digest, log, staged_file
+from lora_kit.common.files import numbered
+from lora_kit.common.outputs import check_name
 from lora_kit.processes import lead
 from lora_kit.settings import CONFIG_VERSION, RUN_CONFIG, RUN_MARK, TrainSettings, flag
 from lora_kit.sources.identity import config_changes
-from lora_kit.training.checkpoints import Checkpoints, RunState
+from lora_kit.training.checkpoints import Checkpoints, RunState, unrecorded_checkpoints
 from lora_kit.training.schedule import Schedule
 
 METRICS, CONFIG, CARD, CURVE, BEST = "metrics.jsonl", RUN_CONFIG, "README.md", "loss.png", "best"
 PLAN_FIELDS = ("rank", "alpha", "dropout", "targets", "layers")  # kept to say how a plan has changed
 ROUNDS = "self-play.json"  # the state of any run in rounds, under the name that format version 1 gave it
-_LOCK, _NEXT = ".lock", ".next-adapter"
+ROUND_MARK = ".lora-kit-round"
 ONE_OFF = ("resume", "overwrite", "dry_run", "parallel", "tp_size")  # of one start of a run, so never recorded
-_RUN_FILES = (*saving.FILES, METRICS, CONFIG, CARD, CURVE, BEST, "checkpoints", "tensorboard", "wandb")
+_ADAPTERS = (*saving.FILES, *(f"{BEST}/{name}" for name in saving.FILES))
+_SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "  # of the first release's model cards
 
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
-        self.checkpoints = Checkpoints(self.path)
+        self.files = OutputFolder(path, "run", _unrecorded_run)
+        self.path, self.checkpoints = self.files.path, Checkpoints(self.files)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The system drops the lock when its process dies, however it dies."""
-        lock = FileLock(self.path / _LOCK)
-        lead(lambda: self._acquire(lock))
-        try:
+        with contextlib.ExitStack() as stack:
+            lead(lambda: stack.enter_context(self.files.locked()))
             yield
-        finally:
-            lock.release()
-
-    def _acquire(self, lock: FileLock) -> None:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise LoraKitError(f"Another run is using {self.path}. Wait for it, or choose another --output.") from None
-        except OSError as error:
-            raise LoraKitError(f"Cannot write to {self.path}: {error}. Choose another --output.") from error
 
     def check_vacancy(self, settings: TrainSettings) -> None:
         """Raise unless the folder is free, or holds a run to resume or replace. Other tools use the same file names."""
-        found = [name for name in _RUN_FILES if (self.path / name).exists()]
         if (self.path / "config.json").exists():
             raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
-        is_run = (self.path / RUN_MARK).exists() or {RECORD, METRICS} <= set(found)
-        if found and not is_run and not (settings.overwrite and set(found) <= set(saving.FILES)):
-            raise LoraKitError(
-                f"{self.path} holds {name_some(found)}, which a run would replace. Choose another --output."
-            )
-        if found and not settings.overwrite and not settings.resume:
+        is_run = any(name not in _ADAPTERS for name in self.files.recorded())
+        self.files.check([*_ADAPTERS, ROUNDS, *([] if is_run else [METRICS, CONFIG, CARD, CURVE, "checkpoints"])])
+        if self.files.recorded() and not settings.overwrite and not settings.resume:
             raise LoraKitError(
                 f"{self.path} already holds a run. Use --resume to continue it, --overwrite to replace it, or another "
                 "--output."
             )
 
-    def check_outside(self, needed: str, what: str) -> None:
-        """A run replaces what is in its folder, so nothing that resuming needs may be there."""
-        if Path(needed).exists() and Path(needed).resolve().is_relative_to(self.path):
-            raise LoraKitError(
-                f"The {what} lies in {self.path}, which this run would replace. Choose another --output or, to "
-                f"continue the run that is there, use --config {self.path / CONFIG} --resume."
-            )
+    def rounds(self) -> list[int]:
+        """The numbers of the rounds that this run began."""
+        return sorted({int(name.partition("/")[0].removeprefix("round-")) for name in self.files.recorded("round-")})
 
-    def write_config(self, config: Mapping[str, Any]) -> None:
-        """The first thing that a run writes. It marks the folder as a run's."""
-        write_text(self.path / RUN_MARK, "")
+    def write_config(self, config: Mapping[str, Any], is_new: bool = False) -> None:
+        """The first thing that a run writes. A config that the user edited stays, if it can still describe the run."""
         kept = {name: value for name, value in config.items() if value is not None and name not in ONE_OFF}
-        write_text(self.path / CONFIG, tomli_w.dumps({"format_version": CONFIG_VERSION, **kept}))
+        text, path = tomli_w.dumps({"format_version": CONFIG_VERSION, **kept}), self.path / CONFIG
+        check_name(next((line for line in text.splitlines() if not line.isprintable()), ""))
+        if is_new and path.exists() and not _says_only(path, tomllib.loads(text)):
+            self.files.check([CONFIG])
+        self.files.write_text(RUN_MARK, "")
+        if self.may_write(CONFIG):
+            self.files.write_text(CONFIG, text)
 
-    def clear(self) -> None:
-        """Delete what an earlier run wrote, and nothing else. A kill here leaves a run that starts afresh."""
-        adapters = [folder / name for folder in (self.path, self.path / BEST) for name in saving.FILES]
-        rounds = numbered(self.path, "round").values() if (self.path / ROUNDS).exists() else []
-        others = [self.path / name for name in (ROUNDS, CARD, CURVE, "tensorboard")]
-        for path in (*adapters, *numbered(self.checkpoints.folder, "step").values(), *rounds, *others):
-            remove(path)
-        with contextlib.suppress(OSError):  # absent, or holding the user's own files
-            (self.path / BEST).rmdir()
+    def may_write(self, name: str) -> bool:
+        """For a file that is only for people to read: False, with a notice, if one of them has edited it."""
+        if is_edited := (self.path / name).exists() and not self.files.owns(name):
+            log.warning(f"{self.path / name} was edited, so it is left as it is.")
+        return not is_edited
+
+    def clear(self, keep: Sequence[str] = ()) -> None:
+        """Delete what an earlier run wrote. A kill here leaves a run that starts afresh."""
+        self.files.delete(_ADAPTERS)
+        self.checkpoints.prune(RunState(), keep=0)
+        for earlier in (RunFolder(self.path / f"round-{number}") for number in self.rounds()):
+            with earlier.files.locked():
+                earlier.clear()
+                earlier.files.forget()
+        self.files.delete(name for name in self.files.recorded() if name not in keep)
+        self.write_metrics([])
 
     def starting_state(self, schedule: Schedule, fixed: dict[str, Any]) -> RunState:
         """Where this run begins. Changes nothing on disk."""
@@ -151,21 +145,29 @@ class RunFolder:
 
     def begin(self, state: RunState, config: Mapping[str, Any]) -> None:
         """Drop whatever is not part of the run so far, and write its config."""
-        for folder in (self.path, self.checkpoints.folder):
-            remove_partial_writes(folder)
-        self.write_config(config)
-        if not state.step:
-            self.clear()
-        self.write_metrics([line for line in self.metrics() if line["step"] <= state.step])
-
-    def write_metrics(self, lines: Sequence[Mapping[str, Any]]) -> None:
-        write_text(self.path / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
+        self.write_config(config, is_new=not state.step)
+        if state.step:
+            self.write_metrics([line for line in self.metrics() if line["step"] <= state.step])
+        else:
+            self.clear(keep=(CONFIG, RUN_MARK))
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        with contextlib.suppress(FileNotFoundError), (self.path / METRICS).open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):  # a kill can cut the last line short
-                    yield json.loads(line)
+        return filter(None, map(_step_of, self._metric_lines()))
+
+    def write_metrics(self, lines: Sequence[Mapping[str, Any]]) -> None:
+        """Replace the lines that are steps. The file keeps growing, so it is ours by the line, not by a hash."""
+        others = [line for line in self._metric_lines() if not _step_of(line) and not _is_cut_short(line)]
+        if others:
+            log.warning(
+                f"{self.path / METRICS} has {len(others):,} lines that are not steps. They are kept, and ignored."
+            )
+        with staged_file(self.path / METRICS) as staging:
+            staging.write_bytes(b"".join(line + b"\n" for line in (*others, *(json.dumps(x).encode() for x in lines))))
+        if not others and not lines:
+            (self.path / METRICS).unlink()
+
+    def _metric_lines(self) -> list[bytes]:
+        return (self.path / METRICS).read_bytes().splitlines() if (self.path / METRICS).exists() else []
 
     def log(self, line: Mapping[str, Any]) -> None:
         plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in line.items()}
@@ -183,10 +185,45 @@ class RunFolder:
 
         Its record goes before its weights, so a kill between the two fails the checksum until the run resumes.
         """
-        target = self.path / BEST if best else self.path
-        remove(self.path / _NEXT)
-        save_adapter(self.path / _NEXT)
-        target.mkdir(exist_ok=True)
-        for name in saving.FILES:
-            (self.path / _NEXT / name).replace(target / name)
-        remove(self.path / _NEXT)
+        with self.files.staged(BEST if best else "", last=saving.WEIGHTS) as staging:
+            save_adapter(staging)
+
+
+def _step_of(line: bytes) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        step = json.loads(line)
+        if isinstance(step, dict) and all(type(step.get(key)) in (int, float) for key in ("step", "tokens", "seconds")):
+            return step
+    return None
+
+
+def _is_cut_short(line: bytes) -> bool:
+    """As a kill leaves the last line."""
+    return line.startswith(b'{"step": '[: len(line)]) and not line.rstrip().endswith(b"}")
+
+
+def _says_only(config: Path, values: Mapping[str, Any]) -> bool:
+    with contextlib.suppress(ValueError):
+        return tomllib.loads(config.read_text("utf-8-sig")).items() <= values.items()
+    return False
+
+
+def _unrecorded_run(folder: Path) -> Iterator[Path]:
+    """The files of a run with no record, as far as their own checksums and the run's marker vouch for them."""
+    saved = unrecorded_checkpoints(folder)
+    yield from saved
+    for adapter in (folder, folder / BEST):
+        with contextlib.suppress(LoraKitError, OSError):
+            record, weights = read_record(adapter), adapter / saving.WEIGHTS
+            if record and (record.checksum == checksum(weights) or file_digest(weights) in saved.values()):
+                yield from (adapter / name for name in saving.FILES)
+    if not (folder / RUN_MARK).exists() and not ((folder / RECORD).exists() and (folder / METRICS).exists()):
+        return
+    yield from (folder / name for name in (RUN_MARK, CONFIG, CURVE, ROUNDS))
+    with contextlib.suppress(OSError):
+        card, _, seal = (folder / CARD).read_text("utf-8", "replace").rpartition(_SEAL)
+        yield from [folder / CARD] * (seal == f"{digest(card)[:8]} -->\n")
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        rounds = tomllib.loads((folder / CONFIG).read_text("utf-8")).get("rounds", 0) * (folder / ROUNDS).exists()
+        for number, path in numbered(folder, "round").items():
+            yield from (path / name for name in ("generations.jsonl", "held-out-generations.jsonl") if number <= rounds)

@@ -18,7 +18,7 @@ from lora_kit.processes.collectives import agree
 from lora_kit.processes.dims import ParallelDims
 from lora_kit.settings import FROM_PYTHON, ModelSettings, Plan, ReadSettings, TrainSettings, split_options
 from lora_kit.training.callbacks import check_trackers
-from lora_kit.training.run_folder import RunFolder
+from lora_kit.training.run_folder import ROUND_MARK, RunFolder
 from lora_kit.training.schedule import Schedule
 
 last_runs: weakref.WeakKeyDictionary[Notes, tuple[Path, str | None]] = weakref.WeakKeyDictionary()
@@ -82,8 +82,13 @@ def resolve_run(
     else:
         objective, loss = make_objective(model._installed, loss.given())
         name, command, own_options = objective_of(model._installed).name, "train", loss.model_dump(mode="json")
-    for what, path in (objective.inputs() | (model_spec.inputs() if model_spec else {})).items():
-        folder.check_outside(path, what)
+    sources = {"data": as_sources(data), "eval_data": as_sources(eval_data)}
+    inputs = {**objective.input_paths(), **(model_spec.inputs() if model_spec else {})}
+    inputs |= {"data": sources["data"], "held-out data": sources["eval_data"]}
+    # A round's data lies in its folder, and so may the inputs of a run that the first release began.
+    lead(
+        lambda: folder.files.check_outside(inputs, only_if_ours=settings.resume or (folder.path / ROUND_MARK).exists())
+    )
     last_folder, start_digest = last_runs.get(model.notes[model.active_adapter], (None, None))
     if not (settings.resume and last_folder == folder.path):
         stored = model_spec and model_spec.adapter
@@ -105,7 +110,7 @@ def resolve_run(
         objective_options=own_options | objective.options(),
         other_inputs=other_inputs,
         command=command if command and (model_spec or not start_digest) else FROM_PYTHON,
-        sources={"data": as_sources(data), "eval_data": as_sources(eval_data)},
+        sources=sources,
         data_settings=reading,
         examples=examples,
         held_out=held_out,

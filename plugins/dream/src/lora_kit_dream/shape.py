@@ -49,10 +49,14 @@ def read_shape(config: ConfigReader) -> DreamShape:
     if rope["partial_rotary_factor"] != 1:
         raise config.refusal("partial_rotary_factor")
     llama_bias = config.get("attention_bias", bool, False)
-    return DreamShape(
+    if set(config.values.get("layer_types") or ()) - {"full_attention"}:
+        raise config.refusal("layer_types")
+    shape = DreamShape(
         **vars(config.shape("llama3")),
         qkv_bias=is_qwen or llama_bias,
         output_bias=llama_bias and not is_qwen,
         mlp_bias=config.get("mlp_bias", bool, False),
         llama3_scaling=tuple(float(rope[key]) for key in _LLAMA3_KEYS) if rope["rope_type"] == "llama3" else (),
     )
+    config.report_unread("layer_types", "max_window_layers", "sliding_window", "pretraining_tp", "is_llama_config")
+    return shape

@@ -26,6 +26,7 @@ def read_shape(config: ConfigReader) -> LLaDA2Shape:
     config.require(use_rmsnorm=(True,), norm_topk_prob=(True,), moe_router_enable_expert_bias=(True,))
     off = ("use_bias", "use_qkv_bias", "use_sliding_window", "norm_head", "norm_softmax")
     config.require(quantization_config=(), using_split_qkv_in_self_attention=(False,), **dict.fromkeys(off, (False,)))
+    config.require(expert_capacity=())
     width = config.get("hidden_size", int)
     heads, key_heads = config.heads("num_attention_heads", "num_key_value_heads")
     head_size = config.get("head_dim", int, width // heads)
@@ -54,4 +55,10 @@ def read_shape(config: ConfigReader) -> LLaDA2Shape:
     )
     if not shape.groups or shape.experts % shape.groups or shape.experts < 2 * shape.groups:
         raise config.refusal("n_group")
+    if not 0 < shape.groups_per_token <= shape.groups:
+        raise config.refusal("topk_group")
+    if not 0 < shape.experts_per_token <= shape.groups_per_token * shape.experts // shape.groups:
+        raise config.refusal("num_experts_per_tok")
+    config.require(rotary_dim=(shape.rotary_size,))
+    config.report_unread("max_window_layers", "sliding_window", "output_router_logits")
     return shape

@@ -1,14 +1,14 @@
 """Finds the documents worth scoring with faiss, for corpora too large to scan."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lora_kit import LoraKitError
-from lora_kit.commands import import_extra, progress, staged_file
-from lora_kit_retrieval.index import CANDIDATES, Index
+from lora_kit.commands import cached_folder, import_extra, progress
+from lora_kit_retrieval.index import Index
 
 _SAMPLES_PER_CLUSTER = 40
 
@@ -16,14 +16,13 @@ _SAMPLES_PER_CLUSTER = 40
 def find_candidates(index: Index, queries: Tensor, count: int, probes: int) -> list[Tensor]:
     """queries [queries, K, width] -> for each, the documents that hold one of its vectors' `count` nearest."""
     faiss = import_extra("faiss", "--faiss", package="faiss-cpu")
-    path = index.folder / CANDIDATES
-    if not path.exists():
-        with staged_file(path) as staging:
-            faiss.write_index(_build(faiss, index), str(staging))
-    try:
-        vectors = faiss.read_index(str(path))
-    except RuntimeError as error:
-        raise LoraKitError(f"{path} is damaged. Delete it, and the next search makes it again.") from error
+
+    def write(folder: Path) -> None:
+        with (folder / "vectors").open("wb") as file:  # through Python, which explains a full disk
+            file.write(faiss.serialize_index(_build(faiss, index)).data)
+
+    versions = [(stat.st_size, stat.st_mtime_ns) for stat in (index.path(shard).stat() for shard in index.shards)]
+    vectors = faiss.read_index(str(cached_folder("candidates", [index.manifest, versions], write) / "vectors"))
     vectors.nprobe = probes
     nearest = torch.from_numpy(vectors.search(queries.flatten(0, 1).numpy(), count)[1]).view(len(queries), -1)
     return [(row[row >= 0] // (vectors.ntotal // index.documents)).unique() for row in nearest]

@@ -1,5 +1,6 @@
 """An encoded corpus on disk: `index.json`, and shards that each appear whole or not at all."""
 
+import contextlib
 import itertools
 import json
 import math
@@ -13,11 +14,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from lora_kit import LoraKitError
-from lora_kit.commands import read_json, staged_file
+from lora_kit.commands import OutputFolder, read_json
+from lora_kit.objectives import content_digest
 from lora_kit_retrieval.encoder import Encoded, Encoder
 from lora_kit_retrieval.settings import SearchSettings
 
-MANIFEST, CANDIDATES = "index.json", "candidates.faiss"
+MANIFEST = "index.json"
 VERSION = 1
 _SNIPPET = 200  # characters of each document, for readable hits
 _WHERE = ("adapter", "no_adapter", "revision", "model_config", "tokenizer", "allow_different_base", "trust_remote_code")
@@ -42,6 +44,22 @@ def encoder_changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [name for name, value in facts(before).items() if current.get(name, value) != value]
 
 
+def index_files(folder: str | os.PathLike[str]) -> OutputFolder:
+    return OutputFolder(folder, "index", _unrecorded_index)
+
+
+def _unrecorded_index(folder: Path) -> list[Path]:
+    with contextlib.suppress(LoraKitError):
+        index = Index(folder)
+        return [folder / MANIFEST, folder / "candidates.faiss", *map(index.path, index.shards)]
+    return []
+
+
+def _checksums(dense: torch.Tensor) -> torch.Tensor:
+    """[documents, K, width] -> [documents], so that a few rows can be checked without reading the others."""
+    return dense.contiguous().view(torch.int32).sum((1, 2), dtype=torch.int64)
+
+
 class Index:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()
@@ -59,15 +77,10 @@ class Index:
     def path(self, shard: int) -> Path:
         return self.folder / f"shard-{shard:06d}.safetensors"
 
-    def clear(self) -> None:
-        """A kill here leaves an index that lacks some shards."""
-        for path in (self.folder / CANDIDATES, *map(self.path, self.shards), self.folder / MANIFEST):
-            path.unlink(missing_ok=True)
-
     def missing(self) -> list[int]:
         return [shard for shard in self.shards if not self.path(shard).exists()]
 
-    def write(self, shard: int, documents: Sequence[tuple[str, str]], encoded: Encoded) -> None:
+    def write(self, shard: int, documents: Sequence[tuple[str, str]], encoded: Encoded, files: OutputFolder) -> None:
         labels = json.dumps([(key, text[:_SNIPPET]) for key, text in documents]).encode()
         tensors = {
             "dense": encoded.dense,
@@ -75,14 +88,24 @@ class Index:
             "sparse_weights": encoded.sparse.values(),
             "labels": torch.frombuffer(bytearray(labels), dtype=torch.uint8),
         }
-        with staged_file(self.path(shard)) as staging:
-            save_file(tensors, staging)
+        hashes = {name: content_digest(tensor.numpy()) for name, tensor in tensors.items()}
+        with files.staged() as staging:
+            save_file(tensors | {"dense_checksums": _checksums(encoded.dense)}, staging / self.path(shard).name, hashes)
 
     def read(self, shard: int, name: str, rows: torch.Tensor | None = None) -> torch.Tensor:
         try:
             # Mapped when only some rows are wanted, so that the others are never read.
             with safe_open(self.path(shard), framework="pt", backend="pread" if rows is None else "mmap") as file:
-                return file.get_tensor(name) if rows is None else file.get_tensor(name)[rows]
+                tensor, hashes = file.get_tensor(name)[slice(None) if rows is None else rows], file.metadata()
+                if not hashes:  # the first release stored none, but its vectors show most damage by their length
+                    is_intact = name != "dense" or bool(((tensor.norm(dim=-1) - 1).abs() < 1e-3).all())
+                elif rows is None:
+                    is_intact = content_digest(tensor.numpy()) == hashes[name]
+                else:
+                    is_intact = torch.equal(_checksums(tensor), file.get_tensor("dense_checksums")[rows])
+            if not is_intact:
+                raise OSError("it is damaged")
+            return tensor
         except (OSError, SafetensorError) as error:
             raise LoraKitError(
                 f"Cannot read {self.path(shard)}: {error}. Delete it, and encode with --resume."

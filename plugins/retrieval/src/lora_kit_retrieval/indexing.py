@@ -1,23 +1,27 @@
 """Encodes a corpus into an index, in shards that can be resumed and shared out."""
 
+import contextlib
 import hashlib
 import itertools
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lora_kit import LoraKitError
 from lora_kit.commands import (
+    Inputs,
     ModelSettings,
+    OutputFolder,
     ReadSettings,
+    as_sources,
     progress,
     split_options,
-    write_json,
 )
-from lora_kit.processes import lead, process_count, rank, together
+from lora_kit.processes import gather, lead, process_count, rank, together
 from lora_kit_retrieval.encoder import Encoder
-from lora_kit_retrieval.index import MANIFEST, VERSION, Index, describe, encoder_changes
+from lora_kit_retrieval.index import MANIFEST, VERSION, Index, describe, encoder_changes, index_files
 from lora_kit_retrieval.settings import EncoderSettings, IndexSettings
 from lora_kit_retrieval.texts import read_texts, text_sources
 
@@ -31,7 +35,9 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
     if loading.parallel not in (None, "ddp"):
         raise LoraKitError("Each process encodes its own shards, with a whole model. Leave out --parallel.")
     folder, sources, (part, parts) = Path(output).expanduser(), text_sources(data, "corpus"), _share(settings.part)
-    lead(lambda: _check_vacancy(folder, settings))
+    files = index_files(folder)
+    inputs = {"data": sources, "model": as_sources(model) if isinstance(model, str | os.PathLike) else []}
+    lead(lambda: _check_vacancy(files, settings, inputs | {"adapter": as_sources(loading.adapter)}))
     hasher, count = hashlib.sha256(), 0
     for document in read_texts(sources, reading):  # every row is checked before the model loads
         hasher.update(json.dumps(document).encode())
@@ -44,38 +50,52 @@ def encode(model: str | os.PathLike[str], data: Any, output: str | os.PathLike[s
         "shard_size": settings.shard_size,
     }
     manifest["encoder"] = describe(encoder)
-    lead(lambda: _begin(folder, manifest, settings.overwrite))
-    index = Index(folder)
-    _check_same_work(index, manifest)
+    with contextlib.ExitStack() as stack:
+        lead(lambda: stack.enter_context(files.locked(shared=bool(settings.part))))
+        lead(lambda: _begin(files, manifest, settings))
+        index = Index(folder)
+        _check_same_work(index, manifest)
+        if settings.part:
+            files.share(f"{part + 1}-of-{parts}")
+        _encode_shards(index, files, encoder, read_texts(sources, reading), settings)
+        gather(None)  # the lock is held until every process has written
+    return index
+
+
+def _encode_shards(
+    index: Index, files: OutputFolder, encoder: Encoder, documents: Iterator[tuple[str, str]], settings: IndexSettings
+) -> None:
+    part, parts = _share(settings.part)
     mine = {shard for shard in index.missing() if shard % parts == part}
     mine = {shard for shard in mine if shard // parts % process_count() == rank()}
-    documents = read_texts(sources, reading)
     with progress("Encoding shard", len(mine)) as advance:
         for shard in range(max(mine, default=-1) + 1):
             members = list(itertools.islice(documents, index.shard_size))
             if shard in mine:
-                index.write(
-                    shard, members, encoder.encode_passages([text for _, text in members], settings.token_budget)
-                )
+                encoded = encoder.encode_passages([text for _, text in members], settings.token_budget)
+                index.write(shard, members, encoded, files)
                 advance()
-    return index
 
 
-def _check_vacancy(folder: Path, settings: IndexSettings) -> None:
-    if settings.overwrite and (settings.resume or settings.part):
+def _check_vacancy(files: OutputFolder, settings: IndexSettings, inputs: Inputs) -> None:
+    continues = settings.resume or bool(settings.part)
+    if settings.overwrite and continues:
         raise LoraKitError("--overwrite would undo what --resume or the other parts rely on. Leave out one of them.")
-    if not (folder / MANIFEST).exists():
-        if any(folder.glob("[!.]*")):
-            raise LoraKitError(f"{folder} is not empty. Choose another --output.")
-    elif Index(folder) and not (settings.resume or settings.overwrite or settings.part):
-        raise LoraKitError(f"{folder} already holds an index. Use --resume to finish it, or --overwrite to replace it.")
+    files.check_outside(inputs, only_if_ours=continues)
+    if not files.recorded():
+        files.check()
+    elif not continues and not settings.overwrite:
+        raise LoraKitError(f"{files.path} already holds an index. Finish it with --resume, or use --overwrite.")
+    elif settings.overwrite:  # a shard that stayed would pass for one of the new index
+        files.check([MANIFEST, *(path.name for path in files.path.glob("shard-??????.safetensors"))])
 
 
-def _begin(folder: Path, manifest: dict[str, Any], overwrite: bool) -> None:
-    if overwrite and (folder / MANIFEST).exists():
-        Index(folder).clear()
-    if not (folder / MANIFEST).exists():
-        write_json(folder / MANIFEST, manifest)
+def _begin(files: OutputFolder, manifest: dict[str, Any], settings: IndexSettings) -> None:
+    _check_vacancy(files, settings, {})  # again, now that the folder is locked
+    if settings.overwrite:  # a kill here leaves an index that lacks some shards
+        files.delete(sorted(files.recorded(), key=lambda name: name == MANIFEST))
+    if not (files.path / MANIFEST).exists():
+        files.write_text(MANIFEST, json.dumps(manifest, indent=2, ensure_ascii=False) + "\n")
 
 
 def _check_same_work(index: Index, manifest: dict[str, Any]) -> None:

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lora_kit import LoraKitError, Model
-from lora_kit.commands import read_json
+from lora_kit.commands import read_json, read_yaml
 from lora_kit_retrieval.settings import EncoderSettings
 
 RETRIEVER_CONFIG = "retriever_config.json"
@@ -71,12 +69,7 @@ def _prompt_ids(model: Model, prompt: str | Mapping[str, Any], masks: int) -> Ma
 
 
 def _read(prompt: str | Mapping[str, Any]) -> dict[str, str]:
-    try:
-        parts = yaml.safe_load(Path(prompt).expanduser().read_bytes()) if isinstance(prompt, str) else prompt
-    except (OSError, yaml.YAMLError) as error:
-        raise LoraKitError(
-            f"Cannot read the prompt file {prompt}: {error}. Give a YAML file with the keys {', '.join(_KEYS)}."
-        ) from error
+    parts = read_yaml(prompt) if isinstance(prompt, str) else prompt
     if not isinstance(parts, Mapping) or parts.keys() - set(_KEYS):
         raise LoraKitError(f"The prompt {prompt} should have only the keys {', '.join(_KEYS)}. Fix it.")
     return {key: str(parts.get(key) or "") for key in _KEYS}

@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ def write_run(index: str | os.PathLike[str], queries: Any, output: str | os.Path
 
     settings, reading = split_options(options, SearchSettings, ReadSettings)
     opened, sources = Index(index), text_sources(queries, "queries")
-    check_replaceable(output, lambda line: len(line.split()) == 6 and line.split()[1] == b"Q0", "a run")
+    check_replaceable(output, _is_hit, "a run", inputs={"queries": sources}, every_line=True)
     count = sum(1 for _ in read_texts(sources, reading))
     texts, encoder = read_texts(sources, reading), opened.encoder(settings)
     with text_output(output) as file, progress("Searching", count) as advance:
@@ -34,6 +35,11 @@ def write_run(index: str | os.PathLike[str], queries: Any, output: str | os.Path
                     f"{key} Q0 {hit.id} {rank} {hit.score:.9g} {settings.mode}\n" for rank, hit in enumerate(hits, 1)
                 )
             advance(len(batch))
+
+
+def _is_hit(line: bytes) -> bool:
+    """Whether a line is from one of our runs, which have the mode as their tag."""
+    return bool(re.fullmatch(rb"\S+ Q0 \S+ \d+ \S+ (single|maxsim|sparse|hybrid)\s*", line))
 
 
 def measure(run: str | os.PathLike[str], qrels: str | os.PathLike[str]) -> dict[str, float]:

@@ -10,8 +10,8 @@ from lora_kit.commands import Location, Settings
 class EncoderSettings(Settings):
     """How texts become vectors. A trained retriever supplies what is left out."""
 
-    query_masks: int = Field(default=4, ge=1, description="Vectors for each query.")
-    passage_masks: int = Field(default=4, ge=1, description="Vectors for each passage.")
+    query_masks: int = Field(default=4, ge=1, le=1024, description="Vectors for each query.")
+    passage_masks: int = Field(default=4, ge=1, le=1024, description="Vectors for each passage.")
     query_prompt: Location | dict[str, Any] | None = Field(default=None, description="YAML prompt file for queries.")
     passage_prompt: Location | dict[str, Any] | None = Field(default=None, description="YAML prompt file for passages.")
     max_length: int = Field(default=256, ge=2, description="Most tokens of prompt and text. Only the text is cut.")

@@ -1,7 +1,6 @@
 """Reads corpora, queries and relevance judgements."""
 
 import contextlib
-import gzip
 import re
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -9,11 +8,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lora_kit import LoraKitError
-from lora_kit.commands import Reader, ReadSettings, Row, RowError, as_sources, log
+from lora_kit.commands import Reader, ReadSettings, Row, RowError, as_sources, log, open_text, quiet
 
 _IDS = ("_id", "id", "docid", "doc_id", "doc-id", "docno", "pid", "corpus-id", "query_id", "query-id", "qid")
 _TEXTS = ("text", "contents", "passage", "query")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+_LONGEST_LINE = 10_000_000
 COLUMNS = (*_IDS, *_TEXTS, "title")
 
 
@@ -56,8 +56,9 @@ def read_texts(sources: Sequence[str], settings: ReadSettings) -> Iterator[tuple
 
 def _read(source: str, settings: ReadSettings) -> Iterator[tuple[str, str, str]]:
     if Path(source).expanduser().is_file() and {".tsv", ".txt"} & set(Path(source.lower()).suffixes):
-        lines = lines_of(source, settings.encoding)
-        header = {name.strip().lower() for name in _cells(next(lines, ("", ""))[1])}
+        with quiet():  # it is read again
+            first = next(lines_of(source, settings.encoding), ("", ""))[1]
+        header = {name.strip().lower() for name in _cells(first)}
         names_a_column = header & set(_IDS) or (header & set(COLUMNS) and not re.search(r"\d", "".join(header)))
         if not (settings.columns or names_a_column):
             yield from _read_tabbed(source, settings)
@@ -95,17 +96,12 @@ def _cells(line: str) -> list[str]:
 
 def lines_of(path: str | Path, encoding: str | None = None) -> Iterator[tuple[str, str]]:
     """Each line that is not blank, and where it is."""
-    path = Path(path).expanduser()
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rb") as raw:
-            detected = "utf-16" if raw.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        with opener(path, "rt", encoding=encoding or detected) as file:
-            for number, line in enumerate(file, 1):
-                if line.strip():
-                    yield f"{path.name}, line {number}", line.rstrip("\n")
-    except (OSError, UnicodeError, EOFError, LookupError) as error:
-        raise LoraKitError(f"Cannot read {path}: {error}. Check the path, and save the file as UTF-8.") from error
+    with open_text(path, encoding) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), 1):
+            if len(line) > _LONGEST_LINE:
+                raise LoraKitError(f"{path}, line {number} has over {_LONGEST_LINE:,} characters. Shorten it.")
+            if (line := line.lstrip("\ufeff").rstrip("\n")).strip():  # files that were joined keep their marks
+                yield f"{Path(path).name}, line {number}", line
 
 
 def read_qrels(path: str | Path) -> dict[str, dict[str, int]]:

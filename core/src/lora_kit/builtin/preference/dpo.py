@@ -12,7 +12,7 @@ from lora_kit import Callback, Model, Notes, TrainResult, train
 from lora_kit.builtin.preference.loss import Preference
 from lora_kit.builtin.preference.pair import check_names, make_pair
 from lora_kit.builtin.preference.settings import DPOSettings
-from lora_kit.commands import Data, absolute
+from lora_kit.commands import Data, Inputs, absolute
 from lora_kit.objectives import Example, content_digest, likelihood_draw
 
 _made_by: weakref.WeakKeyDictionary[Notes, Path] = weakref.WeakKeyDictionary()  # each reference that a run added
@@ -23,7 +23,7 @@ def check_likelihood(model: Model) -> None:
     likelihood_draw(model, Example(np.arange(2), np.arange(2) > 0), np.random.default_rng(0))
 
 
-def has_users_reference(model: Model, name: str) -> bool:
+def has_user_supplied_reference(model: Model, name: str) -> bool:
     return name in model.notes and model.notes[name] not in _made_by
 
 
@@ -35,8 +35,8 @@ class DPO(Preference):
         super().__init__(settings)
         self._output, self._resume = output, resume
 
-    def inputs(self) -> dict[str, str]:
-        return {"reference": self.settings.reference} if self.settings.reference else {}
+    def input_paths(self) -> Inputs:
+        return {"reference": [self.settings.reference]} if self.settings.reference else {}
 
     def check(self, model: Model) -> dict[str, Any]:
         settings, tensors = self.settings, None
@@ -44,7 +44,7 @@ class DPO(Preference):
         check_likelihood(model)
         if settings.reference:
             tensors = model.read_adapter(settings.reference)
-        elif self._has_users_pair(model):
+        elif self._has_user_supplied_pair(model):
             tensors = model.adapter_tensors(settings.reference_name)
         return {"reference_adapter": tensors and content_digest(tensors), "reference": None}  # it may move
 
@@ -54,13 +54,13 @@ class DPO(Preference):
             if self._resume and run == self._output:
                 return
             model.remove_adapter(name)
-        if settings.reference or not self._has_users_pair(model):
+        if settings.reference or not self._has_user_supplied_pair(model):
             make_pair(model, settings.reference, policy_name=settings.policy_name, reference_name=name)
             _made_by[model.notes[name]] = self._output
 
-    def _has_users_pair(self, model: Model) -> bool:
+    def _has_user_supplied_pair(self, model: Model) -> bool:
         is_policy = model.active_adapter == self.settings.policy_name
-        return is_policy and has_users_reference(model, self.settings.reference_name)
+        return is_policy and has_user_supplied_reference(model, self.settings.reference_name)
 
 
 def dpo(

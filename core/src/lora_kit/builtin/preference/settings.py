@@ -9,7 +9,9 @@ class PreferenceSettings(Settings):
     """The preference loss, and the names of its two adapters."""
 
     beta: float = Field(default=0.1, gt=0, description="How strongly the policy is held to the reference.")
-    draws: int = Field(default=2, ge=1, description="Diffusion: noise draws for each answer's likelihood bound.")
+    draws: int = Field(
+        default=2, ge=1, le=2**16, description="Diffusion: noise draws for each answer's likelihood bound."
+    )
     length_normalize: bool = Field(default=False, description="Divide each log-likelihood by its answer's length.")
     sft_weight: float = Field(default=0.0, ge=0, description="Weight of the chosen answer's loss per token, added.")
     policy_name: str = Field(default="policy", description="Name of the trained adapter in Python.")

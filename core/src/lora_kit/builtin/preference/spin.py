@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lora_kit import Callback, LoraKitError, Model, Prompts, Round, Rounds, TrainResult, train
-from lora_kit.builtin.preference.dpo import check_likelihood, dpo, has_users_reference
+from lora_kit.builtin.preference.dpo import check_likelihood, dpo, has_user_supplied_reference
 from lora_kit.builtin.preference.settings import SpinGenerationSettings, SpinSettings
-from lora_kit.commands import Data, DataSettings, DecodeSettings, decoding_options, json_lines, log
+from lora_kit.commands import Data, DataSettings, DecodeSettings, decoding_options, log
 from lora_kit.processes import gather, lead
 
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
@@ -35,7 +35,7 @@ class SelfPlay(Rounds):
     def check(self, model: Model) -> dict[str, Any]:
         if model.active_adapter is None:
             raise LoraKitError("Self-play starts from an adapter. Give one from `lora-kit train` as MODEL.")
-        if has_users_reference(model, self._settings.reference_name):
+        if has_user_supplied_reference(model, self._settings.reference_name):
             raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
         check_likelihood(model)
         model.decoding(**self._generation.for_decoding())
@@ -47,7 +47,7 @@ class SelfPlay(Rounds):
         decoding = model.decoding(**self._generation.for_decoding() | {"seed": seed})
         for name, path in files.items():
             if not lead(path.exists):
-                _write_pairs(model, Prompts(model, current.sources[name], current.reading), decoding, path)
+                _write_pairs(model, Prompts(model, current.sources[name], current.reading), decoding, current, path)
             if not all(gather(lead(path.exists) and path.exists())):
                 raise LoraKitError(f"Not every machine sees {path}. Self-play needs an --output that they share.")
         held_out = files["eval_data"] if "eval_data" in files and files["eval_data"].stat().st_size else None
@@ -69,10 +69,10 @@ def spin(
     return train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **options)
 
 
-def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, path: Path) -> None:
+def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, current: Round, path: Path) -> None:
     """Write a preference row for each prompt that the model answers differently from the data."""
     same = empty = 0
-    with json_lines(path) as write:
+    with current.json_lines(path.name) as write:
         for prompt, own in prompts.answers(model, decoding):
             if own.strip() == (prompt.reference or "").strip():
                 same += 1

@@ -16,7 +16,7 @@ from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
 from lora_kit.data.reading.locations import FORMATS, format_of, resolve
 from lora_kit.data.reading.notices import Notices
 from lora_kit.data.reading.rows import Record, Row, RowError, normal_name
-from lora_kit.data.reading.streams import check_encoding, first_lines, open_bytes, open_text, unreadable
+from lora_kit.data.reading.streams import MARK_BAD_BYTES, check_encoding, decoded, first_lines, open_bytes, unreadable
 from lora_kit.data.reading.text_files import read_text
 from lora_kit.settings import ReadSettings
 
@@ -108,7 +108,9 @@ class Reader:
             if is_parquet:
                 yield from read_parquet(file, name)
                 return
-            with open_text(file, name, self.settings.encoding, self._notices) as text:
+            with decoded(
+                file, name, self.settings.encoding, MARK_BAD_BYTES, lambda notice: self._notices.add(notice, "")
+            ) as text:
                 if form in _USUAL_DELIMITERS:
                     yield from read_csv(text, name, self._header_names, self._delimiter, _USUAL_DELIMITERS[form])
                 elif form == "text":

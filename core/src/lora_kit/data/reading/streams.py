@@ -1,19 +1,29 @@
 """Opens a data file as bytes or text, through gzip if need be, and reads lines of bounded length."""
 
+import codecs
 import contextlib
 import gzip
 import io
+import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, TextIO, cast
+from typing import IO, Any, TextIO, cast
 
-from lora_kit.common import LoraKitError
-from lora_kit.data.reading.encodings import MARK_BAD_BYTES, choose_encoding
-from lora_kit.data.reading.encodings import check_encoding as check_encoding
-from lora_kit.data.reading.notices import Notices
-from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_LONG, RowError
+from lora_kit.common import LoraKitError, log
+from lora_kit.data.reading.rows import BAD_BYTE, MAX_CHARACTERS, TOO_LONG, RowError
 
+MARK_BAD_BYTES = "lora-kit-mark"
+codecs.register_error(MARK_BAD_BYTES, lambda error: (BAD_BYTE, error.end))
+_UNMISTAKABLE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+# What editors and spreadsheets save. Given its DOS and mainframe pages too, chardet misreads short Western texts.
+_ENCODINGS = (
+    *("ascii", "utf-8", *_UNMISTAKABLE, *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949))),
+    *("gb18030", "big5hkscs", "euc-jis-2004", "koi8-r", "iso8859-2", "mac-roman"),
+)
+_SAMPLE_LINES, _SEARCHED_BYTES, _MOST_BLANK_BYTES = 200, 1 << 26, 1 << 22
+_LINE = re.compile(rb"[^\n]{0,255}\n|[^\n]{1,256}")
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -25,12 +35,36 @@ _OTHER_FORMATS = {
 }
 
 
+class _Unpacked(gzip.GzipFile):
+    """A few bytes of gzip can stand for hours of blank lines, which no limit on rows would stop."""
+
+    _blank = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._counted(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._counted(super().read1(size))
+
+    def seek(self, *position: Any) -> int:
+        self._blank = 0
+        return super().seek(*position)
+
+    def _counted(self, block: bytes) -> bytes:
+        self._blank += len(block) * (len(block.translate(None, b" \t\r\n,;|\0")) * 1000 < len(block))
+        if self._blank > _MOST_BLANK_BYTES:
+            raise LoraKitError(
+                f"{self.name} unpacks to over {_MOST_BLANK_BYTES >> 20} MiB of blank lines. Remove them."
+            )
+        return block
+
+
 @contextlib.contextmanager
 def open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
     """The file's contents. gzip is known by its first bytes, since browsers unpack files and keep the name."""
     try:
         with path.open("rb") as raw:
-            file = cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+            file = cast(IO[bytes], _Unpacked(name, fileobj=raw)) if raw.peek(2).startswith(b"\x1f\x8b") else raw
             _refuse_other_formats(file.read(64), name)
             file.seek(0)
             yield file
@@ -52,16 +86,59 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
             raise LoraKitError(f"{name} is {what}. Unpack it, or save it as CSV, JSON Lines or Parquet.")
 
 
-@contextlib.contextmanager
-def open_text(file: IO[bytes], name: str, given_encoding: str | None, notices: Notices) -> Iterator[TextIO]:
-    """The file as text, with every kind of line end as a line feed."""
-    encoding = choose_encoding(file, name, given_encoding)
-    file.seek(0)
+def check_encoding(name: str) -> None:
     try:
-        with io.TextIOWrapper(file, encoding, MARK_BAD_BYTES) as text:
+        io.TextIOWrapper(io.BytesIO(b"text"), name, MARK_BAD_BYTES)
+    except (LookupError, ValueError):
+        raise LoraKitError(f"--encoding {name!r} is unknown. Use a name such as utf-8, cp1252 or gbk.") from None
+
+
+@contextlib.contextmanager
+def open_text(file: str | os.PathLike[str], encoding: str | None = None) -> Iterator[TextIO]:
+    """A user's file as text, through gzip if need be. Without `encoding`, any but UTF-8 is announced."""
+    path = Path(file).expanduser()
+    with open_bytes(path, path.name) as raw, decoded(raw, path.name, encoding, "strict", log.warning) as text:
+        yield text
+
+
+@contextlib.contextmanager
+def decoded(
+    file: IO[bytes], name: str, given: str | None, errors: str, announce: Callable[[str], object]
+) -> Iterator[TextIO]:
+    """Every kind of line end becomes a line feed. A byte-order mark, UTF-16 and UTF-32 overrule the given encoding."""
+    import chardet
+
+    sample = _telling_lines(file)
+    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding="utf-8")
+    detected = found["encoding"] if found["encoding"] not in (None, "ascii") else "utf-8"
+    encoding = given if given and detected not in _UNMISTAKABLE else str(detected)
+    if not given and not encoding.startswith("utf-8"):
+        lines = sample.decode(encoding, "replace").splitlines()
+        shown = next((line for line in lines if not line.isascii()), lines[0])
+        start = max(0, next((at for at, letter in enumerate(shown) if not letter.isascii()), 0) - 40)
+        announce(
+            f"{name} is not UTF-8, and is read as {encoding}: {shown[start : start + 120]!r}. If that is garbled, "
+            "save it as UTF-8 or give --encoding (utf-8, for such a file with damaged rows)."
+        )
+    file.seek(0)
+    check_encoding(encoding)
+    try:
+        with io.TextIOWrapper(file, encoding, errors) as text:
             yield text
     except UnicodeError as error:
-        raise LoraKitError(f"{name} cannot be read as {encoding}: {error}. Give another --encoding.") from error
+        raise LoraKitError(f"{name} cannot be read as {encoding}: {error}. Fix it, or give --encoding.") from error
+
+
+def _telling_lines(file: IO[bytes]) -> bytes:
+    """What chardet is shown: the first line, then the first that are not plain ASCII, which it would otherwise miss."""
+    lines: list[bytes] = []
+    while not lines[_SAMPLE_LINES:] and file.tell() < _SEARCHED_BYTES and (block := file.read(1 << 20)):
+        pieces = _LINE.findall(block) if not lines or not block.isascii() or b"\0" in block else []
+        lines += [line for at, line in enumerate(pieces) if not (at or lines) or not line.isascii() or b"\0" in line]
+    # One damaged row would rule UTF-8 out for chardet, so it is not shown such rows if they are the fewer.
+    sound = [line for line in lines if line.decode(errors="ignore").encode() == line]
+    is_minority = len(lines) - len(sound) <= sum(not line.isascii() for line in sound)
+    return b"".join((sound if is_minority and b"\0" not in b"".join(lines) else lines)[:_SAMPLE_LINES])
 
 
 def filled_lines(text: TextIO, name: str) -> Iterator[tuple[str, str] | RowError]:

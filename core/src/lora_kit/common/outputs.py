@@ -1,0 +1,227 @@
+"""The rule for a command's output folder.
+
+It is locked while in use, it overlaps no input, and only files that were recorded as written there, and are unchanged
+since, are ever deleted or replaced. The record is a hidden file of JSON lines: a header, then a path and a hash a line.
+"""
+
+import contextlib
+import glob
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lora_kit.common.errors import LoraKitError, name_some
+from lora_kit.common.files import is_partial, remove, staging_beside, sync
+from lora_kit.common.hashing import file_digest
+from lora_kit.common.logs import log
+from lora_kit.common.ranks import rank
+
+_RECORD, _LOCK, _VERSION = ".lora-kit-files", ".lora-kit-lock", 1
+_SECONDS_TO_JOIN = 60  # for writers that share a folder to begin, one after another
+Inputs = Mapping[str, Iterable[str]]
+"""Files, folders and patterns, by what they are for messages, such as "data". Hub ids are passed over."""
+
+
+class OutputFolder:
+    """`kind` says what it holds, such as "index". A folder that was recorded as another kind is all foreign.
+
+    `unrecorded` finds the files of this kind in a folder with no record, as the first release wrote them.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], kind: str, unrecorded: Callable[[Path], Iterable[Path]] = lambda _: ()
+    ) -> None:
+        self.path, self._kind, self._unrecorded = Path(path).expanduser().resolve(), kind, unrecorded
+        self._hashes: dict[str, list[str]] | None = None
+        self._locks, self._share = contextlib.ExitStack(), ""
+        check_name(self.path)
+
+    def recorded(self, prefix: str = "") -> list[str]:
+        """The files written here that still exist, changed or not, by their paths in the folder."""
+        return sorted(name for name in self._known() if name.startswith(prefix) and os.path.lexists(self.path / name))
+
+    def owns(self, name: str) -> bool:
+        """Whether this file was written here and is unchanged."""
+        path, hashes = self.path / name, self._known().get(name)
+        return hashes is not None and path.is_file() and not path.is_symlink() and file_digest(path) in hashes
+
+    def check(self, names: Iterable[str] | None = None) -> None:
+        """Raise if any of these files, or by default anything that is not hidden, is there and may not be replaced."""
+        if self.path.exists() and not self.path.is_dir():
+            raise LoraKitError(f"{self.path} is a file. Give a folder as --output.")
+        if names is None:
+            names = {path.name for path in self.path.glob("[!.]*")} - {"lost+found"}
+        if others := sorted(name for name in names if os.path.lexists(self.path / name) and not self.owns(name)):
+            raise LoraKitError(
+                f"{self.path} is not empty: it holds {name_some(others)}, which is not part of an earlier {self._kind} "
+                "or was changed since, and so is never replaced. Move that away, or choose another --output."
+            )
+
+    def check_outside(self, inputs: Inputs, only_if_ours: bool = False) -> None:
+        """Raise if an input is this folder or lies in it, even through links."""
+        for what, path in input_paths(inputs):
+            ours = (self.path / name for name in self.recorded())
+            if path.is_relative_to(self.path) and (not only_if_ours or any(p.is_relative_to(path) for p in ours)):
+                raise LoraKitError(
+                    f"The {what} lies in {self.path}, which this command writes to. Move it, or use another --output."
+                )
+
+    @contextlib.contextmanager
+    def locked(self, shared: bool = False) -> Iterator[None]:
+        """Keep other commands out. If `shared`, those that have called `share` may be at work already."""
+        is_new = not self.path.exists()
+        try:
+            with self._locks:
+                self._locks.enter_context(lock(self.path / _LOCK, self.path, _SECONDS_TO_JOIN * shared))
+                self._hashes = None
+                for other in () if shared else list(self.path.glob(f"{_LOCK}-*")):
+                    self._locks.enter_context(lock(other, self.path))
+                subfolders = {name.partition("/")[0] for name in self._known()}
+                for path in () if shared else [*self.path.glob(".*"), *self.path.glob("*/.*")]:
+                    if is_partial(path) and (path.parent == self.path or path.parent.name in subfolders):
+                        remove(path)  # a killed writer's
+                yield
+        finally:
+            with contextlib.suppress(OSError):
+                if is_new:
+                    self.path.rmdir()
+
+    def share(self, name: str) -> None:
+        """Within `locked(shared=True)`: from now on, keep out only other writers of this name and unshared ones."""
+        self._share = f"-{name}"
+        if not rank():
+            with self._locks.pop_all():
+                self._locks.enter_context(lock(self.path / f"{_LOCK}{self._share}", self.path))
+
+    @contextlib.contextmanager
+    def staged(self, subfolder: str = "", *, last: str = "") -> Iterator[Path]:
+        """Yield an empty folder to fill. If the block succeeds, its files are recorded and moved in, `last` last.
+
+        A new subfolder appears whole. A foreign file that has come to be in the way is renamed, with a notice.
+        """
+        target = self.path / subfolder
+        with staging_beside(target / "files" if target.exists() or not subfolder else target, target) as staging:
+            staging.mkdir()
+            yield staging
+            files = sorted((p for p in staging.rglob("*") if p.is_file()), key=lambda p: (p.name == last, p))
+            names = [(Path(subfolder) / file.relative_to(staging)).as_posix() for file in files]
+            self._record({name: [file_digest(file)] for name, file in zip(names, files, strict=True)})
+            for written in (*files, staging):
+                sync(written)
+            if not target.exists():
+                staging.rename(target)
+                return
+            for name, file in zip(names, files, strict=True):
+                if os.path.lexists(self.path / name) and not self.owns(name):
+                    set_aside(self.path / name)
+                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                file.replace(self.path / name)
+
+    def write_text(self, name: str, text: str) -> None:
+        subfolder, _, leaf = name.rpartition("/")
+        with self.staged(subfolder) as staging:
+            (staging / leaf).write_text(text, encoding="utf-8", errors="backslashreplace")
+
+    def delete(self, names: Iterable[str]) -> None:
+        """Delete those of these files that it owns, in order, and the subfolders that this leaves empty."""
+        for name in filter(self.owns, list(names)):
+            (self.path / name).unlink()
+            with contextlib.suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (self.path / parent).rmdir()
+
+    def forget(self) -> None:
+        """Delete the record. Whatever is left in the folder is then the user's."""
+        for record in list(self.path.glob(f"{_RECORD}*")):
+            record.unlink()
+        self._hashes = {}
+
+    def _known(self) -> dict[str, list[str]]:
+        """Each recorded path's hashes. A hash is recorded before its file moves in, so a kill loses no file's."""
+        if self._hashes is None:
+            records = sorted(self.path.glob(f"{_RECORD}*"))
+            found = () if records or not self.path.is_dir() else filter(Path.is_file, self._unrecorded(self.path))
+            self._hashes = {file.relative_to(self.path).as_posix(): [file_digest(file)] for file in found}
+            for name, digest in itertools.chain(*map(self._entries, records)):
+                self._hashes.setdefault(name, []).append(digest)
+        return self._hashes
+
+    def _entries(self, record: Path) -> Iterator[tuple[str, str]]:
+        kind = None
+        for line in record.read_bytes().splitlines():
+            with contextlib.suppress(ValueError, TypeError, KeyError):  # a kill can cut a line short
+                entry = json.loads(line)
+                if "version" in entry and entry["version"] > _VERSION:
+                    raise LoraKitError(f"{record} has format version {entry['version']}. Upgrade lora-kit.")
+                kind = entry["kind"] if "kind" in entry else kind  # noqa: SIM401 - a damaged line may be no object
+                path = Path(entry["path"])
+                if kind == self._kind and not path.is_absolute() and ".." not in path.parts:
+                    yield entry["path"], entry["hash"]
+
+    def _record(self, added: dict[str, list[str]]) -> None:
+        """A record for each writer, since appends from several machines can overwrite one another."""
+        known, record = self._known(), self.path / (_RECORD + self._share + f"-{rank()}" * bool(rank()))
+        header = [{"version": _VERSION, "kind": self._kind}]
+        for name, hashes in added.items():
+            known.setdefault(name, []).extend(hashes)
+        entries = added if record.exists() else known
+        lines = [*header, *({"path": name, "hash": each} for name, hashes in entries.items() for each in hashes)]
+        with record.open("a") as file:
+            file.write("\n" + "\n".join(map(json.dumps, lines)))
+        sync(record)
+
+
+@contextlib.contextmanager
+def new_folder(name: str | os.PathLike[str], kind: str | None = None) -> Iterator[Path]:
+    """Yield a folder to fill, whose files then move to `name`, which must be empty. A `kind` has them recorded."""
+    folder = OutputFolder(name, kind or "output")
+    with folder.locked():
+        if any(not path.name.startswith((_LOCK, _RECORD, "lost+found")) for path in folder.path.iterdir()):
+            raise LoraKitError(f"{folder.path} is not empty. Choose a new or empty folder for --output.")
+        with folder.staged() as staging:
+            yield staging
+        if kind is None:
+            folder.forget()
+
+
+@contextlib.contextmanager
+def lock(file: Path, output: Path, seconds: float = 0) -> Iterator[None]:
+    """The system drops the lock when its process dies, however it dies."""
+    held = FileLock(file)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        held.acquire(timeout=seconds)
+    except Timeout:
+        raise LoraKitError(f"Another run is using {output}. Wait for it, or choose another output.") from None
+    except OSError as error:
+        raise LoraKitError(f"Cannot write to {output}: {error}. Choose another output.") from error
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            file.unlink()
+        held.release()
+
+
+def input_paths(inputs: Inputs) -> Iterator[tuple[str, Path]]:
+    """Where each input really is, and each file in it, since a folder's files can be links."""
+    for what, names in inputs.items():
+        for name in map(os.path.expanduser, names):
+            for path in map(Path, [name] if Path(name).exists() else glob.glob(name, recursive=True)):  # noqa: PTH207
+                files = filter(Path.is_file, path.iterdir()) if path.is_dir() else ()
+                yield from ((what, each.resolve()) for each in (path, *files))
+
+
+def set_aside(path: Path) -> None:
+    names = (path.with_name(f"{path.name}.kept-{number}") for number in itertools.count(1))
+    kept = path.rename(next(name for name in names if not os.path.lexists(name)))
+    log.warning(f"{path} was in the way, and is not as lora-kit wrote it. It is kept as {kept.name}.")
+
+
+def check_name(path: object) -> None:
+    if any("\ud800" <= character <= "\udfff" for character in str(path)):
+        raise LoraKitError(f"The name {path!s} is not valid UTF-8, so it cannot be recorded. Rename it.")

@@ -12,6 +12,7 @@ from lora_kit.model.loading import resolve
 from lora_kit.plugin.records import LoadRequest
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import hub
+from model_variants import write_variant
 from support import (
     FAMILIES,
     IDS,
@@ -289,3 +290,49 @@ def test_a_merged_module_saves_itself_as_a_checkpoint(name, toys, tmp_path):
     randomize(model).merge_adapter()
     model.module.save_pretrained(tmp_path)
     close(logits(load(tmp_path, tokenizer=model.source.name, **options)), logits(model), 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64, torch.bool])
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [
+        ("dream", "model.layers.0.mlp.up_proj.weight"),
+        ("llada2", "model.layers.1.mlp.experts.3.up_proj.weight"),
+        ("gpt2", "transformer.h.0.attn.c_attn.bias"),
+        ("mixtral", "model.layers.0.block_sparse_moe.experts.1.w2.weight"),
+    ],
+)
+def test_integer_weights_are_refused_by_name(name, tensor, dtype, toys, tmp_path):
+    folder = copy(toys(name) if name != "mixtral" else write_variant(name, tmp_path / "moe"), tmp_path / "model")
+    model = load(folder)
+    model.add_adapter()
+    model.save_adapter(tmp_path / "adapter")
+    with editing(model.source.tensors()[tensor].file) as tensors:
+        tensors[tensor] = tensors[tensor].to(dtype)
+    for attempt in (
+        lambda: load(folder),
+        lambda: load(folder, quantize="nf4"),
+        lambda: lora_kit.merge(tmp_path / "adapter", tmp_path / "merged", allow_different_base=True),
+    ):
+        with pytest.raises(LoraKitError, match=f"stores {tensor} as integers"):
+            attempt()
+
+
+def test_integer_constants_are_no_weights(toys, tmp_path):
+    with editing(copy(toys("gpt2"), tmp_path / "model") / "model.safetensors") as tensors:
+        tensors["transformer.h.0.attn.bias"] = torch.ones(1, 1, 8, 8, dtype=torch.uint8)
+    close(logits(load(tmp_path / "model")), logits(load(toys("gpt2"))), 0)
+
+
+@pytest.mark.parametrize("listed", [None, [], {}, "a", 3, ["a"], {"a": None}, {"a": ["b"]}, {"a": 1, "b": "c"}])
+def test_a_malformed_weight_map(listed, tmp_path):
+    edit_json(copy(base("llada2"), tmp_path / "model") / "model.safetensors.index.json", weight_map=listed)
+    with pytest.raises(LoraKitError, match=r"weight_map in .*index\.json"):
+        load(tmp_path / "model")
+
+
+@pytest.mark.parametrize("file", ["", "..", "a\0b", "x" * 300, "../model/config.json"], ids=range(5))
+def test_a_weight_map_that_names_no_file_of_the_folder(file, tmp_path):
+    edit_json(copy(base("llada2"), tmp_path / "model") / "model.safetensors.index.json", weight_map={"a": file})
+    with pytest.raises(LoraKitError, match="lacks"):
+        load(tmp_path / "model")

@@ -1,7 +1,7 @@
 """Fills a module on the meta device from a checkpoint, one tensor at a time."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,7 @@ def check_tensors(model: nn.Module, source: Source, unused: Sequence[str]) -> No
         missing=[name for name, tensor in expected.items() if tensor.is_meta and id(tensor) not in present],
         surplus=[name for name in stored if name not in found and not any(re.search(p, name) for p in unused)],
         misshapen=[(name, stored[name].shape, t.shape) for name, t in found.items() if stored[name].shape != t.shape],
+        module=model,
     )
 
 
@@ -37,14 +38,32 @@ def check_tensor_problems(
     missing: Sequence[str],
     surplus: Sequence[str],
     misshapen: Sequence[tuple[str, Sequence[int], Sequence[int]]],
+    *,
+    module: nn.Module | None = None,
 ) -> None:
-    """Raise if there are any. A misshapen tensor comes with its stored and its expected shape."""
+    """Raise if there are any. A misshapen tensor comes with its stored and its expected shape.
+
+    Given the `module`, which may be on the meta device, also raise if the checkpoint has integers for its floats.
+    """
+    if module is not None:
+        expected = {stored_name(module, source, name): tensor for name, tensor in module.state_dict().items()}
+        check_floats(source, {name: tensor.is_floating_point() for name, tensor in expected.items() if name})
     shapes = [f"{name} is {list(stored)}, not {list(expected)}" for name, stored, expected in misshapen]
     problems = {"missing": missing, "surplus": surplus, "misshapen": shapes}
     if found := [f"{kind} tensors: {name_some(names)}" for kind, names in problems.items() if names]:
         raise LoraKitError(
             f"The weights of {source.name} do not fit its config. It has {'; '.join(found)}. "
             "Download the model again, or check --backbone."
+        )
+
+
+def check_floats(source: Source, needs_floats: Mapping[str, bool]) -> None:
+    """Of the tensors that are not listed, those called weight need floats too: a loader may rename or fuse them."""
+    wanted = (name for name in source.tensors() if needs_floats.get(name, name.endswith(".weight")))
+    if integers := [name for name in wanted if not source.is_floating_point(name)]:
+        raise LoraKitError(
+            f"{source.name} stores {name_some(integers)} as integers, where the model needs floats. It is quantised "
+            "or damaged. Use the full-precision checkpoint, with --quantize nf4 to make it small."
         )
 
 

@@ -39,6 +39,15 @@ def read_model_config(name: str | None) -> dict[str, Any]:
     return read_json(path)
 
 
+def _read_weight_map(index: Path) -> dict[str, str]:
+    listed = read_json(index).get("weight_map")
+    if not (isinstance(listed, dict) and listed and all(isinstance(file, str) for file in listed.values())):
+        raise LoraKitError(
+            f"The weight_map in {index} should give a file name for each tensor. Download the model again."
+        )
+    return listed
+
+
 class FolderSource(Source):
     folder: Path
 
@@ -57,6 +66,9 @@ class FolderSource(Source):
     def read(self, name: str) -> Tensor:
         return self._open(self._tensors[name].file).get_tensor(name)
 
+    def is_floating_point(self, name: str) -> bool:
+        return self._open(self._tensors[name].file).get_slice(name).get_dtype().startswith(("F", "BF"))
+
     @property
     def is_downloaded(self) -> bool:
         return any(self.folder.glob("*.safetensors"))
@@ -68,10 +80,11 @@ class FolderSource(Source):
     @functools.cached_property
     def _tensors(self) -> dict[str, TensorInfo]:
         sharded = (self.folder / INDEX).exists() and not (self.folder / WEIGHTS).exists()
-        listed = read_json(self.folder / INDEX).get("weight_map", {}) if sharded else {}
+        listed = _read_weight_map(self.folder / INDEX) if sharded else {}
         files = sorted(set(listed.values())) or [WEIGHTS]
         self._repository.fetch(files)
-        if absent := [file for file in files if Path(file).name != file or not (self.folder / file).exists()]:
+        present = {path.name for path in self.folder.iterdir() if path.is_file()}
+        if absent := [file for file in files if file not in present]:
             raise LoraKitError(
                 f"{self.name} lacks {name_some(absent)}. Download the model again, or convert it to safetensors."
             )

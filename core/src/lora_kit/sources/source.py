@@ -42,6 +42,17 @@ class Source(ABC):
     def read(self, name: str) -> Tensor:
         """One tensor, on the CPU, in its stored dtype."""
 
+    def is_floating_point(self, name: str) -> bool:
+        """Whether a tensor holds floats. A format that can tell without reading the tensor should say so itself."""
+        return self.read(name).is_floating_point()
+
+    def earlier_readings(self) -> Mapping[str, Source]:
+        """This checkpoint as earlier releases misread it, by a phrase that says how, such as "with its rows swapped".
+
+        An adapter that was trained on one of these is loaded on it, with a warning.
+        """
+        return {}
+
     def tokenizer_folder(self) -> Path | None:
         """Its own tokenizer in the Hub's layout. `tokenizer_as_folder` can make one."""
         return self.folder

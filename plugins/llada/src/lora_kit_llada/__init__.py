@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import TYPE_CHECKING
 
+from lora_kit import LoraKitError
 from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl
 from lora_kit.plugin.packed import checkpointing, hidden_hook, mask_format  # noqa: F401
 
@@ -55,6 +56,11 @@ def load(backbone: Backbone, request: LoadRequest) -> Loaded:
     from lora_kit.layers import ConfigReader, load_packed
     from lora_kit_llada.model import LLaDA, read_shape
 
+    if request.source.config.get("num_experts"):
+        raise LoraKitError(
+            f"{request.source.name} is a LLaDA-MoE model, a family that is not supported yet: it shares only its "
+            "model_type with LLaDA. Use a LLaDA, LLaDA 1.5 or LLaDA2 checkpoint."
+        )
     shape = read_shape(ConfigReader(request.source, backbone.name))
     return load_packed(lambda: LLaDA(shape), request, max_length=request.source.config.get("max_sequence_length"))
 

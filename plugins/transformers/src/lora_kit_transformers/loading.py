@@ -91,9 +91,9 @@ def _build(auto: Any, request: LoadRequest) -> Any:
             _untie_as_stored(module, request)
         return module
     folder = source.weights_folder()
-    if request.quantize or folder is None:
-        with torch.device("meta"):
-            skeleton = auto.from_config(config, **options)
+    with torch.device("meta"):
+        skeleton = auto.from_config(copy.deepcopy(config), **options)
+    check_tensor_problems(source, (), (), (), module=skeleton)  # transformers would cast integers to floats
     if request.quantize:
         NF4Weight.require()
         if stacked := [

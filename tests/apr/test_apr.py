@@ -2,6 +2,7 @@ import contextlib
 import json
 import struct
 import tracemalloc
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -12,14 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from apr.writer import file_bytes, gguf_name, imported, own_4_bit, own_8_bit, plain
+import lora_kit
+from apr.writer import adjacent_pairs, file_bytes, gguf_name, imported, own_4_bit, own_8_bit, plain
 from lora_kit import LoraKitError
 from lora_kit.model.loading import resolve
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import load_tokenizer
 from lora_kit_apr.container import Entry
 from lora_kit_apr.dtypes import decoder
-from support import base, cli, close, load, logits, randomize, shared, toy_data, write_rows
+from support import base, cli, close, copy, editing, load, logits, randomize, shared, toy_data, write_rows
 
 TEXT = "It's 12,345 km  to Zürich.\n\n\tdef f(x): return x**2 # 日本語 🙂 <|im_end|> e\u0301 <b>"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -55,6 +57,8 @@ def source(path, **options):
 def test_the_same_model_in_each_style_of_name(toys, write, name, rename):
     model = load(toys(name))
     metadata, tensors = imported(toys(name), model.tokenizer)
+    if rename is gguf_name and name == "llama":
+        tensors = adjacent_pairs(tensors, 16)
     path = write(
         metadata, {rename(key): value for key, value in tensors.items()} | {"__training__.m": (6, (2,), b"ab")}
     )
@@ -73,13 +77,68 @@ def test_what_other_writers_do(parts, write, original, options):
     close(logits(load(write(metadata, guessed, **options))), logits(original), 0)
 
 
-def test_adjacent_pairs(parts, write, original, toys):
-    metadata, tensors = parts
-    for name, weight in load_file(toys("llama") / "model.safetensors").items():
-        if "q_proj" in name or "k_proj" in name:
-            order = [head + i + half for head in range(0, len(weight), 16) for i in range(8) for half in (0, 8)]
-            tensors[name] = plain(weight[order])
-    close(logits(load(write(metadata | {"rope_type": 0}, tensors))), logits(original), 0)
+@pytest.mark.parametrize(
+    "sign", [{"original_format": "gguf"}, {"original_format": "GGUF"}, {"tokenizer.model": "gpt2"}]
+)
+def test_rows_from_gguf_are_reordered(parts, write, original, sign):
+    path = write(parts[0] | sign, adjacent_pairs(parts[1], 16))
+    close(logits(load(path)), logits(original), 0)
+    assert not source(path).earlier_readings()
+
+
+def test_rows_from_safetensors_are_reordered_only_on_request(parts, write, original, tmp_path):
+    assert parts[0]["rope_type"] == 0
+    close(logits(load(write(parts[0] | {"original_format": "safetensors"}, parts[1]))), logits(original), 0)
+    (config := tmp_path / "config.json").write_text('{"rope_type": 0}')
+    path = write(parts[0], adjacent_pairs(parts[1], 16), name="adjacent.apr")
+    close(logits(load(path, model_config=config)), logits(original), 0)
+
+
+@pytest.mark.parametrize("shape", [(320, 64), (0,)])
+def test_a_tied_head_of_no_bytes(toys, original, write, tmp_path, shape):
+    with editing(copy(toys("llama"), tmp_path / "bf16") / "model.safetensors") as stored:
+        stored.update({name: tensor.bfloat16() for name, tensor in stored.items()})
+    metadata, tensors = imported(tmp_path / "bf16", original.tokenizer)
+    assert tensors["lm_head.weight"][2] == b""
+    tensors["lm_head.weight"] = 30, shape, b""
+    close(logits(load(write(metadata, tensors))), logits(load(tmp_path / "bf16")), 0)
+    with pytest.raises(LoraKitError, match="not tied"):
+        load(write(metadata | {"tied_embeddings": False}, tensors, name="untied.apr"))
+
+
+def test_a_missing_chat_template_is_mentioned_once(parts, write, toys, tmp_path):
+    data = toy_data(tmp_path / "d.jsonl", 1)
+    assert cli("eval", write(*parts), "--data", data).err.count("has no chat template") == 1
+    assert (
+        "no chat template"
+        not in cli("preview", tmp_path / "model.apr", "--data", data, "--tokenizer", base("llada2")).err
+    )
+    path = write(parts[0] | {"chat_format": "chatml"}, parts[1], name="chat.apr")
+    shown = cli("preview", path, "--data", data)
+    assert "no chat template" not in shown.err and "im_start" in shown.out
+
+
+EARLIER = Path(__file__).parent / "earlier"
+"""A run that 0.1.0 stopped after two of its four steps on model.apr, and its logits then and had it finished."""
+
+
+def earlier_logits(model):
+    with torch.no_grad():
+        return model.logits([[5, 17, 200, 31, 8, 99, 4]])[0]
+
+
+def test_an_adapter_trained_on_reordered_rows_loads_and_merges_as_it_was_trained(tmp_path, caplog):
+    path, run, wanted = EARLIER / "model.apr", EARLIER / "run", load_file(EARLIER / "logits.safetensors")["stopped"]
+    model = load(path, adapter=run)
+    close(earlier_logits(model), wanted)
+    assert caplog.text.count("wrongly reordered") == 1
+    model.save_adapter(tmp_path / "again")
+    close(earlier_logits(load(tmp_path / "again")), wanted)
+    lora_kit.merge(path, tmp_path / "merged", adapter=run, dtype="fp32")
+    close(earlier_logits(load(tmp_path / "merged")), wanted)
+    close(earlier_logits(load(tmp_path / "again", no_adapter=True)), earlier_logits(load(path)), 0)
+    with pytest.raises(LoraKitError, match=r"wrongly reordered.*adapter="):
+        load(path).load_adapter(run)
 
 
 def decoded(code, shape, raw):
@@ -161,9 +220,9 @@ def test_sentencepiece_style(parts, write):
 def test_smollm2(write):
     model = load("HuggingFaceTB/SmolLM2-135M-Instruct")
     ours = load(write(*imported(model.source.folder, model.tokenizer)))
-    chat = [{"role": "user", "content": TEXT}]
-    ids = model.tokenizer.apply_chat_template(chat)["input_ids"]
-    assert ours.tokenizer.apply_chat_template(chat)["input_ids"] == ids
+    text = model.tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tokenize=False)
+    ids = model.tokenizer.encode(text)
+    assert ours.tokenizer.encode(text) == ids
     assert ours.chat.vocabulary.control_ids == model.chat.vocabulary.control_ids
     with torch.no_grad():
         close(ours.logits([ids]), model.logits([ids]), 0)

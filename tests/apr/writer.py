@@ -62,7 +62,7 @@ def file_bytes(metadata, tensors, flags=0x400, footer=True, magic=b"APR\0", chec
 
 
 def imported(folder, tokenizer):
-    """A checkpoint's metadata and tensors, as aprender's importer would give them."""
+    """A checkpoint's metadata and tensors, as aprender's safetensors importer gives them."""
     config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     metadata = {
@@ -74,13 +74,27 @@ def imported(folder, tokenizer):
         "rope_theta": config.get("rope_parameters", config)["rope_theta"],
         **{key: config[key] for key in ("hidden_size", "vocab_size", "rms_norm_eps", "max_position_embeddings")},
         "tied_embeddings": "lm_head.weight" not in tensors,
-        "chat_template": tokenizer.chat_template,
+        "rope_type": 2 if config["model_type"].startswith("qwen") else 0,  # whatever the order of the rows
+        "tokenizer.model_type": "BPE",
         "tokenizer.vocabulary": tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))),
         "tokenizer.merges": [" ".join(pair) for pair in model["merges"]],
         "tokenizer.eos_token_id": tokenizer.eos_token_id,
     }
-    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
-    return metadata, {name: plain(tensor) for name, tensor in tensors.items()}
+    entries = {name: plain(tensor) for name, tensor in tensors.items()}
+    code, shape, raw = entries["model.embed_tokens.weight"]
+    entries.setdefault("lm_head.weight", (code, shape, b"" if code == 30 else raw))
+    return metadata, entries
+
+
+def adjacent_pairs(tensors, head_size):
+    """With the query and key rows in GGUF's order for Llama, where each rotary pair lies side by side."""
+    reordered = dict(tensors)
+    for name, (code, shape, raw) in tensors.items():
+        if "q_proj" in name or "k_proj" in name:
+            half, heads = head_size // 2, range(0, shape[0], head_size)
+            order = [head + i + second for head in heads for i in range(half) for second in (0, half)]
+            reordered[name] = code, shape, np.frombuffer(raw, np.uint8).reshape(shape[0], -1)[order].tobytes()
+    return reordered
 
 
 def gguf_name(name):

@@ -47,6 +47,14 @@ def weights_digest(source: Source) -> str:
     return (cached_folder("identities", [files, source.interpretation], hash_tensors) / "weights").read_text()
 
 
+def earlier_reading(source: Source, weights: str) -> tuple[str, Source] | None:
+    """The earlier reading of a source that has this `weights_digest`, and how it was wrong, unless today's has it."""
+    readings = source.earlier_readings()
+    if not readings or weights_digest(source) == weights:
+        return None
+    return next(((how, earlier) for how, earlier in readings.items() if weights_digest(earlier) == weights), None)
+
+
 def _tensor_digest(source: Source, name: str) -> str:
     import torch
 

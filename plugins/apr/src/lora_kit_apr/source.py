@@ -1,5 +1,6 @@
 """An `.apr` file as a checkpoint in the Hub's terms."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -34,8 +35,7 @@ class AprSource(Source):
         if is_tied and self._head_is_a_copy():
             del self._entries[HEAD]
         self.config["tie_word_embeddings"] = HEAD not in self._entries
-        self._has_adjacent_pairs = self._rope_type() == _ADJACENT_PAIRS
-        self.interpretation = self._has_adjacent_pairs, self.config["head_dim"], HEAD in self._entries
+        self._set_row_order(adjacent_pairs=self._stores_adjacent_pairs(given))
         self._tensors = {name: TensorInfo(self._shape(name, entry), path) for name, entry in self._entries.items()}
 
     def tensors(self) -> Mapping[str, TensorInfo]:
@@ -55,11 +55,31 @@ class AprSource(Source):
             values = rows.unflatten(0, (-1, self.config["head_dim"] // 2, 2)).transpose(1, 2)
         return values.reshape(self._tensors[name].shape)
 
+    def is_floating_point(self, name: str) -> bool:
+        return True  # every dtype that is read decodes to floats
+
+    def earlier_readings(self) -> Mapping[str, Source]:
+        if self._has_adjacent_pairs or self._rope_type() != _ADJACENT_PAIRS:
+            return {}
+        earlier = copy.copy(self)
+        earlier._set_row_order(adjacent_pairs=True)
+        return {"with its query and key rows wrongly reordered": earlier}
+
     def tokenizer_folder(self) -> Path:
         return self._tokenizer_folder
 
     def tokenizer_settings(self) -> dict[str, Any]:
-        return tokenizer.settings(self._metadata)
+        return self._tokenizer_settings
+
+    @functools.cached_property
+    def _tokenizer_settings(self) -> dict[str, Any]:
+        settings = tokenizer.settings(self._metadata)
+        if "chat_template" not in settings:
+            log.warning(
+                f"{self._path} has no chat template, so by default chats are written with 'User:' and 'Assistant:'. "
+                "For a chat model, give --tokenizer the original model's folder or Hub id."
+            )
+        return settings
 
     @functools.cached_property
     def _tokenizer_folder(self) -> Path:
@@ -76,6 +96,8 @@ class AprSource(Source):
         entries: dict[str, Entry] = {}
         for name, entry in self._container.entries.items():
             if name.startswith("__training__."):  # an optimiser's state
+                continue
+            if hub_name(name) == HEAD and not entry.length:  # how the importer can mark a tied head
                 continue
             if entry.code not in KNOWN_CODES:
                 raise LoraKitError(
@@ -97,17 +119,30 @@ class AprSource(Source):
         self._container.release()
         return same
 
-    def _rope_type(self) -> int:
+    def _set_row_order(self, adjacent_pairs: bool) -> None:
+        self._has_adjacent_pairs = adjacent_pairs
+        self.interpretation = adjacent_pairs, self.config["head_dim"], HEAD in self._entries
+
+    def _rope_type(self) -> int | None:
         stated = next((value for value in self._metadata.every("rope_type") if not isinstance(value, str)), None)
         if stated not in (None, _ADJACENT_PAIRS, _SPLIT_HALVES) or self.config["head_dim"] % 2:
             raise self._metadata.problem(f"has rope_type={stated!r:.40} on heads of {self.config['head_dim']}")
-        is_from_gguf = "token_embd.weight" in self._container.entries or self._metadata.get("original_format") == "gguf"
+        return stated
+
+    def _stores_adjacent_pairs(self, given: Mapping[str, Any]) -> bool:
+        """The safetensors importer writes rope_type 0 too, yet keeps the Hub's order. Only GGUF's rows differ."""
+        stated, own = self._rope_type(), self._container.metadata
+        is_from_gguf = (
+            "token_embd.weight" in self._container.entries
+            or str(own.get("original_format")).lower() == "gguf"
+            or "tokenizer.model" in own
+        )
         if stated is None and is_from_gguf and self.config["model_type"] == "llama":
             log.warning(
                 f"{self._path} comes from GGUF and has no rope_type, so it is read as split halves. If its answers are "
                 'garbled, give --model-config a file with {"rope_type": 0}.'
             )
-        return _SPLIT_HALVES if stated is None else stated
+        return stated == _ADJACENT_PAIRS and (is_from_gguf or given.get("rope_type") == _ADJACENT_PAIRS)
 
     def _shape(self, name: str, entry: Entry) -> tuple[int, ...]:
         """entrenar, which writes F32, guesses its shapes. Any other writer's are kept, to be checked on loading."""

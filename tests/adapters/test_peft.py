@@ -15,7 +15,6 @@ from support import (
     contents,
     copy,
     edit_json,
-    editing,
     load,
     load_adapted,
     logits,
@@ -106,14 +105,6 @@ def test_pefts_load_in_ours_and_can_be_saved_again(config, toys, tmp_path, caplo
     close(logits(load(tmp_path / "ours")), wanted)
 
 
-def test_a_changed_copy_of_the_head_is_refused(toys, tmp_path):
-    from_peft(tmp_path, toys("llama"), target_modules=["lm_head"])
-    with editing(tmp_path / WEIGHTS) as tensors:
-        tensors["base_model.model.lm_head.base_layer.weight"][3, 3] += 1
-    with pytest.raises(LoraKitError, match=r"lm_head\.base_layer\.weight, a copy"):
-        load(tmp_path)
-
-
 @pytest.fixture
 def foreign(tmp_path):
     return copy(REFERENCE / "dream/adapter", tmp_path / "adapter")
@@ -161,7 +152,8 @@ KEY = "model.layers.1.mlp.up_proj.lora_B.weight"
         ({}, {"init_lora_weights": "pissa_niter_4"}, "changes the base"),
         ({}, {"init_lora_weights": "olora"}, "changes the base"),
         ({}, {"peft_type": "IA3"}, "Only LoRA"),
-        ({}, {"bias": "all"}, "bias='all'"),
+        ({}, {"lora_bias": True}, "lora_bias=True"),
+        ({}, {"layer_replication": [[0, 2]]}, "layer_replication"),
         ({}, {"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
     ],
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import pydantic
 
@@ -14,6 +14,12 @@ DtypeName = Literal["float32", "bfloat16", "float16"]
 
 class Frozen(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
+    _later_fields: ClassVar[tuple[str, ...]] = ()
+    """Left out while empty, so that what does not use them keeps the files and fingerprints that it had."""
+
+    @pydantic.model_serializer(mode="wrap")
+    def _without_empty_later_fields(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value or key not in self._later_fields}
 
 
 class AdaptedModule(Frozen):
@@ -39,13 +45,36 @@ class Layout(Frozen):
     shared: tuple[tuple[str, ...], ...] = ()
     rslora: bool = False
     dora: bool = False
+    base_copies: tuple[str, ...] = ()
+    """Parameters of the base that the adapter replaces with values of its own, which it does not train."""
+    token_rows: dict[str, tuple[int, ...]] = {}
+    """For an embedding or a head, the ids of the tokens whose rows are trained: PEFT's `trainable_token_indices`."""
+    _later_fields = ("base_copies", "token_rows")
 
     def keys_of(self, module: str, sites: SiteMap) -> tuple[str, ...]:
         """The keys of a module's A, B and, with DoRA, magnitude."""
-        if sites.sites[module].kind == "embedding":
+        if sites[module].kind == "embedding":
             return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
+        if sites[module].kind == "parameter":  # PEFT wraps a module once for each, with its last parameter outermost
+            adapted = self._adapted_parameters(sites[module].path, sites)
+            module = sites[module].path + ".base_layer" * adapted[::-1].index(module)
         factors = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
         return (*factors, f"{module}.lora_magnitude_vector") if self.dora else factors
+
+    def copy_key(self, parameter: str, sites: SiteMap) -> str:
+        """The key of one of `base_copies`: its name among the wrappers that PEFT would add."""
+        module, _, leaf = parameter.rpartition(".")
+        if module in self.token_rows:
+            return f"{module}.token_adapter.base_layer.{leaf}"
+        depth = (module in self.modules) + len(self._adapted_parameters(module, sites))
+        return f"{module}{'.base_layer' * depth}.{leaf}"
+
+    def rows_key(self, module: str) -> str:
+        """The key of a module's `token_rows`. Despite its name, it holds the rows themselves."""
+        return f"{module}.token_adapter.trainable_tokens_delta"
+
+    def _adapted_parameters(self, module: str, sites: SiteMap) -> list[str]:
+        return [name for name, site in sites.parameter_sites.items() if site.path == module and name in self.modules]
 
     def whole_parameters(self, sites: SiteMap) -> dict[str, DtypeName]:
         return {name: dtype for module, dtype in self.whole_modules.items() for name in sites.parameters_in(module)}
@@ -53,9 +82,13 @@ class Layout(Frozen):
     def tensors(self, sites: SiteMap) -> dict[str, tuple[tuple[int, ...], DtypeName]]:
         """Every tensor's shape and dtype, by key."""
         found = {name: (sites.parameter_shapes[name], dtype) for name, dtype in self.whole_parameters(sites).items()}
+        for name in self.base_copies:
+            found[self.copy_key(name, sites)] = sites.parameter_shapes[name], "float32"
+        for name, ids in self.token_rows.items():
+            found[self.rows_key(name)] = (len(ids), sites.parameter_shapes[f"{name}.weight"][1]), "float32"
         for name, module in self.modules.items():
-            outputs, inputs = module.shape
-            shapes = (module.rank, inputs), (outputs, module.rank), (outputs,)
+            (outputs, inputs), ranks = module.shape, module.rank * sites[name].count
+            shapes = (ranks, inputs), (outputs, ranks), (outputs,)
             found |= {key: (shape, module.dtype) for key, shape in zip(self.keys_of(name, sites), shapes, strict=False)}
         return found
 
@@ -65,15 +98,27 @@ class Layout(Frozen):
         return ours == theirs
 
     def parameter_count(self, sites: SiteMap) -> int:
-        repeats = {key for group in self.shared for key in group[1:]}
-        return sum(math.prod(shape) for key, (shape, _) in self.tensors(sites).items() if key not in repeats)
+        """How many values are trained."""
+        others = {key for group in self.shared for key in group[1:]}
+        others |= {self.copy_key(name, sites) for name in self.base_copies}
+        return sum(math.prod(shape) for key, (shape, _) in self.tensors(sites).items() if key not in others)
 
     def check(self, sites: SiteMap) -> None:
         """Refuse what cannot be built on this model."""
-        if self.dora and (unfit := [name for name in self.modules if sites.sites[name].kind != "linear"]):
+        if self.dora and (unfit := [name for name in self.modules if sites[name].kind != "linear"]):
             raise LoraKitError(
                 f"DoRA is for plain linear layers, not {name_some(unfit, 2)}. Leave out one or the other."
             )
+        if unfit := [name for name, m in self.modules.items() if m.dropout and sites[name].kind == "parameter"]:
+            raise LoraKitError(
+                f"LoRA on {name_some(unfit, 2)} changes the weight itself, so it cannot have dropout. Set it to 0."
+            )
+        for name, ids in self.token_rows.items():
+            if len(set(ids)) < len(ids) or not all(0 <= id < sites.parameter_shapes[f"{name}.weight"][0] for id in ids):
+                raise LoraKitError(
+                    f"The trainable_token_indices of {name} repeat a token, or name one that the model lacks. "
+                    "Restore the adapter, with its saved embeddings and tokenizer."
+                )
         for whole in self.whole_modules:
             self._check_whole(whole, sites)
         self._check_sharing(sites)
@@ -82,24 +127,29 @@ class Layout(Frozen):
 
     def _check_split(self, sites: SiteMap) -> None:
         def is_split(name: str) -> bool:
-            return f"{sites.sites[name].path}.weight" in sites.split
+            return f"{sites[name].path}.weight" in sites.split
 
         if self.dora and any(map(is_split, self.modules)):
             raise LoraKitError("DoRA needs whole weights in each process. Leave it out, or use --parallel ddp.")
-        tables = [n for n in self.modules if sites.sites[n].kind == "embedding" and not sites.sites[n].roles]
+        tables = [n for n in self.modules if sites[n].kind == "embedding" and not sites[n].roles]
+        in_place = (
+            *(*self.whole_parameters(sites), *self.base_copies, *(f"{name}.weight" for name in self.token_rows)),
+            *(name for name in self.modules if sites[name].kind == "parameter"),
+        )
         whole = [
             name
-            for name in self.whole_parameters(sites)
+            for name in in_place
             if name in sites.split or any(name.startswith(f"{block}.") for block in sites.blocks)
         ]
         if unfit := [*whole, *filter(is_split, tables)]:
             raise LoraKitError(
-                f"{name_some(unfit, 2)} cannot be trained whole or as a table, since it or its block is split over "
-                "processes. Leave it out, or use --parallel ddp."
+                f"{name_some(unfit, 2)} cannot be replaced, or adapted as a table or a fused parameter, since it or "
+                "its block is split over processes. Leave it out, or use --parallel ddp."
             )
 
     def _check_whole(self, whole: str, sites: SiteMap) -> None:
-        inside = [site for site in sites.sites.values() if f"{site.path}.".startswith(f"{whole}.")]
+        every = (*sites.sites.values(), *sites.parameter_sites.values())
+        inside = [site for site in every if f"{site.path}.".startswith(f"{whole}.")]
         if both := [site.name for site in inside if site.name in self.modules]:
             raise LoraKitError(f"{name_some(both, 2)} would get LoRA and also be trained whole. Choose one.")
         has_state = any(f"{name}.".startswith(f"{whole}.") for name in sites.stateful)

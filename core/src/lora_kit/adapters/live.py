@@ -3,14 +3,15 @@
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from lora_kit.adapters.layout import AdaptedModule, Layout
-from lora_kit.adapters.modules import LoraExperts, WholeCopies, with_lora
+from lora_kit.adapters.modules import LoraExperts, with_lora
+from lora_kit.adapters.overlays import Change, Overlay
 from lora_kit.adapters.sites import SiteMap
 from lora_kit.common import LoraKitError, named_seed
 
@@ -24,6 +25,7 @@ class Adapters:
         self.active: str | None = None
         self._wrappers: dict[str, Any] = {}  # by the path of the module, or the name of the parameter, that they wrap
         self.dropout_on = False
+        self.tokenizer_files: list[Path] = []  # of a tokenizer that came with an adapter, to be saved with each
 
     def attach(self, name: str, layout: Layout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
         """Add an adapter with copies of these values. If that fails, the model is as it was."""
@@ -57,8 +59,8 @@ class Adapters:
                 wrapper.drop(name)
             if not wrapper.holds():
                 del self._wrappers[path]
-                if isinstance(wrapper, WholeCopies):
-                    parametrize.remove_parametrizations(*self.owner(path), leave_parametrized=False)
+                if isinstance(wrapper, Overlay):
+                    wrapper.uninstall()
                 else:
                     self.module.set_submodule(path, wrapper.base_layer)
         self.active = None if self.active == name else self.active
@@ -102,11 +104,18 @@ class Adapters:
     def tensors(self, name: str) -> dict[str, Tensor]:
         """The live values, by key. A shared parameter is under each of its keys."""
         layout = self.layouts[name]
-        found = {key: self._wrappers[key].copies[name] for key in layout.whole_parameters(self.sites)}
+        changes = {
+            p: w.changes[name] for p, w in self._wrappers.items() if isinstance(w, Overlay) and name in w.holds()
+        }
+        found: dict[str, Any] = {key: changes[key].copy for key in layout.whole_parameters(self.sites)}
+        found |= {layout.copy_key(key, self.sites): changes[key].copy for key in layout.base_copies}
+        found |= {layout.rows_key(module): changes[f"{module}.weight"].rows for module in layout.token_rows}
         for module in layout.modules:
-            site = self.sites.sites[module]
-            wrapper = self._wrappers[site.path]
-            values = wrapper.get(name) if site.expert is None else wrapper.get(name, site.expert)
+            if (site := self.sites[module]).kind == "parameter":
+                values = [changes[module].a, changes[module].b]
+            else:
+                wrapper = self._wrappers[site.path]
+                values = wrapper.get(name) if site.expert is None else wrapper.get(name, site.expert)
             found.update(zip(layout.keys_of(module, self.sites), values, strict=True))
         return found
 
@@ -136,10 +145,13 @@ class Adapters:
         if self.base_tensor(f"{self.sites.embedding}.weight").is_meta:
             return {key: torch.empty(shape, device="meta") for key, (shape, _) in layout.tensors(self.sites).items()}
         values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.sites)}
+        for name, ids in layout.token_rows.items():
+            values[layout.rows_key(name)] = self.base_tensor(f"{name}.weight")[list(ids)]
         for name, module in layout.modules.items():
-            site, keys = self.sites.sites[name], layout.keys_of(name, self.sites)
+            site, keys = self.sites[name], layout.keys_of(name, self.sites)
             generator = torch.Generator().manual_seed(named_seed(seed, name))
-            a, b = torch.zeros(module.rank, site.shape[1]), torch.zeros(site.shape[0], module.rank)
+            ranks = module.rank * site.count
+            a, b = torch.zeros(ranks, site.shape[1]), torch.zeros(site.shape[0], ranks)
             if site.kind == "embedding":  # as in PEFT, here it is A that starts at zero
                 b.normal_(generator=generator)
             else:
@@ -152,19 +164,25 @@ class Adapters:
     def _build(self, name: str, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
         dtypes = {key: getattr(torch, dtype) for key, (_, dtype) in layout.tensors(self.sites).items()}
         firsts = {key: group[0] for group in layout.shared for key in group}
-        made: dict[str, nn.Parameter] = {}
+        made: dict[str, Any] = {}
 
-        def parameter(key: str, device: torch.device) -> nn.Parameter:
+        def parameter(key: str, device: torch.device, frozen_in: torch.dtype | None = None) -> Any:
             first = firsts.get(key, key)
             if first not in made:
-                made[first] = nn.Parameter(tensors[key].to(device, dtypes[key], copy=True).contiguous())
+                values = tensors[key].detach().to(device, frozen_in or dtypes[key], copy=True).contiguous()
+                made[first] = values if frozen_in else nn.Parameter(values)
             if made[first].device != device:
                 raise LoraKitError(f"{key} and {first} are one parameter, on two devices. Put their layers on one.")
             return made[first]
 
         stacks: dict[str, dict[int, AdaptedModule]] = {}
         for module, adapted in layout.modules.items():
-            site = self.sites.sites[module]
+            site = self.sites[module]
+            if site.kind == "parameter":
+                a, b = (parameter(key, self.base_tensor(module).device) for key in layout.keys_of(module, self.sites))
+                self._change(name, module).put_factors(site, adapted.scaling, a, b)
+                self._wrappers[module].compute_once_per_pass()
+                continue
             if site.expert is not None:
                 stacks.setdefault(site.path, {})[site.expert] = adapted
                 continue
@@ -175,14 +193,25 @@ class Adapters:
         for path, experts in stacks.items():
             self._wrap(path, self._wrappers.get(path) or LoraExperts(self.base_layer(path))).add(name, experts)
         for key in layout.whole_parameters(self.sites):
-            copy = parameter(key, self.base_tensor(key).device)
-            if key not in self._wrappers:
-                parametrize.register_parametrization(*self.owner(key), (copies := WholeCopies()), unsafe=True)
-                self._wrappers[key] = copies
-            self._wrappers[key].copies[name] = copy
+            self._change(name, key).put_copy(parameter(key, self.base_tensor(key).device))
+        for key in layout.base_copies:
+            own = self.base_tensor(key)
+            self._change(name, key).put_copy(parameter(layout.copy_key(key, self.sites), own.device, own.dtype))
+        for module, ids in layout.token_rows.items():
+            rows = parameter(layout.rows_key(module), self.base_tensor(f"{module}.weight").device)
+            self._change(name, f"{module}.weight").put_rows(ids, rows)
         for key, view in self.tensors(name).items():
-            if not isinstance(view, nn.Parameter):
+            if firsts.get(key, key) not in made:  # a part of a stack of experts
                 view.copy_(tensors[key])
+
+    def _change(self, name: str, parameter: str) -> Change:
+        """What the adapter does to a base parameter, which at first is nothing."""
+        if parameter not in self._wrappers:
+            self._wrappers[parameter] = Overlay(*self.owner(parameter))
+        changes = self._wrappers[parameter].changes
+        if name not in changes:
+            changes[name] = Change()
+        return changes[name]
 
     def _wrap(self, path: str, wrapper: Any) -> Any:
         self.module.set_submodule(path, wrapper)

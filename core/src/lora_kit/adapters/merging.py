@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.live import Adapters
+from lora_kit.adapters.overlays import stacked_factors
+from lora_kit.adapters.resizing import resized
 from lora_kit.adapters.sites import SiteMap
 from lora_kit.common import LoraKitError, log
 from lora_kit.common.devices import dtype_name
@@ -34,16 +36,24 @@ def checked_cast(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
 class Merger:
     def __init__(self, layout: Layout, tensors: Mapping[str, Tensor], sites: SiteMap) -> None:
         self._layout, self._tensors, self._sites = layout, tensors, sites
-        self._whole = layout.whole_parameters(sites)
-        self.changed = {*self._whole, *(f"{module}.weight" for module in layout.modules)}
+        # The keys of the adapter's tensors, by the parameter that they change.
+        self._copies = {name: name for name in layout.whole_parameters(sites)}
+        self._copies |= {name: layout.copy_key(name, sites) for name in layout.base_copies}
+        self._rows = {f"{module}.weight": layout.rows_key(module) for module in layout.token_rows}
+        self._modules = {sites[module].weight: module for module in layout.modules}
+        self.changed = {*self._copies, *self._rows, *self._modules}
         self._drifts: dict[str, Drift] = {}
 
     @property
     def unties(self) -> bool:
         """Whether the adapter changes the names of one base parameter in different ways."""
-        shared = [set(group) for group in self._layout.shared]
-        touched = [set(names) for names in self._sites.ties if self.changed & set(names)]
-        return any(not any(names <= group for group in shared) for names in touched)
+        firsts = {key: group[0] for group in self._layout.shared for key in group}
+
+        def change(name: str) -> tuple[str | None, ...]:
+            keys = self._copies.get(name), self._rows.get(name), self._modules.get(name)
+            return tuple(key and firsts.get(key, key) for key in keys)
+
+        return any(len(set(map(change, names))) > 1 for names in self._sites.ties)
 
     def report_drift(self) -> float:
         """The error from rounding what was merged, as a share of the adapter's effect. Warns if it is notable."""
@@ -58,26 +68,54 @@ class Merger:
     @torch.no_grad()
     def merged(self, parameter: str, base: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor for a changed parameter, computed in float32 and rounded once."""
-        if parameter in self._whole:
-            return checked_cast(parameter, self._tensors[parameter].to(base.device, copy=True), dtype)
-        module = parameter.removesuffix(".weight")
-        a, b, *magnitude = (
-            self._tensors[key].to(base.device).float() for key in self._layout.keys_of(module, self._sites)
-        )
-        result = torch.empty_like(base, dtype=dtype)
-        old, new = (base.T, result.T) if self._sites.sites[module].transposed else (base, result)  # [outputs, inputs]
-        probe = torch.randn(old.shape[1], 4, generator=torch.Generator().manual_seed(0)).to(base.device)
-        rounding = update = 0.0
+        base = resized(parameter, base, self._sites)
+        if parameter in self._copies:
+            base = self._tensors[self._copies[parameter]].to(base.device, copy=True)
+        if parameter in self._rows:
+            ids = torch.tensor(self._layout.token_rows[parameter.removesuffix(".weight")], device=base.device)
+            base = base.to(dtype).index_copy(0, ids, self._tensors[self._rows[parameter]].to(base.device, dtype))
+        if parameter not in self._modules:
+            return checked_cast(parameter, base, dtype)
+        module = self._modules[parameter]
+        site, scaling = self._sites[module], self._layout.modules[module].scaling
+        a, b, *magnitude = self._factors(module, base.device)
+        result = torch.empty(base.shape, dtype=dtype, device=base.device)
+        self._drifts[parameter] = Drift()
+        if site.kind == "parameter":
+            olds, news = (each.reshape(-1, *base.shape[-2:]) for each in (base, result))  # [count, rows, columns]
+            for old, new, left, right in zip(olds, news, *stacked_factors(site, a, b), strict=True):
+                new.copy_(self.rounded(parameter, old, torch.addmm(old.float(), left, right, alpha=scaling), dtype))
+            return result
+        old, new = (base.T, result.T) if site.transposed else (base, result)  # [outputs, inputs]
         for start in range(0, len(old), step := max(1, _CHUNK // old.shape[1])):
             rows = slice(start, start + step)
-            exact = torch.addmm(old[rows].float(), b[rows], a, alpha=self._layout.modules[module].scaling)
+            exact = torch.addmm(old[rows].float(), b[rows], a, alpha=scaling)
             if magnitude:
                 exact *= (magnitude[0][rows] / exact.norm(dim=1))[:, None]
-            new[rows] = checked_cast(parameter, exact, dtype)
-            rounding += float(((new[rows] - exact) @ probe).square().sum())
-            update += float(((exact - old[rows]) @ probe).square().sum())
-        self._drifts[module] = Drift(rounding, update)
+            new[rows] = self.rounded(parameter, old[rows], exact, dtype)
         return result
+
+    def only_adds_to(self, parameter: str) -> bool:
+        """Whether `merged` is the base plus an update that does not depend on the base."""
+        return not (self._layout.dora or parameter in self._copies or parameter in self._rows)
+
+    def rounded(self, name: str, old: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
+        """Merged values [..., columns] in their final dtype. What that loses counts towards the drift."""
+        new = checked_cast(name, exact, dtype)
+        probe = torch.randn(old.shape[-1], 4, generator=torch.Generator().manual_seed(0)).to(old.device)
+        rounding, update = (float((change @ probe).square().sum()) for change in (new - exact, exact - old))
+        before = self._drifts.get(name, Drift())
+        self._drifts[name] = Drift(before.rounding + rounding, before.update + update)
+        return new
+
+    def update(self, parameter: str) -> Tensor:
+        """What merging adds to a parameter, in float32, if it `only_adds_to` it."""
+        module = self._modules[parameter]
+        left, right = stacked_factors(self._sites[module], *self._factors(module, torch.device("cpu")))
+        return (left @ right).mul_(self._layout.modules[module].scaling).view(self._sites.parameter_shapes[parameter])
+
+    def _factors(self, module: str, device: torch.device) -> list[Tensor]:
+        return [self._tensors[key].detach().to(device).float() for key in self._layout.keys_of(module, self._sites)]
 
 
 @torch.no_grad()

@@ -150,24 +150,3 @@ class LoraExperts(nn.Module):
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         output = self.base_layer(x, ends)
         return output if self._active is None else output + self.lora[self._active](x, ends)
-
-
-class WholeCopies(nn.Module):
-    """A parametrisation that puts an adapter's trained copy of a parameter in its place, in the base's dtype."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.copies = nn.ParameterDict()
-        self._active: str | None = None
-
-    def select(self, name: str | None) -> None:
-        self._active = name if name in self.holds() else None
-
-    def holds(self) -> set[str]:
-        return set(self.copies)
-
-    def drop(self, name: str) -> None:
-        del self.copies[name]
-
-    def forward(self, original: Tensor) -> Tensor:
-        return original if self._active is None else self.copies[self._active].to(original.dtype)

@@ -1,12 +1,14 @@
 """Translates between a layout and PEFT's `adapter_config.json`."""
 
 import collections
+import dataclasses
 import re
 import types
 from collections.abc import Container, Mapping
 from typing import Any
 
 import pydantic
+from peft import LoraConfig
 from peft.tuners.tuners_utils import check_target_module_exists
 from peft.utils.other import get_pattern_key
 
@@ -19,31 +21,27 @@ _MATCHING = (
     "target_parameters",
 )
 _HONOURED = {
-    *_MATCHING[:-1],
-    "peft_type",
-    "r",
-    "lora_alpha",
-    "lora_dropout",
-    "rank_pattern",
-    "alpha_pattern",
-    "use_rslora",
-    "use_dora",
-    "init_lora_weights",
-    "ensure_weight_tying",
+    *_MATCHING,
+    *("peft_type", "r", "lora_alpha", "lora_dropout", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora"),
+    *("init_lora_weights", "ensure_weight_tying", "trainable_token_indices", "bias"),
 }
 _WITHOUT_EFFECT = {
     *("task_type", "auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "peft_version"),
-    *("fan_in_fan_out", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "merge_weights"),
+    *("fan_in_fan_out", "megatron_core", "megatron_config", "qalora_group_size", "runtime_config", "merge_weights"),
+    *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),  # `init_lora_weights` decides
 }
-_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_PEFT_OPTIONS = {field.name for field in dataclasses.fields(LoraConfig)}
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "nora", "mica")
 
 
 def to_peft_config(layout: Layout, sites: SiteMap, base: str, revision: str | None) -> dict[str, Any]:
-    """Only keys that every recent PEFT knows, so that servers pinned to an older one can load it."""
+    """Where it can, only keys that every recent PEFT knows, so that servers pinned to an older one can load it."""
     modules = layout.modules.values()
     rank, alpha, dropout = collections.Counter((m.rank, m.alpha, m.dropout) for m in modules).most_common(1)[0][0]
     task = sites.config.task_type
-    return {
+    parameters = [name for name in layout.modules if name in sites.parameter_sites]
+    newer = {"target_parameters": parameters, "trainable_token_indices": _token_indices(layout, sites)}
+    return {key: value for key, value in newer.items() if value} | {
         "peft_type": "LORA",
         "task_type": getattr(task, "value", task),
         "base_model_name_or_path": base,
@@ -51,9 +49,9 @@ def to_peft_config(layout: Layout, sites: SiteMap, base: str, revision: str | No
         "inference_mode": True,
         "r": rank,
         "lora_alpha": _tidy(alpha),
-        "lora_dropout": dropout,
+        "lora_dropout": 0.0 if parameters else dropout,  # which PEFT would refuse
         "bias": "none",
-        "fan_in_fan_out": any(sites.sites[n].transposed and sites.sites[n].kind == "linear" for n in layout.modules),
+        "fan_in_fan_out": any(sites[n].transposed and sites[n].kind == "linear" for n in layout.modules),
         "target_modules": _targets(layout, sites),
         "rank_pattern": _patterns({name: m.rank for name, m in layout.modules.items()}, rank),
         "alpha_pattern": _patterns({name: _tidy(m.alpha) for name, m in layout.modules.items()}, alpha),
@@ -67,15 +65,26 @@ def _tidy(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
+def _token_indices(layout: Layout, sites: SiteMap) -> Any:
+    """PEFT finds the modules that are tied to one by itself."""
+    ties = {sites.tied_to(f"{name}.weight"): (name, list(ids)) for name, ids in reversed(layout.token_rows.items())}
+    indices = dict(ties.values())
+    return indices[sites.embedding] if list(indices) == [sites.embedding] else indices
+
+
 def _targets(layout: Layout, sites: SiteMap) -> list[str] | str:
     """The shortest spelling that matches exactly the adapted modules."""
-    names = {*sites.module_names, *sites.sites}
+    names, modules = {*sites.module_names, *sites.sites}, [name for name in layout.modules if name in sites.sites]
     for kept in (1, 2, 3, 99):
-        endings = {".".join(name.split(".")[-kept:]) for name in layout.modules}
-        matched = {name for name in names if any(name.split(".", n)[-1] in endings for n in range(name.count(".") + 1))}
-        if matched == layout.modules.keys():
+        endings = {".".join(name.split(".")[-kept:]) for name in modules}
+        matched = {
+            name
+            for name in (*names, *sites.parameter_sites)  # PEFT takes `down_proj` for fused experts too
+            if any(name.split(".", n)[-1] in endings for n in range(name.count(".") + 1))
+        }
+        if matched == set(modules):
             return sorted(endings)
-    return "|".join(map(re.escape, layout.modules))
+    return "|".join(map(re.escape, modules))
 
 
 def _patterns(values: Mapping[str, float], usual: float) -> dict[str, float]:
@@ -90,11 +99,13 @@ def _patterns(values: Mapping[str, float], usual: float) -> dict[str, float]:
     return {pattern: value for pattern, value in patterns.items() if value != usual}
 
 
-def from_peft_config(config: Mapping[str, Any], sites: SiteMap, keys: Container[str], where: str) -> Layout:
-    """The modules that PEFT would adapt, given this config and this model."""
+def from_peft_config(
+    config: Mapping[str, Any], sites: SiteMap, keys: Container[str], where: str, prefix: str = ""
+) -> Layout:
+    """The modules that PEFT would adapt, given this config and the part of this model whose names have the prefix."""
     _refuse_unknown_maths(config, where)
     try:
-        layout = _layout(config, sites, keys)
+        layout = _layout(config, sites, keys, prefix)
     except (TypeError, KeyError, AttributeError, ZeroDivisionError, re.error, pydantic.ValidationError) as error:
         reason = " ".join(str(error).split())[:200]
         raise LoraKitError(
@@ -103,17 +114,29 @@ def from_peft_config(config: Mapping[str, Any], sites: SiteMap, keys: Container[
     return layout
 
 
-def _layout(config: Mapping[str, Any], sites: SiteMap, keys: Container[str]) -> Layout:
+def unknown_keys(config: Mapping[str, Any]) -> list[str]:
+    """Other programs' notes, which PEFT ignores too."""
+    return [key for key, value in config.items() if value and key not in _PEFT_OPTIONS | _HONOURED | _WITHOUT_EFFECT]
+
+
+def _layout(config: Mapping[str, Any], sites: SiteMap, keys: Container[str], prefix: str) -> Layout:
     matching = types.SimpleNamespace(**{key: config.get(key) for key in _MATCHING})
     if matching.target_modules == "all-linear":
-        matching.target_modules = [n for n, site in sites.sites.items() if site.kind != "embedding" and n != sites.head]
+        linear = (name for name, site in sites.sites.items() if site.kind != "embedding" and name != sites.head)
+        matching.target_modules = [name.removeprefix(prefix) for name in linear]
+    parameters = tuple(f".{ending}" for ending in matching.target_parameters or ())
     ranks, alphas = config.get("rank_pattern") or {}, config.get("alpha_pattern") or {}
     rslora = bool(config.get("use_rslora"))
     modules = {}
-    for name, site in sites.sites.items():
-        if check_target_module_exists(matching, name):
-            rank = ranks.get(get_pattern_key(ranks, name), config["r"])
-            alpha = alphas.get(get_pattern_key(alphas, name), config["lora_alpha"])
+    for name, site in (sites.sites | sites.parameter_sites).items():
+        is_parameter = site.kind != "embedding" and f".{site.weight}".endswith(parameters)
+        theirs = (site.weight if is_parameter else name).removeprefix(prefix)
+        is_module = (
+            site.kind != "parameter" and matching.target_modules and check_target_module_exists(matching, theirs)
+        )
+        if name.startswith(prefix) and (is_parameter or is_module):
+            rank = ranks.get(get_pattern_key(ranks, theirs), config.get("r", LoraConfig.r))
+            alpha = alphas.get(get_pattern_key(alphas, theirs), config.get("lora_alpha", LoraConfig.lora_alpha))
             modules[name] = AdaptedModule(
                 shape=site.shape,
                 rank=rank,
@@ -125,19 +148,35 @@ def _layout(config: Mapping[str, Any], sites: SiteMap, keys: Container[str]) -> 
     whole = [
         name
         for name in sites.module_names
-        if name.endswith(endings)
-        and (parameters := sites.parameters_in(name))
+        if name.startswith(prefix)
+        and name.endswith(endings)
+        and (inside := sites.parameters_in(name))
         # Older versions of PEFT let "norm" match "input_layernorm". Their files show it.
-        and (f".{name}".endswith(tuple(f".{ending}" for ending in endings)) or parameters[0] in keys)
+        and (f".{name}".endswith(tuple(f".{ending}" for ending in endings)) or inside[0] in keys)
     ]
-    if config.get("ensure_weight_tying") and f"{sites.head}.weight" in sites.tied_to(f"{sites.embedding}.weight"):
+    is_tied = f"{sites.head}.weight" in sites.tied_to(f"{sites.embedding}.weight")
+    if config.get("ensure_weight_tying") and is_tied and not prefix:
         if sites.embedding in whole:
             whole.append(sites.head)
         if sites.embedding in modules:
             modules[sites.head] = modules[sites.embedding].model_copy(update={"shape": sites.sites[sites.head].shape})
     return Layout(
-        modules=modules, whole_modules=dict.fromkeys(whole, "float32"), rslora=rslora, dora=bool(config.get("use_dora"))
+        modules=modules,
+        whole_modules=dict.fromkeys(whole, "float32"),
+        rslora=rslora,
+        dora=bool(config.get("use_dora")),
+        token_rows=_token_rows(config.get("trainable_token_indices") or {}, sites, whole),
     )
+
+
+def _token_rows(indices: Any, sites: SiteMap, whole: Container[str]) -> dict[str, tuple[int, ...]]:
+    """A list is for the embedding, and a mapping goes by the ends of names. Tied modules follow."""
+    found: dict[str, tuple[int, ...]] = {}
+    for ending, ids in (indices if isinstance(indices, dict) else {sites.embedding: indices}).items():
+        for site in (site for name, site in sites.sites.items() if name.endswith(ending) and site.expert is None):
+            tied = (name.removesuffix(".weight") for name in sites.tied_to(site.weight))
+            found |= {name: ids for name in tied if name not in whole and (name == site.name or name not in found)}
+    return found
 
 
 def _refuse_unknown_maths(config: Mapping[str, Any], where: str) -> None:
@@ -149,7 +188,7 @@ def _refuse_unknown_maths(config: Mapping[str, Any], where: str) -> None:
             "Save it from PEFT again with path_initial_model_for_weight_conversion."
         )
     for key, value in config.items():
-        if value and value != "none" and key not in _HONOURED | _WITHOUT_EFFECT:
+        if value and key in _PEFT_OPTIONS - _HONOURED - _WITHOUT_EFFECT:
             raise LoraKitError(
                 f"{where} uses {key}={value!r}, which lora-kit does not implement. "
                 "Merge it into its base with PEFT, and load the result."

@@ -20,11 +20,12 @@ def resolve_plan(plan: Plan, sites: SiteMap) -> Layout:
     plan = plan.with_defaults(sites.plan_defaults)
     selections = [selection.with_defaults(plan.given()) for selection in plan.select or (Selection(),)]
     owners = _assign(selections, sites)
+    _mention_experts(selections, owners, sites)
     whole: dict[str, Any] = dict.fromkeys(_whole_modules(plan, sites), plan.adapter_dtype)
     modules = {
-        name: _adapted(site, selections[owners[name]], plan, sites)
-        for name, site in sites.sites.items()
-        if name in owners and selections[owners[name]].rank
+        site.name: _adapted(site, selections[owners[site.name]], plan, sites)
+        for site in _every_site(sites)
+        if site.name in owners and selections[owners[site.name]].rank
     }
     if not modules:
         raise LoraKitError("The plan adapts nothing: every selection is empty or has rank 0. Give one a rank above 0.")
@@ -36,6 +37,19 @@ def resolve_plan(plan: Plan, sites: SiteMap) -> Layout:
     layout = layout.model_copy(update={"shared": tuple(group for group in shared if len(group) > 1)})
     layout.check(sites)
     return layout
+
+
+def _every_site(sites: SiteMap) -> list[Site]:
+    """Of the parameters that belong to no linear layer, a plan can pick only fused experts."""
+    return [*sites.sites.values(), *(site for site in sites.parameter_sites.values() if site.roles)]
+
+
+def _mention_experts(selections: list[Selection], owners: dict[str, int], sites: SiteMap) -> None:
+    experts = [site.name for site in _every_site(sites) if "experts" in site.roles]
+    if experts and any("all" in each.targets for each in selections) and not owners.keys() & experts:
+        sites.say(
+            "The default targets leave this model's routed experts alone. To adapt them too, use --targets all,experts."
+        )
 
 
 def _adapted(site: Site, selection: Selection, plan: Plan, sites: SiteMap) -> AdaptedModule:
@@ -77,7 +91,7 @@ def _pick(selection: Selection, sites: SiteMap) -> list[Site]:
         raise LoraKitError(f"Layer {beyond[0]} is out of range: the model has {count}. Use 0 to {count - 1}.")
     inside = [
         site
-        for site in sites.sites.values()
+        for site in _every_site(sites)
         if selection.stack in (None, site.stack) and (selection.layers is None or site.layer in selection.layers)
     ]
     roles = [role for target in selection.targets for role in (("query", "value") if target == "qv" else (target,))]
@@ -109,11 +123,13 @@ def _match(target: str, asked: list[str], inside: list[Site], sites: SiteMap) ->
         return found
     # Only its role or its whole name picks the head, whose name can end as a block's projection does.
     pattern = re.compile(rf"(.*\.)?{fnmatch.translate(target)}")
-    return [site for site in inside if pattern.match(site.name) and (site.name != sites.head or target == site.name)]
+    found = [site for site in inside if pattern.match(site.name) and (site.name != sites.head or target == site.name)]
+    # Fused experts end as a dense MLP's projections do, and are far larger, so their name must say "expert".
+    return [site for site in found if site.kind != "parameter" or "expert" in target]
 
 
 def _no_match(target: str, layer: int | None, sites: SiteMap) -> LoraKitError:
-    there = [site for site in sites.sites.values() if layer in (None, site.layer)]
+    there = [site for site in _every_site(sites) if layer in (None, site.layer)]
     roles = [role for role in ROLES if any(role in site.roles for site in there)]
     names = sorted({site.name.rpartition(".")[2] for site in there})
     where = "this selection" if layer is None else f"layer {layer}"
@@ -141,7 +157,7 @@ def _whole_modules(plan: Plan, sites: SiteMap) -> list[str]:
 def _tied_factors(selection: Selection, names: list[str], layout: Layout, sites: SiteMap) -> list[tuple[str, ...]]:
     if selection.tie is None or not names:
         return []
-    if any(sites.sites[name].kind == "expert" for name in names):
+    if any(sites[name].kind in ("expert", "parameter") for name in names):
         raise LoraKitError("The factors of routed experts cannot be tied. Select the experts apart, without tie.")
     alike: dict[str, list[str]] = {}
     for name in names:

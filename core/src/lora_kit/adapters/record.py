@@ -34,6 +34,9 @@ class Record(Frozen):
     base: BaseRecord | None = None
     checksum: str | None = None
     adapter: Layout | None = None
+    vocabulary_size: int | None = pydantic.Field(default=None, gt=0)  # if the adapter's is not its base's
+    eos_token: str | None = None  # the end of a text, if a merged model's tokenizer names the end of a turn instead
+    _later_fields = ("vocabulary_size", "eos_token")
 
     @pydantic.model_validator(mode="after")
     def _is_whole(self) -> "Record":

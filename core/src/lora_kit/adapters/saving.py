@@ -1,5 +1,6 @@
 """Writes an adapter's folder, or refuses to write one that would mislead."""
 
+import shutil
 from pathlib import Path
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor
 
 from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.live import Adapters
+from lora_kit.adapters.names import PREFIX
 from lora_kit.adapters.peft_config import to_peft_config
 from lora_kit.adapters.record import RECORD, Record, checksum
-from lora_kit.adapters.stored import CONFIG, PREFIX, WEIGHTS
+from lora_kit.adapters.stored import CONFIG, WEIGHTS
 from lora_kit.common import LoraKitError, name_some, write_json
 from lora_kit.common.devices import dtype_name
 from lora_kit.sources.folder import open_safetensors
@@ -66,4 +68,7 @@ def write_adapter(folder: Path, adapters: Adapters, record: Record, tensors: dic
         folder / CONFIG, to_peft_config(record.adapter, adapters.sites, record.base.source, record.base.revision)
     )
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors makes its files private
-    record.model_copy(update={"checksum": checksum(folder / WEIGHTS)}).write(folder)
+    for file in adapters.tokenizer_files:
+        shutil.copyfile(file, folder / file.name)
+    size = adapters.sites.vocabulary_size if adapters.sites.is_resized else None
+    record.model_copy(update={"checksum": checksum(folder / WEIGHTS), "vocabulary_size": size}).write(folder)

@@ -1,8 +1,9 @@
 """The weight matrices of a base model that can take an adapter (its sites), under the checkpoint's names."""
 
+import copy
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from peft import LoraConfig
@@ -10,7 +11,7 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from lora_kit.common import LoraKitError
+from lora_kit.common import LoraKitError, log
 from lora_kit.layers.experts import GroupedLinear, expert_name
 from lora_kit.plugin import LoraTargets
 from lora_kit.plugin.records import ROLES
@@ -18,10 +19,10 @@ from lora_kit.plugin.records import ROLES
 
 @dataclass(frozen=True)
 class Site:
-    """One weight matrix."""
+    """One weight matrix or, of the kind `parameter`, any parameter that PEFT's `target_parameters` could name."""
 
     name: str
-    kind: Literal["linear", "embedding", "expert"]
+    kind: Literal["linear", "embedding", "expert", "parameter"]
     shape: tuple[int, int]  # outputs, inputs
     transposed: bool  # stored as [inputs, outputs]
     path: str  # of the live module, which for an expert holds the whole stack
@@ -29,6 +30,12 @@ class Site:
     roles: tuple[str, ...]
     layer: int | None
     stack: str | None  # encoder or decoder
+    count: int = 1  # matrices in a parameter that fuses experts
+
+    @property
+    def weight(self) -> str:
+        """The name of the parameter."""
+        return self.name if self.kind == "parameter" else f"{self.name}.weight"
 
 
 class SiteMap:
@@ -52,11 +59,41 @@ class SiteMap:
             (re.compile(rf"(.*\.)?({end})"), roles) for end, roles in (targets.roles if targets else {}).items()
         ]
         self.sites = {site.name: site for site in self._find(module)}
+        self.parameter_sites = {site.name: site for site in self._find_parameters(module)}
+        self.unused: tuple[str, ...] = ()  # patterns for the checkpoint's tensors that the model has no use for
+        self.said: set[str] = set()
+        self.checkpoint_vocabulary = self.vocabulary_size
+        ends = (*self.parameters_in(self.embedding), *self.parameters_in(self.head))
+        by_token = [name for name in ends if self.parameter_shapes[name][:1] == (self.vocabulary_size,)]
+        self.token_tables = list(dict.fromkeys(alias for name in by_token for alias in self.tied_to(name)))
+        self.token_buffers = [n for n, b in module.named_buffers(recurse=False) if b.shape == (1, self.vocabulary_size)]
         linear = [name for name, site in self.sites.items() if site.kind == "linear" and name != self.head]
         self.config: LoraConfig = targets.config if targets else LoraConfig(r=16, lora_alpha=32)
         self.plan_defaults = {"rank": self.config.r, "dropout": self.config.lora_dropout, **defaults}
         everything = self.config.target_modules in (None, "all-linear")
         self.default = linear if everything else [n for n in self.sites if check_target_module_exists(self.config, n)]
+
+    def __getitem__(self, name: str) -> Site:
+        return self.sites.get(name) or self.parameter_sites[name]
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.sites[self.head].shape[0]
+
+    @property
+    def is_resized(self) -> bool:
+        return self.vocabulary_size != self.checkpoint_vocabulary
+
+    def with_vocabulary(self, size: int) -> "SiteMap":
+        """The sites as they would be with so many rows in the embedding and the head."""
+        new = copy.copy(self)
+        new.sites, new.parameter_shapes = dict(self.sites), dict(self.parameter_shapes)
+        for name in self.token_tables:
+            new.parameter_shapes[name] = (size, *self.parameter_shapes[name][1:])
+            if site := self.sites.get(name.removesuffix(".weight")):
+                shape = (site.shape[0], size) if site.transposed else (size, site.shape[1])
+                new.sites[site.name] = replace(site, shape=shape)
+        return new
 
     @property
     def layer_count(self) -> int:
@@ -67,6 +104,12 @@ class SiteMap:
         """Every name of a tied parameter but its first."""
         return {name for names in self.ties for name in names[1:]}
 
+    def say(self, notice: str) -> None:
+        """Warn once, though plans and adapters are checked on the meta device first."""
+        if notice not in self.said:
+            self.said.add(notice)
+            log.warning(notice)
+
     def tied_to(self, parameter: str) -> tuple[str, ...]:
         """Every name of a parameter."""
         return next((names for names in self.ties if parameter in names), (parameter,))
@@ -76,7 +119,7 @@ class SiteMap:
 
     def _find(self, module: nn.Module) -> Iterator[Site]:
         for path, child in module.named_modules():
-            layer, stack = next((at for block, at in self.blocks.items() if path.startswith(f"{block}.")), (None, None))
+            layer, stack = self._place(path)
             if isinstance(child, GroupedLinear):
                 count, outputs, inputs = child.weight.shape
                 roles = self._roles_of(expert_name(path, 0))
@@ -90,6 +133,21 @@ class SiteMap:
                 kind: Literal["linear", "embedding"] = "embedding" if isinstance(child, nn.Embedding) else "linear"
                 shape = child.weight.shape[1], child.weight.shape[0]
                 yield Site(path, kind, shape, True, path, None, self._roles_of(path), layer, stack)
+
+    def _find_parameters(self, module: nn.Module) -> Iterator[Site]:
+        taken = {f"{site.path}.weight" for site in self.sites.values()}
+        for name, shape in self.parameter_shapes.items():
+            if len(shape) in (2, 3) and name not in taken and (path := name.rpartition(".")[0]):
+                is_fused = len(shape) == 3
+                transposed = is_fused and bool(getattr(module.get_submodule(path), "is_transposed", False))
+                outputs, inputs = shape[-2:][::-1] if transposed else shape[-2:]
+                roles, count = ("experts",) if is_fused and "expert" in path else (), shape[0] if is_fused else 1
+                yield Site(
+                    name, "parameter", (outputs, inputs), transposed, path, None, roles, *self._place(name), count
+                )
+
+    def _place(self, name: str) -> tuple[int | None, str | None]:
+        return next((at for block, at in self.blocks.items() if name.startswith(f"{block}.")), (None, None))
 
     def _roles_of(self, name: str) -> tuple[str, ...]:
         if name == self.head:

@@ -3,7 +3,7 @@
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,25 +11,20 @@ from torch import Tensor
 
 from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.live import Adapters
-from lora_kit.adapters.peft_config import from_peft_config
+from lora_kit.adapters.names import Naming, base_name, namings, without_wrappers
+from lora_kit.adapters.peft_config import from_peft_config, unknown_keys
 from lora_kit.adapters.record import RECORD, BaseRecord, checksum, read_record
+from lora_kit.adapters.resizing import resized
+from lora_kit.adapters.sites import SiteMap
 from lora_kit.common import LoraKitError, name_some, read_json
 from lora_kit.sources.folder import open_safetensors
 from lora_kit.sources.hub import Repository
 from lora_kit.sources.identity import config_changes
+from lora_kit.sources.tokenizer import ADAPTER_CONFIG, tokenizer_files
 
-CONFIG = "adapter_config.json"
+CONFIG = ADAPTER_CONFIG
 WEIGHTS = "adapter_model.safetensors"
 PICKLED_WEIGHTS = "adapter_model.bin"
-PREFIX = "base_model.model."
-
-_WRAPPERS = re.compile(r"^(?:(?:module|backbone)\.)*(?:base_model\.model\.)?(?:(?:module|backbone)\.)*")
-_INFIXES = (
-    (re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\."), ""),
-    (re.compile(r"(lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)|modules_to_save)\.default\b"), r"\1"),
-    (re.compile(r"lora_magnitude_vector\.weight$"), "lora_magnitude_vector"),
-    (re.compile(r"\.modules_to_save\."), "."),
-)
 
 
 def holds_adapter(repository: Repository) -> bool:
@@ -52,6 +47,11 @@ class StoredAdapter:
         if self.record and self.record.base:
             return self.record.base.source, self.record.base.revision
         return self.config.get("base_model_name_or_path"), self.config.get("revision")
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Whether a tokenizer, or some part of one such as a template, was saved beside it."""
+        return bool(tokenizer_files(self.folder))
 
     @functools.cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -85,27 +85,55 @@ class StoredAdapter:
             return "weights"
         return None if trained_on.vocabulary in (None, base.vocabulary) else "tokenizer"
 
-    def fit(self, adapters: Adapters, read_base: Callable[[str], Tensor]) -> tuple[Layout, dict[str, Tensor]]:
-        """The layout and the values on this model, if every tensor has a place and every place a tensor."""
+    def vocabulary_size(self, adapters: Adapters) -> int | None:
+        """How many tokens it has rows for, if it says."""
+        if self.record:
+            return self.record.vocabulary_size
         sites = adapters.sites
+        width = sites[sites.head].shape[1]
+        for key, tensor in self._naming(adapters).tensors.items():
+            module, _, factor = key.partition(".lora_")
+            if base_name(key, sites) in sites.token_tables and tensor.shape[1:] == (width,):
+                return len(tensor)
+            if f"{module}.weight" in sites.token_tables and factor in ("embedding_A", "B.weight") and tensor.dim() == 2:
+                return tensor.shape[1 if factor == "embedding_A" else 0]
+        return None
+
+    def fit(
+        self, adapters: Adapters, read_base: Callable[[str], Tensor], vocabulary_size: int | None = None
+    ) -> tuple[Layout, dict[str, Tensor]]:
+        """The layout and the values on this model, if every tensor has a place and every place a tensor.
+
+        `vocabulary_size` is one that the model is about to be given.
+        """
+        sites = adapters.sites.with_vocabulary(vocabulary_size) if vocabulary_size else adapters.sites
         if self.record and self.record.base and self.record.base.layers != sites.layer_count:
             raise LoraKitError(
                 f"{self.name} was trained on a base of {self.record.base.layers} layers, and this one has "
                 f"{sites.layer_count}. Load it on {self.record.base.source}."
             )
-        layout = from_peft_config(self.config, sites, self.plain_tensors, self.name)
-        tensors = dict(self.plain_tensors)
+        if (size := self.vocabulary_size(adapters)) and size != sites.vocabulary_size:
+            raise LoraKitError(
+                f"{self.name} has a vocabulary of {size:,} tokens, and the model has {sites.vocabulary_size:,}. Only "
+                "a model's first adapter can resize it, and only under --parallel ddp or in one process. Load the "
+                "model again with this adapter."
+            )
+        config, tensors, prefix = self._naming(adapters)
+        layout = from_peft_config(config, sites, tensors, self.name, prefix)
+        layout, tensors = self._with_copies(layout, dict(tensors), sites, read_base)
         places = layout.tensors(sites)
-        copies = {key: tensors.pop(key) for key in list(tensors) if key not in places and _base_name(key, adapters)}
+        if idle := [key for key in tensors if key not in places and _is_unused(key, sites)]:
+            sites.say(f"{self.name} has {name_some(idle, 2)}, for a part that this model does not run. It is left out.")
+            tensors = {key: tensor for key, tensor in tensors.items() if key not in idle}
         self._check_tensors(tensors, places)
-        for key, copy in copies.items():
-            self._check_base_copy(key, copy, read_base(str(_base_name(key, adapters))))
+        if unknown := unknown_keys(config):
+            sites.say(f"The {CONFIG} of {self.name} has {name_some(unknown)}, which is ignored, as it is by PEFT.")
         if self.record and self.record.adapter:
             self._check_record(self.record.adapter, layout)
             layout = self.record.adapter
-        elif self.config.get("ensure_weight_tying"):
-            tied = (tuple(name for name in names if name in tensors) for names in sites.ties)
-            layout = layout.model_copy(update={"shared": tuple(names for names in tied if len(names) > 1)})
+        elif config.get("ensure_weight_tying"):
+            whole = layout.whole_parameters(sites)
+            layout = _sharing(layout, ([name for name in names if name in whole] for names in sites.ties))
         layout.check(sites)
         for first, *others in layout.shared:
             if odd := [key for key in others if not torch.equal(tensors[key], tensors[first])]:
@@ -115,15 +143,53 @@ class StoredAdapter:
     @functools.cached_property
     def plain_tensors(self) -> dict[str, Tensor]:
         """By the model's own names, without what wrappers added."""
-        found: dict[str, Tensor] = {}
-        for stored_key, tensor in self.tensors.items():
-            key = stored_key
-            for pattern, replacement in _INFIXES:
-                key = pattern.sub(replacement, key)
-            key = key.removeprefix(PREFIX) if self.record else _WRAPPERS.sub("", key)
-            if found.setdefault(key, tensor) is not tensor:
-                raise LoraKitError(f"{self.name} has two tensors for {key}. Save the adapter again, alone.")
-        return found
+        return without_wrappers(self.tensors, bool(self.record), self.name)
+
+    def _naming(self, adapters: Adapters) -> Naming:
+        """The first way to take its names that gives all its LoRA factors a place, or else the names as they are."""
+        sites = adapters.sites
+        for naming in () if self.record else namings(self.config, self.plain_tensors, adapters.module):
+            factors = {key for key in naming.tensors if ".lora_" in key and not _is_unused(key, sites)}
+            layout = from_peft_config(naming.config, sites, naming.tensors, self.name, naming.prefix)
+            if factors <= layout.tensors(sites).keys():
+                return naming
+        return Naming(self.config, self.plain_tensors)
+
+    def _with_copies(
+        self, layout: Layout, tensors: dict[str, Tensor], sites: SiteMap, read_base: Callable[[str], Tensor]
+    ) -> tuple[Layout, dict[str, Tensor]]:
+        """PEFT may save base weights too, and loads them over the base's own. Keep those that change it."""
+        whole, copies = layout.whole_parameters(sites), dict[tuple[str, ...], Tensor]()
+        for key in [key for key in tensors if key not in whole and base_name(key, sites)]:
+            names, copy = sites.tied_to(str(base_name(key, sites))), tensors.pop(key)
+            if not torch.equal(copies.setdefault(names, copy), copy) and not copy.isnan().any():
+                raise LoraKitError(
+                    f"{self.name} holds different copies of {' and '.join(names)}, which this base ties together. "
+                    "Load it on the untied base that it was trained on."
+                )
+        kept: list[list[str]] = []
+        for names, copy in copies.items():
+            used = [name for name in names if name not in whole]
+            if used and (self.record or _differs(copy, resized(used[0], read_base(used[0]), sites))):
+                kept.append(used)
+                tensors |= {layout.copy_key(name, sites): copy for name in used}
+        layout = layout.model_copy(update={"base_copies": tuple(name for names in kept for name in names)})
+        if layout.base_copies and not self.record:
+            sites.say(
+                f"{self.name} holds its own {name_some(layout.base_copies, 3)}, used in place of the base's. "
+                "Further training leaves these weights as they are."
+            )
+        groups = [[layout.copy_key(name, sites) for name in names] for names in kept]
+        for names in sites.ties:  # of tied rows, PEFT may save only the first
+            modules = [name.removesuffix(".weight") for name in names]
+            modules = [name for name in modules if name in layout.token_rows]
+            keys = [
+                layout.rows_key(name) for name in modules if layout.token_rows[name] == layout.token_rows[modules[0]]
+            ]
+            if saved := [tensors[key] for key in keys if key in tensors]:
+                tensors = dict.fromkeys(keys, saved[0]) | tensors
+                groups.append(keys)
+        return _sharing(layout, groups), tensors
 
     def _check_tensors(self, tensors: Mapping[str, Tensor], places: Mapping[str, tuple[tuple[int, ...], Any]]) -> None:
         if empty := [key for key, tensor in tensors.items() if not tensor.numel()]:
@@ -152,15 +218,6 @@ class StoredAdapter:
                 f"{self.name} has values that are not finite floats in {name_some(bad)}. Use an earlier save."
             )
 
-    def _check_base_copy(self, key: str, copy: Tensor, base: Tensor) -> None:
-        """PEFT saves the base's head beside a LoRA on it, and loads that copy over the base's own."""
-        narrow = min(base.dtype, copy.dtype, key=lambda dtype: dtype.itemsize)
-        if base.shape != copy.shape or not (base.is_meta or torch.equal(base.to("cpu", narrow), copy.to(narrow))):
-            raise LoraKitError(
-                f"{self.name} holds {key}, a copy of a base weight that differs from this base's. "
-                "Load it on the base that it was trained on."
-            )
-
     def _check_record(self, recorded: Layout, configured: Layout) -> None:
         def agree(name: str) -> bool:
             ours, theirs = recorded.modules.get(name), configured.modules.get(name)
@@ -171,7 +228,10 @@ class StoredAdapter:
 
         odd = [name for name in recorded.modules | configured.modules if not agree(name)]
         odd += recorded.whole_modules.keys() ^ configured.whole_modules.keys()
-        odd += [flag for flag in ("rslora", "dora") if getattr(recorded, flag) != getattr(configured, flag)]
+        odd += set(recorded.base_copies) ^ set(configured.base_copies)
+        odd += [
+            flag for flag in ("rslora", "dora", "token_rows") if getattr(recorded, flag) != getattr(configured, flag)
+        ]
         if odd:
             raise LoraKitError(
                 f"In {self.name}, {CONFIG} and {RECORD} disagree on the modules, shapes, ranks or scaling of "
@@ -179,6 +239,17 @@ class StoredAdapter:
             )
 
 
-def _base_name(key: str, adapters: Adapters) -> str | None:
-    name = re.sub(r"\.(base_layer|original_module)\.", ".", key)
-    return name if name in adapters.sites.parameter_shapes else None
+def _is_unused(key: str, sites: SiteMap) -> bool:
+    return any(re.search(pattern, key) for pattern in sites.unused) and key.partition(".lora_")[0] not in sites.sites
+
+
+def _differs(copy: Tensor, base: Tensor) -> bool:
+    """By more than the rounding of whichever is narrower. A base on the meta device shows only its shape."""
+    narrow = min(base.dtype, copy.dtype, key=lambda dtype: dtype.itemsize)
+    if base.shape != copy.shape or not copy.is_floating_point():
+        return True
+    return not (base.is_meta or torch.equal(base.to("cpu", narrow), copy.to(narrow)))
+
+
+def _sharing(layout: Layout, groups: Iterable[Sequence[str]]) -> Layout:
+    return layout.model_copy(update={"shared": (*layout.shared, *(tuple(keys) for keys in groups if len(keys) > 1))})

@@ -31,12 +31,15 @@ def check_options(model: Model) -> None:
         raise LoraKitError(f"{name} is not a diffusion backbone with masks. Leave out --mask-token, or see --backbone.")
     if model.mask_id in model.stop_ids:
         raise LoraKitError(f"{model._mask_token} ends answers, so it cannot be the mask. {_spare_tokens(model)}")
-    if max(model.mask_id or 0, *model.stop_ids) >= model.vocabulary_size:
+    if has_blocks and model.backbone.shift:
+        raise LoraKitError(f"The {name} backbone is block-causal and shifted, which is not supported. Fix its plugin.")
+
+
+def check_vocabulary(model: Model, size: int) -> None:
+    if max(model.mask_id or 0, *model.stop_ids) >= size:
         raise LoraKitError(
             f"The tokenizer of {model.source.name} has tokens that its model lacks. Use the model's own."
         )
-    if has_blocks and model.backbone.shift:
-        raise LoraKitError(f"The {name} backbone is block-causal and shifted, which is not supported. Fix its plugin.")
 
 
 def _spare_tokens(model: Model) -> str:

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from lora_kit.common.devices import (
     product_dtype,
 )
 from lora_kit.layers import NF4Linear, NF4Weight, elementwise
+from lora_kit.model import checks
 from lora_kit.model.model import Model
 from lora_kit.model.parallel import Splitter
 from lora_kit.plugin import InstalledBackbone, Loaded, LoadRequest, find_backbone
@@ -31,6 +32,8 @@ from lora_kit.settings import ModelSettings, SourceSettings, split_options
 from lora_kit.sources import Source
 from lora_kit.sources.folder import CONFIG, FolderSource, read_model_config
 from lora_kit.sources.hub import Repository, locate, locate_tokenizer
+from lora_kit.sources.identity import earlier_reading
+from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
 _USAGE = ("mask_token", "template", "block_size", "full_attention")
@@ -71,6 +74,7 @@ class ModelSpec:
     settings: ModelSettings
     record: Record | None  # of a merged model
     adapter: StoredAdapter | None
+    said: set[str] = field(default_factory=set, compare=False)  # notices, which its models give once between them
 
     @functools.cached_property
     def device_map(self) -> Any:
@@ -141,6 +145,7 @@ class ModelSpec:
         if device.type != "meta":
             _check_request_was_honoured(request, loaded, name)
         model = Model(self.installed, self.source, loaded, settings, self.record)
+        model._sites.said = self.said
         splitter = Splitter(model, loaded.fillable) if is_split else None
         if not (splitter and request.runs_on):
             return self._with_adapter(model, adapter_name)
@@ -153,6 +158,8 @@ class ModelSpec:
     def _with_adapter(self, model: Model, name: str) -> Model:
         if self.adapter:
             model._attach_stored(self.adapter, name, True, self.settings.allow_different_base)
+        else:
+            checks.check_vocabulary(model, model.vocabulary_size)
         return model
 
 
@@ -176,7 +183,10 @@ def inspect_then_load(
     return model_spec.meta_model(), model_spec.load
 
 
-def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> ModelSpec:
+def resolve(
+    model: str | os.PathLike[str], chosen: SourceSettings, resumed_on: Callable[[], str | None] = lambda: None
+) -> ModelSpec:
+    """`resumed_on` gives the digest of the weights that a resumed run began on."""
     if not isinstance(model, str | os.PathLike):
         raise LoraKitError(
             f"A model's name or folder is needed here, not a {type(model).__name__}. For a loaded model, give the "
@@ -201,13 +211,16 @@ def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> ModelSpec:
         elif inside:
             log.warning(f"{name} also holds an adapter, which is loaded. --no-adapter leaves it off.")
     adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
-    if adapter and adapter.record and adapter.record.base:
-        settings = settings.with_defaults(adapter.record.base.supplied)
+    if adapter:
+        settings = settings.with_defaults(_supplied_by(adapter, place, settings))
     settings = settings.replace(**{name: absolute(value) for name, value in settings.supplied().items()})
     config = read_model_config(settings.config_file)
     source = FolderSource(place, config) if isinstance(place, Repository) else registry().open_file(place, config)
     if not isinstance(source.config.get("model_type", ""), str):
         raise LoraKitError(f"The config of {source.name} has a model_type that is not a name. Fix it.")
+    if source.earlier_readings():
+        base = adapter.record.base if adapter and adapter.record and not settings.no_adapter else None
+        source = _as_trained_on(source, resumed_on() or (base.weights if base else None))
     source.given_tokenizer = locate_tokenizer(settings.tokenizer)
     own = read_record(source.folder) if source.folder else None
     own = own if own and own.adapter is None else None
@@ -216,8 +229,49 @@ def resolve(model: str | os.PathLike[str], chosen: SourceSettings) -> ModelSpec:
     installed = find_backbone(backbone) if backbone else registry().detect(source.config, source.name)
     check_defaults(installed)
     if record and installed.backbone.uses_mask == bool(record.usage.get("mask_token")):
-        settings = settings.with_defaults({key: record.usage[key] for key in _USAGE if key in record.usage})
+        settings = settings.with_defaults(_recorded_usage(record, source, chosen, adapter))
     return ModelSpec(source, installed, settings, own, None if settings.no_adapter else adapter)
+
+
+def _supplied_by(adapter: StoredAdapter, place: Repository | Path, settings: ModelSettings) -> dict[str, str]:
+    """The --model-config and --tokenizer that it recorded. A tokenizer saved beside it comes first."""
+    supplied = dict(adapter.record.base.supplied) if adapter.record and adapter.record.base else {}
+    is_models_own = isinstance(place, Repository) and place.folder == adapter.folder
+    if not adapter.has_tokenizer or is_models_own or settings.tokenizer:
+        return supplied
+    if settings.no_adapter:
+        return {name: value for name, value in supplied.items() if name != "tokenizer"}
+    log.info(f"Using the tokenizer saved with {adapter.name}. For the base's own, give the base as --tokenizer.")
+    return supplied | {"tokenizer": str(adapter.folder)}
+
+
+def _as_trained_on(source: Source, weights: str | None) -> Source:
+    if weights is None or not (found := earlier_reading(source, weights)):
+        return source
+    log.warning(
+        f"This adapter was trained on {source.name} as an earlier lora-kit read it, {found[0]}, so it is read that "
+        "way again. That harms the base model: train a new adapter for better results."
+    )
+    return found[1]
+
+
+def _recorded_usage(
+    record: Record, source: Source, chosen: SourceSettings, adapter: StoredAdapter | None
+) -> dict[str, Any]:
+    """A recorded template holds against that of a given tokenizer only if what is loaded was last trained on it."""
+    usage = {key: record.usage[key] for key in _USAGE if key in record.usage}
+    given = source.given_tokenizer
+    if usage.get("template", "auto") == "auto" or "template" in chosen.given() or not given:
+        return usage
+    if stored_template(given if given.is_dir() else given.parent):
+        if not record.adapter and (not record.training or (adapter and adapter.folder == given)):
+            del usage["template"]
+        elif chosen.tokenizer:
+            log.warning(
+                f"The chat template of {chosen.tokenizer} is not used, since the model was trained with --template "
+                f"{usage['template']}. To use it, pass --template auto."
+            )
+    return usage
 
 
 def _locate_model(name: str, revision: str | None) -> Repository | Path:

@@ -29,7 +29,7 @@ from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.padding import padded_inputs
 from lora_kit.layers.projection import has_hooks
 from lora_kit.layers.weights import stored_name
-from lora_kit.model import checks, generation, hook_defaults, records
+from lora_kit.model import checks, generation, hook_defaults, records, stored_adapters
 from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
 from lora_kit.plugin.choices import make_objective
 from lora_kit.processes.dims import ParallelDims
@@ -73,18 +73,14 @@ class Model:
         self._mask_format: MaskFormat = installed.ask("mask_format", attention=loaded.attention) or "2d"
         check_choice(f"The mask format of the {self.backbone.name} backbone", self._mask_format, get_args(MaskFormat))
         self.supports_cache = self._mask_format == "packed"
-        self._sites = SiteMap(self.module, installed.ask("lora_config", module=self.module), self.backbone.defaults)
-        self._adapters, self._dims = Adapters(self.module, self._sites), ParallelDims.of(settings)
+        sites = SiteMap(self.module, installed.ask("lora_config", module=self.module), self.backbone.defaults)
+        sites.unused = loaded.fillable.unused if loaded.fillable else ()
+        self._adapters, self._dims = Adapters(self.module, sites), ParallelDims.of(settings)
         self._kernels, self._config_values = elementwise.EAGER, config_values(loaded.config_values or source.config)
-        self.vocabulary_size, self.width = self._sites.sites[self._sites.head].shape
         self.dtype = self._adapters.base_tensor(f"{self._sites.embedding}.weight").dtype
-        self._mask_token = checks.find_mask_token(self)
-        self.chat = ChatFormat(self.tokenizer, self.backbone, source, settings, self._mask_token)
-        self.mask_id = self.chat.vocabulary.ids[self._mask_token] if self._mask_token else None
-        self.stop_ids = self.chat.stop_ids
-        self.allowed_tokens = torch.zeros(self.vocabulary_size, dtype=torch.bool)  # a head can have rows to spare
-        known = [id for id in self.chat.vocabulary.ids.values() if id < self.vocabulary_size and id != self.mask_id]
-        self.allowed_tokens[np.array(known)] = True
+        if record and record.eos_token and not source.given_tokenizer:
+            self.tokenizer.eos_token = record.eos_token
+        self._use_tokenizer(self.tokenizer)
         hidden = installed.ask("hidden_hook", module=self.module)
         self._run_to_head: Callable[..., Tensor] = hidden or hook_defaults.capture_at_head(
             self.module, self._sites.head
@@ -239,7 +235,13 @@ class Model:
     ) -> None:
         """Load an adapter folder or Hub id and make it active. It loads whole, or the model stays as it was."""
         self._adapters.check_new_name(name)
-        self._attach_stored(StoredAdapter(locate(os.fspath(source))), name, trainable, allow_different_base)
+        stored, before = StoredAdapter(locate(os.fspath(source))), dict(vars(self))
+        try:
+            stored_adapters.adopt_tokenizer(self, stored)
+            self._attach_stored(stored, name, trainable, allow_different_base)
+        except BaseException:
+            vars(self).update(before)
+            raise
 
     def read_adapter(self, source: str | os.PathLike[str]) -> dict[str, Tensor]:
         """The tensors of an adapter folder or Hub id, once they are known to fit this model. Nothing is attached."""
@@ -321,11 +323,24 @@ class Model:
             "adapter": adapter,
         }
 
+    @property
+    def _sites(self) -> SiteMap:
+        return self._adapters.sites
+
+    def _use_tokenizer(self, tokenizer: Any) -> None:
+        """Set all that follows from the tokenizer and the size of the head."""
+        self.tokenizer = tokenizer
+        self.vocabulary_size, self.width = self._sites[self._sites.head].shape
+        self._mask_token = checks.find_mask_token(self)
+        self.chat = ChatFormat(self.tokenizer, self.backbone, self.source, self.settings, self._mask_token)
+        self.mask_id = self.chat.vocabulary.ids[self._mask_token] if self._mask_token else None
+        self.stop_ids = self.chat.stop_ids
+        self.allowed_tokens = torch.zeros(self.vocabulary_size, dtype=torch.bool)  # a head can have rows to spare
+        known = [id for id in self.chat.vocabulary.ids.values() if id < self.vocabulary_size and id != self.mask_id]
+        self.allowed_tokens[np.array(known)] = True
+
     def _attach_stored(self, stored: StoredAdapter, name: str, trainable: bool, allow_different_base: bool) -> None:
-        layout, tensors = stored.fit(self._adapters, self._whole_tensor)
-        if self.device.type != "meta":
-            records.verify_base(self, stored, allow_different_base)
-        self._adapters.attach(name, layout, tensors, trainable)
+        stored_adapters.attach(self, stored, name, trainable, allow_different_base)
         self.notes[name] = Notes(stored.record.decoding, stored.record.training) if stored.record else Notes()
         self.notes[name].folder = stored.folder
         self._adapters.select(name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from lora_kit.adapters import BaseRecord, Record, StoredAdapter
 from lora_kit.common import LoraKitError, log
 from lora_kit.settings import flag
-from lora_kit.sources.identity import weights_digest
+from lora_kit.sources.identity import earlier_reading, weights_digest
 
 if TYPE_CHECKING:
     from lora_kit.model.model import Model
@@ -23,7 +23,10 @@ def usage_options(model: Model) -> dict[str, Any]:
 def usage_record(model: Model, name: str | None) -> Record:
     """How the model is to be used with this adapter."""
     decoding, training = model.notes[None].decoding | model.notes[name].decoding, model.notes[name].training
-    return Record(backbone=model.backbone.name, usage=usage_options(model), decoding=decoding, training=training)
+    usage = usage_options(model)
+    if name is None and not model._merged:  # nothing was trained on a template, so any tokenizer's own will do
+        del usage["template"]
+    return Record(backbone=model.backbone.name, usage=usage, decoding=decoding, training=training)
 
 
 def base_identity(model: Model) -> BaseRecord:
@@ -48,6 +51,11 @@ def verify_base(model: Model, stored: StoredAdapter, allow_different_base: bool)
     if difference := stored.check_base(base_identity(model)):
         message = f"{stored.name} was trained on a different base: {model.source.name} differs in its {difference}."
         if not allow_different_base:
+            if stored.record.base and (found := earlier_reading(model.source, stored.record.base.weights)):
+                raise LoraKitError(
+                    f"{stored.name} was trained on {model.source.name} as an earlier lora-kit read it, {found[0]}. "
+                    "To have it read so again, load the model with the adapter as `adapter=` or --adapter."
+                )
             raise LoraKitError(f"{message} Load it on {stored.base[0]} as it was, or pass --allow-different-base.")
         log.warning(message)
     ours = {"backbone": model.backbone.name, **usage_options(model)}

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lora_kit.common import LoraKitError, cached_folder, read_json, write_json
+from lora_kit.common import LoraKitError, cached_folder, file_digest, read_json, write_json
 from lora_kit.sources.source import Source
 
 if TYPE_CHECKING:
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "*.model")
 _SETTINGS = "tokenizer_config.json"
-_COMPANIONS = (_SETTINGS, "merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*")
+_SPECIAL_TOKENS, _TEMPLATES = "special_tokens_map.json", "chat_template.*"
+_COMPANIONS = (_SETTINGS, "merges.txt", _SPECIAL_TOKENS, "added_tokens.json", _TEMPLATES)
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 def load_tokenizer(source: Source, stand_ins: dict[str, str] | None = None) -> PreTrainedTokenizerBase:
@@ -26,7 +29,8 @@ def load_tokenizer(source: Source, stand_ins: dict[str, str] | None = None) -> P
     except LoraKitError:
         raise
     except Exception as error:  # the tokenizers library raises bare Exception
-        raise LoraKitError(f"Cannot load the tokenizer of {source.name}: {error}. Restore its files.") from error
+        where = source.given_tokenizer or source.name
+        raise LoraKitError(f"Cannot load the tokenizer of {where}: {error}. Restore its files.") from error
     if tokenizer.eos_token is None:
         by_config = (token for token, id in tokenizer.get_vocab().items() if id == source.config.get("eos_token_id"))
         if (end := tokenizer.sep_token or next(by_config, None)) is None:
@@ -46,8 +50,10 @@ def find_tokenizer(source: Source) -> Path:
     if folder and folder.is_file():
         has_settings = folder.name == "tokenizer.json" and folder.with_name(_SETTINGS).exists()
         folder = folder.parent if has_settings else tokenizer_as_folder(read_json(folder), source.tokenizer_settings())
+    elif folder and folder != source.folder and (folder / ADAPTER_CONFIG).exists() and tokenizer_files(folder):
+        folder = _completed(folder, source)
     # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
-    if not folder or not any(any(folder.glob(pattern)) for pattern in _VOCABULARIES):
+    if not folder or not _has_vocabulary(folder):
         raise LoraKitError(
             f"{source.given_tokenizer or source.name} has no tokenizer. Put its tokenizer.json and {_SETTINGS} there, "
             "or give --tokenizer."
@@ -66,21 +72,71 @@ def tokenizer_as_folder(tokenizer: Mapping[str, Any], settings: Mapping[str, Any
 
 
 def copy_tokenizer(source: Source, target: Path) -> None:
-    for file in find_tokenizer(source).iterdir():
-        if file.is_file() and is_tokenizer_file(file):
-            shutil.copyfile(file, target / file.name)
+    for file in tokenizer_files(find_tokenizer(source)):
+        shutil.copyfile(file, target / file.name)
 
 
 def is_tokenizer_file(path: Path) -> bool:
     return any(map(path.match, (*_VOCABULARIES, *_COMPANIONS)))
 
 
+def tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and is_tokenizer_file(file))
+
+
+def stored_template(folder: Path) -> Any:
+    """The chat template in a tokenizer's folder, or None. Named templates come as a list."""
+    if (path := folder / "chat_template.jinja").exists():
+        try:
+            return path.read_text(encoding="utf-8")
+        except (OSError, UnicodeError) as error:
+            raise LoraKitError(f"Cannot read {path}: {error}. Save it as UTF-8.") from error
+    return _settings(folder).get("chat_template") or _settings(folder, "chat_template.json").get("chat_template")
+
+
+def edit_tokenizer(folder: Path, changes: Mapping[str, Any]) -> None:
+    """Set keys of tokenizer_config.json, and leave no other file that would overrule them."""
+    write_json(folder / _SETTINGS, _settings(folder) | dict(changes))
+    for file in folder.glob(_TEMPLATES) if "chat_template" in changes else ():
+        file.unlink()
+    tokens = {key: value for key, value in changes.items() if key.endswith("_token")}
+    if tokens and (folder / _SPECIAL_TOKENS).exists():
+        with contextlib.suppress(LoraKitError):  # some are published as invalid JSON, and so overrule nothing
+            write_json(folder / _SPECIAL_TOKENS, _settings(folder, _SPECIAL_TOKENS) | tokens)
+
+
+def _settings(folder: Path, name: str = _SETTINGS) -> dict[str, Any]:
+    return read_json(folder / name) if (folder / name).exists() else {}
+
+
+def _has_vocabulary(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARIES)
+
+
+def _completed(saved: Path, source: Source) -> Path:
+    """What was saved beside an adapter, with the base's own vocabulary or template if it lacks one."""
+    own = None if _has_vocabulary(saved) else source.tokenizer_folder()
+    template = stored_template(saved)
+    if template and not own:
+        return saved
+    if not template:
+        template = stored_template(source.folder) if source.folder else source.tokenizer_settings().get("chat_template")
+    files = {file.name: file for folder in (own, saved) if folder for file in tokenizer_files(folder)}
+    settings = (_settings(own) if own else {}) | _settings(saved) | {"chat_template": template}
+
+    def write(folder: Path) -> None:
+        for name, file in files.items():
+            shutil.copyfile(file, folder / name)
+        edit_tokenizer(folder, settings)
+
+    return cached_folder("tokenizers", [{name: file_digest(file) for name, file in files.items()}, settings], write)
+
+
 def _load(source: Source, folder: Path, stand_ins: dict[str, str]) -> PreTrainedTokenizerBase:
     import transformers
     from transformers.models.auto.tokenization_auto import TOKENIZER_MAPPING_NAMES
 
-    settings_file = folder / _SETTINGS
-    settings = read_json(settings_file) if settings_file.exists() else {}
+    settings = _settings(folder)
     declared = settings.get("tokenizer_class") or TOKENIZER_MAPPING_NAMES.get(source.config.get("model_type")) or ""
     known = getattr(transformers, stand_ins.get(declared, declared), None)
     generic = transformers.PreTrainedTokenizerFast

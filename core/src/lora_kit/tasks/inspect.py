@@ -60,8 +60,9 @@ def _describe_adapter(stored: StoredAdapter, model: Model | None) -> dict[str, A
             for key, a in stored.tensors.items()
             if re.search(r"\.lora_(\w+_)?A", key)
         }
-    roles = {name: {"roles": list(model._sites.sites[name].roles)} if model else {} for name in facts}
-    repeats = sum(stored.plain_tensors[key].numel() for group in (layout.shared if layout else ()) for key in group[1:])
+    roles = {name: {"roles": list(model._sites[name].roles)} if model else {} for name in facts}
+    shared = (key for group in (layout.shared if layout else ()) for key in group[1:])
+    repeats = sum(stored.plain_tensors[key].numel() for key in shared if key in stored.plain_tensors)
     return {
         "source": stored.name,
         "base": stored.base[0],

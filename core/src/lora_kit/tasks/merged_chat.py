@@ -1,0 +1,83 @@
+"""Tells other programs how a merged model is prompted and where its answers end."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lora_kit.common import read_json, write_json
+from lora_kit.model import Model
+from lora_kit.sources.tokenizer import edit_tokenizer
+
+GENERATION_CONFIG = "generation_config.json"
+_GENERATION_IDS = ("bos_token_id", "decoder_start_token_id", "forced_bos_token_id")
+
+# What `ChatFormat` writes for `plain` and `raw`. The variables that it lacks are set before it.
+_PLAIN_AND_RAW = r"""
+{%- set chat = namespace(turns=[]) -%}
+{%- for message in messages -%}
+    {%- set turn = namespace(role=message['role'], text='') -%}
+    {%- if message['content'] is string -%}
+        {%- set turn.text = message['content'] -%}
+    {%- elif message['content'] -%}
+        {%- set turn.text = message['content'] | map(attribute='text') | join -%}
+    {%- endif -%}
+    {%- for call in message['tool_calls'] or [] -%}
+        {%- set written = '<tool_call>\n' + call['function'] | tojson + '\n</tool_call>' -%}
+        {%- set turn.text = turn.text + ('\n' if turn.text else '') + written -%}
+    {%- endfor -%}
+    {%- if turn.role == 'tool' -%}
+        {%- set turn.role = 'user' -%}
+        {%- set turn.text = '<tool_response>\n' + turn.text + '\n</tool_response>' -%}
+    {%- endif -%}
+    {%- set chat.turns = chat.turns + [(turn.role, turn.text)] -%}
+{%- endfor -%}
+{%- if tools -%}
+    {%- set listing = 'You may call these tools:\n<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>' -%}
+    {%- if chat.turns[0][0] == 'system' -%}
+        {%- set chat.turns = [('system', chat.turns[0][1] + '\n\n' + listing)] + chat.turns[1:] -%}
+    {%- else -%}
+        {%- set chat.turns = [('system', listing)] + chat.turns -%}
+    {%- endif -%}
+{%- endif -%}
+{%- set labelled = names_roles and not (has_encoder and chat.turns | length == 1) -%}
+{{- opening -}}
+{%- for role, text in chat.turns -%}
+    {{- ('' if loop.first else '\n') + (role | title + ': ' if labelled else '') + text -}}
+    {{- eos_token if role == 'assistant' and not has_encoder else '' -}}
+{%- endfor -%}
+{{- '\nAssistant:' if add_generation_prompt and labelled else '' -}}
+{{- eos_token if has_encoder else '' -}}
+"""
+
+
+def end_ids(model: Model) -> int | list[int]:
+    """As `eos_token_id`. The end of a turn comes first, for programs that take only one."""
+    ids = [model.chat.turn_end_id, *sorted(model.chat.stop_ids - {model.chat.turn_end_id})]
+    return ids if len(ids) > 1 else ids[0]
+
+
+def write_chat_settings(folder: Path, model: Model) -> str | None:
+    """Edit the files that were copied to the folder. Returns the model's `eos_token`, if they now name another."""
+    tokenizer, chat = model.tokenizer, model.chat
+    turn_end = tokenizer.convert_ids_to_tokens(chat.turn_end_id)
+    replaced = tokenizer.eos_token if turn_end != tokenizer.eos_token else None
+    changes: dict[str, Any] = {"eos_token": turn_end, "pad_token": tokenizer.pad_token}
+    if chat.template != "auto":
+        facts = {"opening": chat.opening, "names_roles": chat.template == "plain", "has_encoder": chat.has_encoder}
+        changes["chat_template"] = _assignments(eos_token=tokenizer.eos_token, **facts) + _PLAIN_AND_RAW
+    elif replaced and "eos_token" in str(own := tokenizer.chat_template):
+        first = _assignments(eos_token=replaced)  # it must go on writing the token that it wrote in training
+        named = isinstance(own, dict)
+        changes["chat_template"] = [{"name": n, "template": first + own[n]} for n in own] if named else first + own
+    edit_tokenizer(folder, changes)
+    path = folder / GENERATION_CONFIG
+    if path.exists() or not model.backbone.is_diffusion:  # which transformers' `generate` cannot run
+        given = {key: value for key in _GENERATION_IDS if (value := model.source.config.get(key)) is not None}
+        own_settings = read_json(path) if path.exists() else given | {"pad_token_id": tokenizer.pad_token_id}
+        write_json(path, own_settings | {"eos_token_id": end_ids(model)})
+    return replaced
+
+
+def _assignments(**values: object) -> str:
+    """Jinja that sets variables and writes nothing."""
+    return "".join(f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}" for name, value in values.items())

@@ -144,7 +144,7 @@ def test_preview_prints_text_as_it_is(tmp_path):
     data = write_rows(tmp_path / "d.jsonl", [{"prompt": "[/bold]", "completion": "\x1b[31m[red]x"}, {"prompt": "p"}])
     assert "line 2" in cli("preview", base("dream"), "--data", data, succeeds=False).err
     shown = cli("preview", base("dream"), "--data", data, "--skip-bad-rows")
-    assert "[/bold]" in shown.out and "⟦\x1b[31m[red]x<|im_end|>" in shown.out and "median" in shown.out
+    assert "[/bold]" in shown.out and "⟦\\x1b[31m[red]x<|im_end|>" in shown.out and "median" in shown.out
     assert "Skipped 1" in shown.err
 
 

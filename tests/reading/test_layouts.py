@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lora_kit.data.reading import Reader, Row, RowError, parse_chat, to_conversation, to_preference, to_prompt
-from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
+from lora_kit.data.reading.fields import LAYOUT_COLUMNS
 from lora_kit.settings import ReadSettings
 
 REAL_DATA = Path(__file__).parents[3] / "shared" / "data"

@@ -1,29 +1,30 @@
-"""Renders conversations with a model's template, and finds the answers in the result."""
+"""A model's way of writing chats: prompts, the answers in them, and the tokens that end an answer."""
 
 from __future__ import annotations
 
-import datetime
+import dataclasses
 import functools
-import json
-import re
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from lora_kit.common import LoraKitError, digest
-from lora_kit.data.reading import Conversation, RowError
+from lora_kit.common import LoraKitError, digest, log, read_json
+from lora_kit.data import reasoning
+from lora_kit.data.legacy import LegacyVocabulary, LegacyWriter
+from lora_kit.data.probing import ANSWER, QUESTION, THOUGHT, ProbedTemplate
+from lora_kit.data.reading import ChatReader, Conversation, RowError
+from lora_kit.data.reading.chats import Message
+from lora_kit.data.reading.notices import Notices
+from lora_kit.data.spans import TurnWriter
+from lora_kit.data.templates import Messages, ModelTemplate, PlainTemplate, Template, Tools
 from lora_kit.data.vocabulary import Vocabulary
 from lora_kit.plugin import Backbone
-from lora_kit.settings import SourceSettings
+from lora_kit.settings import ReadSettings, SourceSettings
 from lora_kit.sources import Source
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Messages = Sequence[dict[str, Any]]
-Tools = list[dict[str, Any]] | None
-_TODAY = datetime.datetime(2025, 1, 1)
-_QUESTION = {"role": "user", "content": "PROBE-QUESTION"}
-_ANSWER = {"role": "assistant", "content": "PROBE-ANSWER"}
+_OPTIONS = ("template_options", "parse_control_tokens")
 
 
 class ChatFormat:
@@ -35,12 +36,27 @@ class ChatFormat:
         settings: SourceSettings,
         mask_token: str | None,
     ) -> None:
-        self.tokenizer = tokenizer
-        self.vocabulary = Vocabulary(tokenizer, [*backbone.end_tokens, *filter(None, [mask_token])])
+        self.tokenizer, self.is_legacy = tokenizer, settings.legacy_reading
         self.template = "plain" if settings.template == "auto" and not tokenizer.chat_template else settings.template
         self.has_encoder = backbone.pattern == "encoder-decoder"
         self.end_id: int = tokenizer.eos_token_id
-        self._end_tokens = backbone.end_tokens
+        # The options that were set. An adapter must be used with those that it was trained with.
+        self.options = {name: value for name in _OPTIONS if (value := getattr(settings, name))}
+        if self.is_legacy and self.options:
+            raise LoraKitError("--legacy-reading takes no --template-options or --parse-control-tokens. Leave one out.")
+        if settings.template_options and self.template != "auto":
+            raise LoraKitError(
+                f"--template-options is for a model's own template, not '{self.template}'. Leave it out, or overrule "
+                "an adapter's with --template-options '{}'."
+            )
+        declared = [] if self.is_legacy else _declared_end_tokens(source, tokenizer)
+        self._end_tokens = [tokenizer.eos_token, *backbone.end_tokens, *declared]
+        added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
+        controls = [*backbone.end_tokens, *added.intersection(declared), *filter(None, [mask_token])]
+        self.vocabulary = (LegacyVocabulary if self.is_legacy else Vocabulary)(tokenizer, controls)
+        if settings.parse_control_tokens:
+            self.vocabulary.parse_typed_controls(but=mask_token)
+        self._announced: set[str] = set()
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -51,18 +67,21 @@ class ChatFormat:
             tokenizer.chat_template,
             tokenizer.special_tokens_map,
             sorted(self.vocabulary.control_ids),
+            sorted(self.stop_ids),
+            self.options,
+            self.is_legacy,
         )
         return digest([tokenizer.backend_tokenizer.to_str(), *facts])
 
     @functools.cached_property
     def stop_ids(self) -> frozenset[int]:
-        """The tokens that end an answer."""
-        known = [self.vocabulary.ids[token] for token in self._end_tokens if token in self.vocabulary.ids]
-        return frozenset([self.end_id, self.turn_end_id, *known])
+        """The tokens that end an answer or a tool call."""
+        ids = self.vocabulary.ids
+        return frozenset(ids[token] for token in (*self._end_tokens, *self._writer.end_tokens) if token in ids)
 
     @property
     def turn_end_id(self) -> int:
-        return self.vocabulary.encode(self._turn_end)[-1]
+        return self.vocabulary.ids[self._writer.turn_end]
 
     @functools.cached_property
     def opening(self) -> str:
@@ -70,17 +89,36 @@ class ChatFormat:
         marked, bare = self.tokenizer.encode("a"), self.tokenizer.encode("a", add_special_tokens=False)
         return "".join(self.tokenizer.convert_ids_to_tokens(marked[: marked.index(bare[0])]))
 
-    def prompt_ids(self, conversation: Conversation) -> list[int]:
-        """The whole conversation, ready for the next answer."""
-        return self.vocabulary.encode(self.render(*self._prepared(conversation), conversation.where, ready=True))
+    def reader(self, sources: Sequence[str], settings: ReadSettings) -> ChatReader:
+        return ChatReader(sources, settings, is_legacy=self.is_legacy, is_verbatim=self.template == "raw")
 
-    def turns(self, conversation: Conversation) -> Iterator[tuple[str, str]]:
-        """For each assistant turn, the text before it and its own text with its end token. Both are escaped."""
-        messages, tools = self._prepared(conversation)
-        for index, message in enumerate(messages):
-            if index and message["role"] == "assistant" and (message["content"].strip() or message.get("tool_calls")):
-                prompt = self.render(messages[:index], tools, conversation.where, ready=True)
-                yield prompt, self._answer(prompt, messages[: index + 1], tools, conversation.where) + self._turn_end
+    def render(self, messages: Messages, tools: Tools, where: str, ready: bool) -> str:
+        """`ready` ends the text with the opening of an assistant turn."""
+        return self._writer.render(messages, tools, where, ready)
+
+    def prompt_ids(self, conversation: Conversation, max_length: int | None = None) -> list[int]:
+        """The whole conversation, ready for the next answer, which must have room within `max_length`."""
+        if conversation.notices is None:  # from Python, so no reader will announce them
+            notices = Notices()
+            ids = self.prompt_ids(dataclasses.replace(conversation, notices=notices), max_length)
+            for kind, line in zip(notices.kinds(), notices.lines(), strict=True):
+                if kind not in self._announced:
+                    self._announced.add(kind)
+                    log.warning(line)
+            return ids
+        count = len(conversation.messages)  # each takes a token at least
+        if not max_length or count < max_length:
+            ids = self.vocabulary.encode_start(self._writer.prompt(conversation), max_length)
+            if not max_length or (count := len(ids)) < max_length:
+                return ids
+        raise RowError(
+            f"{conversation.where}: the prompt has at least {count:,} tokens, the model takes {max_length:,}, which "
+            "leaves no room to answer. Shorten it."
+        )
+
+    def turns(self, conversation: Conversation, only_last: bool = False) -> Iterator[tuple[str, str]]:
+        """For each turn to train on, the text before it and its own text with its end token. Both are escaped."""
+        return self._writer.turns(conversation, only_last)
 
     def answer_text(self, ids: Sequence[int]) -> str:
         """What generated tokens say, up to the first end token."""
@@ -88,103 +126,49 @@ class ChatFormat:
         text = self.vocabulary.decode(ids[:end])
         return text.removeprefix(" ") if self.template == "plain" else text
 
-    def render(self, messages: Messages, tools: Tools, where: str, ready: bool) -> str:
-        """`ready` ends the text with the opening of an assistant turn."""
-        if self.template != "auto":
-            return self._render_plainly(messages, ready)
-        try:
-            template = _with_fixed_date(self.tokenizer.get_chat_template(tools=tools))
-            return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=template, add_generation_prompt=ready, tokenize=False
-            )
-        except Exception as error:  # templates are programs, and raise what they like
-            raise RowError(
-                f"{where}: the model's chat template refuses this conversation ({error}). "
-                "Fix the row, or use --template plain."
-            ) from error
-
-    def _render_plainly(self, messages: Messages, ready: bool) -> str:
-        end = self.tokenizer.eos_token
-        labelled = self.template == "plain" and not (self.has_encoder and len(messages) == 1)
-        lines = [
-            (f"{message['role'].title()}: " if labelled else "")
-            + message["content"]
-            + (end if message["role"] == "assistant" and not self.has_encoder else "")
-            for message in messages
-        ]
-        text = self.opening + "\n".join(lines + ["Assistant:"] * (ready and labelled))
-        return text + end if self.has_encoder else text
-
-    def _answer(self, prompt: str, messages: Messages, tools: Tools, where: str) -> str:
-        content = messages[-1]["content"]
-        if self.template != "auto":
-            return f" {content}" if self.template == "plain" and not self.has_encoder else content
-        whole = self.render(messages, tools, where, ready=False)
-        if whole.startswith(prompt) and whole.endswith(self._after_answer):
-            return whole[len(prompt) : len(whole) - len(self._after_answer)]
-        # Some templates open a new answer differently from a past one. Generation continues the prompt.
-        if messages[-1].get("tool_calls"):
-            raise RowError(f"{where}: the chat template hides where this tool call begins. Use --template plain.")
-        return content
+    def read_answer(self, text: str) -> Message:
+        """An answer's text as a message: its reasoning apart, and without what the template puts around the two."""
+        if self.is_legacy:
+            return {"role": "assistant", "content": text}
+        (start, _, end), (opening, closing, _) = self._frames
+        inline = reasoning.split_inline(text)
+        thought, answer = inline.reasoning, inline.answer
+        if not inline.block and closing.strip() and closing.strip() in text:
+            thought, _, answer = text.partition(closing.strip())
+            thought, answer = thought.lstrip().removeprefix(opening.strip()).strip("\n"), answer.lstrip("\n")
+        elif not inline.block and opening.strip() and text.lstrip().startswith(opening.strip()):
+            thought, answer = text.lstrip().removeprefix(opening.strip()).strip("\n"), ""  # cut off while reasoning
+        message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}
+        return message | {"reasoning_content": thought} if thought.strip() else message
 
     @functools.cached_property
-    def _after_answer(self) -> str:
-        """All that the template writes after a last answer. Some always open another turn there."""
-        if self.template != "auto":
-            return ""
-        _, found, after = self.render([_QUESTION, _ANSWER], None, "A test chat", ready=False).rpartition("PROBE-ANSWER")
-        if not found:
-            raise LoraKitError("The model's chat template leaves out the assistant's text. Use --template plain.")
-        return after
+    def _frames(self) -> list[tuple[str, str, str]]:
+        """What a model writes before its reasoning, after it, and after its answer: first without reasoning."""
+        frames = []
+        for message in (ANSWER, ANSWER | {"reasoning_content": THOUGHT}):
+            ((_, text),) = self.turns(Conversation("A test chat", [QUESTION, message]))
+            before, _, after = text.removesuffix(self._writer.turn_end).rpartition(ANSWER["content"])
+            opening, _, closing = before.partition(THOUGHT)
+            frames.append(("" if self.template == "plain" and not opening.strip() else opening, closing, after))
+        return frames
 
     @functools.cached_property
-    def _turn_end(self) -> str:
-        control = self.vocabulary.first_control(self._after_answer)
-        if control is None or self._after_answer[: control.start()].strip():
-            return self.tokenizer.eos_token
-        return self._after_answer[: control.end()]
-
-    def _prepared(self, conversation: Conversation) -> tuple[Messages, Tools]:
-        messages, tools = conversation.messages, conversation.tools
-        uses_tools = tools or any(message["role"] == "tool" or message.get("tool_calls") for message in messages)
-        if uses_tools and not self._knows_tools:
-            messages, tools = _tools_as_text(messages, tools), None
-        return self.vocabulary.escape(messages), self.vocabulary.escape(tools)
-
-    @functools.cached_property
-    def _knows_tools(self) -> bool:
-        """A template that does not would drop them without a word."""
-        call = {"id": "123456789", "type": "function", "function": {"name": "PROBE-CALL", "arguments": {}}}
-        result = {"role": "tool", "content": "PROBE-RESULT", "tool_call_id": call["id"]}
-        tool = {"type": "function", "function": {"name": "PROBE-TOOL", "description": "", "parameters": {}}}
-        try:
-            text = self.render([_QUESTION, {**_ANSWER, "content": "", "tool_calls": [call]}, result], [tool], "", True)
-        except RowError:
-            return False
-        return all(f"PROBE-{part}" in text for part in ("CALL", "RESULT", "TOOL"))
+    def _writer(self) -> TurnWriter | LegacyWriter:
+        template: Template
+        if self.template == "auto":
+            template = ModelTemplate(self.tokenizer, self.options.get("template_options", {}))
+        else:
+            template = PlainTemplate(self.template == "plain", self.has_encoder, self.opening, self.tokenizer.eos_token)
+        if self.is_legacy:
+            return LegacyWriter(template, self.vocabulary)
+        return TurnWriter(ProbedTemplate(template, self.vocabulary, self._end_tokens), self.vocabulary)
 
 
-@functools.cache
-def _with_fixed_date(template: str) -> str:
-    """Examples must not change overnight."""
-    return re.sub(r"strftime_now\(\s*(['\"])(.*?)\1\s*\)", lambda call: repr(_TODAY.strftime(call[2])), template)
-
-
-def message_text(message: dict[str, Any]) -> str:
-    """A message's content, with its tool calls written out."""
-    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
-    return "\n".join(filter(None, [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]))
-
-
-def _tools_as_text(messages: Messages, tools: Tools) -> list[dict[str, Any]]:
-    written = [
-        {"role": "user", "content": f"<tool_response>\n{message['content']}\n</tool_response>"}
-        if message["role"] == "tool"
-        else {"role": message["role"], "content": message_text(message)}
-        for message in messages
-    ]
-    if tools:
-        listing = "\n".join(["<tools>", *(json.dumps(tool, ensure_ascii=False) for tool in tools), "</tools>"])
-        system = written.pop(0)["content"] + "\n\n" if written[0]["role"] == "system" else ""
-        written.insert(0, {"role": "system", "content": f"{system}You may call these tools:\n{listing}"})
-    return written
+def _declared_end_tokens(source: Source, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """Those of generation_config.json. An id that the tokenizer lacks is never generated."""
+    path = source.folder and source.folder / "generation_config.json"
+    given = read_json(path).get("eos_token_id") if path and path.exists() else None
+    ids = [] if given is None else given if isinstance(given, list) else [given]
+    if not all(type(each) is int for each in ids):
+        raise LoraKitError(f"In {path}, eos_token_id is neither a token's id nor a list of ids. Fix it.")
+    return list(filter(None, tokenizer.convert_ids_to_tokens([each for each in ids if 0 <= each < 1 << 31])))

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_kit.data.chat import ChatFormat
+from lora_kit.data.fitting import note_typed_controls
 from lora_kit.data.reading import Conversation, RowError
+from lora_kit.data.reading.chats import is_trained
 from lora_kit.settings import DataSettings
 
 
@@ -42,37 +44,69 @@ class Encoder:
     max_length: int
     settings: DataSettings
 
+    @property
+    def enough(self) -> int:
+        """The length from which an example is not tokenised to its end, since none of the rest could be kept."""
+        return max(4096, 2 * self.max_length)
+
     def encode(self, conversation: Conversation) -> list[Example]:
         """Every assistant turn is supervised. Only a causal model, which cannot see ahead, takes several at once."""
         if conversation.text is not None:
-            return [self._finish(self._text(conversation.text, conversation.where), conversation.where)]
-        encode = self.chat.vocabulary.encode
+            return [self._finish(self._text(conversation, conversation.text), conversation.where)]
         examples: list[Example] = []
-        written = ""
-        for prompt, answer in self.chat.turns(conversation):
-            if self.is_causal and examples and prompt.startswith(written):
-                start = examples.pop().extended(encode(prompt[len(written) :]), False)
-            else:
-                start = EMPTY.extended(encode(prompt), False)
-            # Apart, as when generating: the prompt's last token must not merge with the answer's first.
-            examples.append(start.extended(encode(answer), True))
+        written, unwritten = "", 0
+        for number, (prompt, answer) in enumerate(self.chat.turns(conversation), 1):
+            continues = self.is_causal and bool(examples) and prompt.startswith(written)
+            start, written = (examples.pop(), written) if continues else (EMPTY, "")
+            start = self._continue(start, written, prompt[len(written) :], False)
+            examples.append(self._continue(start, prompt, answer, True))
             written = prompt + answer
+            if len(start) >= self.enough and not self.chat.is_legacy:  # and later prompts are longer still
+                turns = [each for each in conversation.messages[1:] if each["role"] == "assistant" and is_trained(each)]
+                unwritten = 0 if continues else len(turns) - number
+                break
         if not examples:
             raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
-        return [self._finish(example, conversation.where) for example in examples]
+        finished = [self._finish(example, conversation.where) for example in examples]
+        return finished + finished[-1:] * unwritten  # to be counted as they are dropped
 
     def last_answer(self, conversation: Conversation) -> Example:
         """One example, in which only the last assistant turn is supervised."""
-        if not (turns := list(self.chat.turns(conversation))):
+        if len(conversation.messages) > self.enough:  # each takes a token at least
+            return EMPTY.extended([self.chat.end_id] * self.enough, False)
+        if not (turns := list(self.chat.turns(conversation, only_last=True))):
             raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
-        prompt, answer = map(self.chat.vocabulary.encode, turns[-1])
-        return self._finish(EMPTY.extended(prompt, False).extended(answer, True), conversation.where)
+        prompt, answer = turns[-1]
+        start = self._continue(EMPTY, "", prompt, False)
+        return self._finish(self._continue(start, prompt, answer, True), conversation.where)
 
-    def _text(self, text: str, where: str) -> Example:
-        if self.chat.has_encoder:
-            raise RowError(f"{where}: an encoder-decoder needs a prompt and an answer, not plain text. Split the row.")
-        opening = EMPTY.extended(self.chat.vocabulary.encode(self.chat.opening), False)
-        return opening.extended([*self.chat.vocabulary.encode_text(text), self.chat.end_id], True)
+    def _continue(self, example: Example, written: str, text: str, supervised: bool) -> Example:
+        """The example, which holds `written`, with `text` after it: in the tokens that the two have as one string."""
+        chat, vocabulary = self.chat, self.chat.vocabulary
+        if len(example) >= self.enough:
+            return example
+        context = "" if chat.has_encoder or chat.is_legacy else vocabulary.open_end(written)
+        before = vocabulary.encode(context) if context else []
+        ids = vocabulary.encode_start(context + text, self.enough + len(before))
+        same = next((at for at, (old, new) in enumerate(zip(before, ids, strict=False)) if old != new), len(before))
+        if same < len(before) and chat.template != "auto":
+            # No template's ids are there to match, so the prompt keeps the tokens that it has when generating.
+            return example.extended(vocabulary.encode_start(text, self.enough), supervised)
+        return example.cut(len(example) - len(before) + same).extended(ids[same:], supervised)
+
+    def _text(self, conversation: Conversation, text: str) -> Example:
+        chat, vocabulary = self.chat, self.chat.vocabulary
+        if chat.has_encoder:
+            raise RowError(
+                f"{conversation.where}: an encoder-decoder needs a prompt and an answer, not plain text. Split the row."
+            )
+        escaped = vocabulary.escape(text)
+        if not chat.is_legacy:
+            note_typed_controls(conversation, vocabulary, escaped)
+        # Where typed tokens are parsed, the text can bring its own start and end.
+        ids = vocabulary.encode_start(escaped.removeprefix(chat.opening), self.enough)
+        ending = [] if escaped.endswith(chat.tokenizer.eos_token) else [chat.end_id]
+        return EMPTY.extended(vocabulary.encode(chat.opening), False).extended(ids + ending, True)
 
     def _finish(self, example: Example, where: str) -> Example:
         if self.is_causal:

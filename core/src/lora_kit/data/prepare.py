@@ -20,6 +20,7 @@ class LengthFilter:
 
     max_length: int
     overlong: str
+    enough: int  # the length at which tokenising may have stopped
     dropped: int = 0
     truncated: int = 0
     first_dropped: list[str] = field(default_factory=list)
@@ -28,9 +29,10 @@ class LengthFilter:
         longest = max(map(len, group))
         if longest <= self.max_length:
             return group
+        size = f"{'at least ' * (longest >= self.enough)}{longest:,} tokens"
         if self.overlong == "error":
             raise LoraKitError(
-                f"{where} has {longest:,} tokens, over the limit of {self.max_length:,}. "
+                f"{where} has {size}, over the limit of {self.max_length:,}. "
                 "Raise --max-length, or use --overlong drop or truncate."
             )
         cut = tuple(example.cut(self.max_length) for example in group)
@@ -38,7 +40,7 @@ class LengthFilter:
             self.truncated += 1
             return cut
         self.dropped += 1
-        self.first_dropped = [*self.first_dropped, f"{where} ({longest:,} tokens)"][:3]
+        self.first_dropped = [*self.first_dropped, f"{where} ({size})"][:3]
         return ()
 
     def notices(self) -> list[str]:
@@ -59,13 +61,13 @@ def prepare_examples(sources: Sequence[str], encoder: Encoder, settings: DataSet
 def prepare(
     sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str, convert: Convert
 ) -> ExampleStore:
-    reader = Reader(sources, settings)
+    reader = encoder.chat.reader(sources, settings)
     # All the code that makes examples is in this package, so a change to any of it makes a new cache.
     code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     model = vars(encoder) | {"chat": encoder.chat.fingerprint, "settings": encoder.settings.plain()}
     names = [Path(source).name for source in sources]  # the cached notices hold them
     key = [kind, reader.fingerprint(), names, settings.plain(), model, code]
-    lengths = LengthFilter(encoder.max_length, settings.overlong)
+    lengths = LengthFilter(encoder.max_length, settings.overlong, encoder.enough)
     store = ExampleStore(cached_folder("examples", key, lambda folder: _tokenise(reader, convert, lengths, folder)))
     for notice in store.summary["notices"]:
         log.warning(notice)

@@ -11,7 +11,10 @@ from lora_kit.settings.values import Words
 class ReadSettings(Settings):
     """How to read data files."""
 
-    columns: Words = Field(default=(), description="Your column names, such as prompt=title,completion=summary.")
+    columns: Words = Field(
+        default=(), description="Your column names, such as prompt=title,completion=answers.text[0]."
+    )
+    ignore_columns: Words = Field(default=(), description="Columns, and keys of messages, to read as if absent.")
     encoding: str | None = Field(default=None, description="Text encoding of the files. Default: detected.")
     delimiter: str | None = Field(default=None, description="Delimiter of CSV files. Default: detected.")
     skip_bad_rows: bool = Field(default=False, description="Count and skip rows that are wrong, in place of stopping.")

@@ -1,11 +1,34 @@
 """Options for loading, adapting, merging and making models."""
 
+import json
+import re
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, JsonValue
 
 from lora_kit.settings.base import Settings
 from lora_kit.settings.values import Dtype, DtypeOrAuto, Layers, Location, Targets, Words
+
+
+def _named_values(given: object) -> object:
+    """From a mapping, a JSON object, or NAME=VALUE pairs between commas. A value that is not JSON is text."""
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = json.loads(given)
+    elif isinstance(given, str):
+        pairs = [pair.partition("=") for pair in re.split(r",(?=\s*\w+=)", given) if pair.strip()]
+        if not all(equals for _, equals, _ in pairs):
+            raise ValueError("write NAME=VALUE, such as enable_thinking=false")
+        given = {name.strip(): _json_or_text(value.strip()) for name, _, value in pairs}
+    if isinstance(given, dict) and None in given.values():
+        raise ValueError("a config file cannot hold null, so leave that variable out")
+    return given
+
+
+def _json_or_text(value: str) -> object:
+    try:
+        return json.loads(value.lower() if value.lower() in ("true", "false") else value)
+    except ValueError:
+        return value
 
 
 class SourceSettings(Settings):
@@ -39,6 +62,15 @@ class SourceSettings(Settings):
     template: Literal["auto", "plain", "raw"] = Field(
         default="auto",
         description="auto: the tokenizer's chat template. plain: 'User:' and 'Assistant:'. raw: the text alone.",
+    )
+    template_options: Annotated[dict[str, JsonValue], BeforeValidator(_named_values)] | None = Field(
+        default=None, description="Variables for the chat template, such as enable_thinking=false, or a JSON object."
+    )
+    parse_control_tokens: bool = Field(
+        default=False, description="Take control tokens that are typed in text, such as <|im_end|>, as those tokens."
+    )
+    legacy_reading: bool = Field(
+        default=False, description="Read data as lora-kit 0.1.0 did, to resume a run that it began."
     )
     trust_remote_code: bool = Field(
         default=False, description="Let transformers run code that comes with the checkpoint."

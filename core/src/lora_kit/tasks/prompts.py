@@ -1,6 +1,7 @@
 """Reads the prompts in data files, and answers them."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from typing import Any
 from lora_kit.common import LoraKitError, absolute, log, progress
 from lora_kit.common.files import check_replaceable
 from lora_kit.common.ranks import process_count
-from lora_kit.data.chat import message_text
-from lora_kit.data.reading import Conversation, Reader, Row, RowError, to_prompt
+from lora_kit.data.fitting import message_text
+from lora_kit.data.reading import Reader, Row, to_prompt
+from lora_kit.data.reading.chats import is_trained
 from lora_kit.model import Model
 from lora_kit.model.generation import generate_batch
 from lora_kit.processes.collectives import agree
-from lora_kit.settings import DecodeSettings, ReadSettings, Settings
+from lora_kit.settings import DataSettings, DecodeSettings, ReadSettings, Settings
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,23 @@ class Prompt:
     tools: list[dict[str, Any]] | None
     ids: list[int]
     reference: str | None
-    """That answer, if the row has one."""
+    """That answer, if the row has one and does not mark it as wrong."""
+    reasoning: str | None = None
+    """The reasoning that the row gives apart from that answer."""
+    template_options: dict[str, Any] | None = None
+    """The row's own."""
 
 
 class Prompts:
-    """The prompts in data files. All are checked at once, then read again on each use, so that none is kept."""
+    """The prompts in data files. All are checked at once, then read again on each use, so that none is kept.
+
+    With `DataSettings`, which are for comparing with the answers, a row is left out if training would leave it out.
+    """
 
     def __init__(self, model: Model, sources: Sequence[str], settings: ReadSettings, limit: int | None = None) -> None:
         self._chat, self._max_length, self._limit = model.chat, model.max_length, limit
-        self._reader = Reader(sources, settings.with_defaults(model.backbone.defaults))
+        self._reader = model.chat.reader(sources, settings.with_defaults(model.backbone.defaults))
+        self._as_trained = isinstance(settings, DataSettings)
         self._count = sum(1 for _ in self)
         for notice in self._reader.notices():
             log.warning(notice)
@@ -61,17 +71,13 @@ class Prompts:
                 advance(len(batch))
 
     def _prompt(self, row: Row) -> Prompt:
-        whole = to_prompt(row)
-        answered = whole.messages[-1]["role"] == "assistant"
-        asked = Conversation(whole.where, whole.messages[:-1], whole.tools) if answered else whole
-        ids = self._chat.prompt_ids(asked)
-        if self._max_length and len(ids) >= self._max_length:
-            raise RowError(
-                f"{row.where}: the prompt has {len(ids):,} tokens, the model takes {self._max_length:,}. Shorten it."
-            )
-        return Prompt(
-            row.where, asked.messages, asked.tools, ids, message_text(whole.messages[-1]) if answered else None
-        )
+        whole = to_prompt(row, self._as_trained)
+        last = whole.messages[-1]
+        answered = last["role"] == "assistant"
+        asked = dataclasses.replace(whole, messages=whole.messages[:-1]) if answered else whole
+        ids = self._chat.prompt_ids(asked, self._max_length)
+        answer = (message_text(last), last.get("reasoning_content")) if answered and is_trained(last) else (None, None)
+        return Prompt(row.where, asked.messages, asked.tools, ids, *answer, asked.template_options)
 
 
 def prediction_row(prompt: Prompt, prediction: str) -> dict[str, Any]:

@@ -69,18 +69,30 @@ def spin(
     return train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **options)
 
 
+def _thought(answer: dict[str, Any]) -> dict[str, str]:
+    return {key: value for key, value in answer.items() if key == "reasoning_content"}
+
+
+def _said(answer: dict[str, Any]) -> tuple[str, str]:
+    return answer.get("reasoning_content", "").strip(), answer["content"].strip()
+
+
 def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, path: Path) -> None:
     """Write a preference row for each prompt that the model answers differently from the data."""
     same = empty = 0
     with json_lines(path) as write:
         for prompt, own in prompts.answers(model, decoding):
-            if own.strip() == (prompt.reference or "").strip():
+            chosen, rejected = {"role": "assistant", "content": prompt.reference or ""}, model.chat.read_answer(own)
+            chosen |= {"reasoning_content": prompt.reasoning} if prompt.reasoning else {}
+            if _said(rejected) in (_said(chosen), _said(model.chat.read_answer(chosen["content"]) | _thought(chosen))):
                 same += 1
-            elif not own.strip() or "\0" in own:  # which no data file may hold
+            elif not any(_said(rejected)) or "\0" in own:  # which no data file may hold
                 empty += 1
             else:
-                row = {"prompt": prompt.messages, "chosen": prompt.reference, "rejected": own}
-                write(row | ({"tools": prompt.tools} if prompt.tools else {}))
+                sides = {"chosen": chosen, "rejected": rejected}
+                row = {name: [side] if _thought(side) else side["content"] for name, side in sides.items()}
+                extras = {"tools": prompt.tools, "chat_template_kwargs": prompt.template_options}
+                write({"prompt": prompt.messages} | row | {name: value for name, value in extras.items() if value})
         log.warning(
             f"Left out {same:,} of {len(prompts):,} pairs whose answers are the same, "
             f"and {empty:,} that are empty or not text."

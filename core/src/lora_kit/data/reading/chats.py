@@ -4,48 +4,30 @@ import re
 from typing import Any
 
 from lora_kit.common import suggest
-from lora_kit.data.reading.json_values import unpack
-from lora_kit.data.reading.rows import as_text, brief, check_value, field_error, is_blank, is_missing, normal_name
+from lora_kit.data.reading.rows import as_text, brief, field_error, is_blank, is_missing, normal_name
 from lora_kit.data.reading.tool_use import parse_tool_calls
 
 Message = dict[str, Any]
 
-_CALL_ROLES = ("function_call", "tool_call")
+CALL_ROLES = ("function_call", "tool_call")
+RESULT_ROLES = ("tool", "observation", "function", "function_response", "tool_response", "ipython")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALL_ROLES), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *CALL_ROLES), "assistant"),
+    **dict.fromkeys(RESULT_ROLES, "tool"),
 }
-_TEXT_PARTS = ("text", "input_text", "output_text")
+TEXT_PARTS = ("text", "input_text", "output_text")
 _NAMED_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']\s*({"|".join(_ROLES)})\s*["']""", re.IGNORECASE)
 _OPENS_MESSAGE = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|from|content|value)["']""", re.IGNORECASE)
 
 
-def parse_chat(messages: object, where: str) -> list[Message]:
-    """Check and normalise a chat given from Python. It need not hold an answer."""
-    if not isinstance(messages, list | tuple):
-        raise field_error(where, "messages", f"is {brief(messages)}. Give a list of messages with role and content.")
-    check_value(messages, where, "messages")
-    chat = parse_messages(messages, where, "messages")
-    if not any(map(has_content, chat)):
-        raise field_error(where, "messages", "is empty. Give at least one message with some text.")
-    return chat
-
-
-def parse_messages(value: object, where: str, field: str) -> list[Message]:
-    """The messages in a list, a single message, or the JSON text of either."""
-    items = unpack(value, where, field)
-    if isinstance(items, dict):
-        return [_message(items, where, field)]
-    if not isinstance(items, list | tuple):
-        raise field_error(where, field, f"is {brief(items)}. Write a list of messages with role and content.")
-    messages = [_message(item, where, f"{field}[{index}]") for index, item in enumerate(items)]
-    return [message for message in messages if message["role"] != "system" or has_content(message)]
-
-
 def has_content(message: Message) -> bool:
-    return "tool_calls" in message or not is_blank(message["content"])
+    return "tool_calls" in message or "reasoning_content" in message or not is_blank(message["content"])
+
+
+def is_trained(message: Message) -> bool:
+    return message.get("weight") != 0
 
 
 def is_encoded_chat(cell: str) -> bool:
@@ -53,7 +35,8 @@ def is_encoded_chat(cell: str) -> bool:
     return bool(_OPENS_MESSAGE.match(cell) and _NAMED_ROLE.search(cell) and re.search("(?i)content|value", cell))
 
 
-def _message(item: object, where: str, field: str) -> Message:
+def parse_message(item: object, where: str, field: str, is_legacy: bool = False) -> Message:
+    """A message's role, text and tool calls."""
     if not isinstance(item, dict):
         raise field_error(where, field, f"is {brief(item)}, not a message. Write an object with role and content.")
     fields = {normal_name(key): value for key, value in item.items()}
@@ -68,12 +51,12 @@ def _message(item: object, where: str, field: str) -> Message:
     role = _ROLES[speaker]
     key, content = _either(fields, ("content", "value"), where, field)
     calls_key, calls = _either(fields, ("tool_calls", "function_call"), where, field)
-    if speaker in _CALL_ROLES and is_blank(calls):
+    if speaker in CALL_ROLES and is_blank(calls):
         calls_key, calls, content = key, content, None
-    calls = parse_tool_calls(calls, where, f"{field}.{calls_key}")
+    calls = parse_tool_calls(calls, where, f"{field}.{calls_key}", is_legacy)
     if content is None and not calls and role != "system":
         raise field_error(where, field, "has no content. Give it some, or remove the message.")
-    message: Message = {"role": role, "content": _content_text(content, where, f"{field}.{key}")}
+    message: Message = {"role": role, "content": content_text(content, where, f"{field}.{key}")}
     if calls:
         if role != "assistant":
             raise field_error(where, field, f"is a {role} message with tool calls. Move them to an assistant message.")
@@ -97,12 +80,12 @@ def _either(fields: dict[str, Any], names: tuple[str, str], where: str, field: s
     return names[0], first
 
 
-def _content_text(content: object, where: str, field: str) -> str:
+def content_text(content: object, where: str, field: str, first_index: int = 0) -> str:
     if isinstance(content, dict) and "type" in content:
         content = [content]
     if not isinstance(content, list | tuple):
         return as_text(content, where, field)
-    return "".join(_part_text(part, where, f"{field}[{index}]") for index, part in enumerate(content))
+    return "".join(_part_text(part, where, f"{field}[{index}]") for index, part in enumerate(content, first_index))
 
 
 def _part_text(part: object, where: str, field: str) -> str:
@@ -110,7 +93,7 @@ def _part_text(part: object, where: str, field: str) -> str:
         return as_text(part, where, field)
     fields = {normal_name(key): value for key, value in part.items()}
     kind = normal_name(fields.get("type", "text"))
-    if kind not in _TEXT_PARTS:
+    if kind not in TEXT_PARTS:
         raise field_error(where, field, f"is a part of type {brief(kind)}, and only text can be used. Remove it.")
     if is_missing(fields.get("text")):
         raise field_error(where, field, "is a part with no 'text'. Add it, or remove the part.")

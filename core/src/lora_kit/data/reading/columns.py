@@ -1,8 +1,11 @@
 """Makes rows from parsed values: checks them, normalises their keys and applies --columns."""
 
+import dataclasses
+import re
 from collections.abc import Iterable, Set
 
 from lora_kit.common import LoraKitError, name_some, suggest
+from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import (
     MAX_CHARACTERS,
     TOO_LONG,
@@ -13,6 +16,8 @@ from lora_kit.data.reading.rows import (
     check_value,
     normal_name,
 )
+
+_STEP = re.compile(r"[.\[\]]")
 
 
 def parse_mapping(pairs: Iterable[str], known: Set[str]) -> dict[str, str]:
@@ -36,20 +41,23 @@ def parse_mapping(pairs: Iterable[str], known: Set[str]) -> dict[str, str]:
 class RowMaker:
     """Makes the rows of one pass over the data, and notes which mapped columns it has met."""
 
-    def __init__(self, mapping: dict[str, str]) -> None:
-        self._mapping = mapping
+    def __init__(self, mapping: dict[str, str], blank: Row) -> None:
+        """`blank` has what all the rows share."""
+        self._mapping, self._blank = mapping, blank
         self._unmet = set(mapping.values())
         self._first_columns: list[str] = []
 
     def make(self, where: str, value: object, is_flat: bool) -> Row:
         fields = _checked_fields(where, value)
-        if not self._mapping:
-            return Row(where, fields, is_flat=is_flat)
         self._first_columns = self._first_columns or list(fields)
-        self._unmet.difference_update(fields)
-        renamed = {ours: fields[theirs] for ours, theirs in self._mapping.items() if theirs in fields}
-        others = {name: item for name, item in fields.items() if name not in self._mapping.values()}
-        return Row(where, others | renamed, frozenset(renamed), is_flat)
+        found = {path: item for path in self._mapping.values() for item in _reach(fields, path, where, is_flat)}
+        self._unmet.difference_update(found)
+        renamed = {ours: found[theirs] for ours, theirs in self._mapping.items() if theirs in found}
+        taken = {path if path in fields else _STEP.split(path)[0] for path in found} | self._blank.ignored
+        others = {name: item for name, item in fields.items() if name not in taken}
+        return dataclasses.replace(
+            self._blank, where=where, fields=others | renamed, mapped=frozenset(renamed), is_flat=is_flat
+        )
 
     def describe_unmet(self) -> str:
         """A sentence, with a leading space, on a mapped column that no row so far has. Empty if there is none."""
@@ -60,6 +68,23 @@ class RowMaker:
             f" --columns names '{column}', which was not found.{suggest(column, self._first_columns)}"
             f" Choose from: {name_some(map(brief, self._first_columns), 12)}."
         )
+
+
+def _reach(fields: dict[str, object], path: str, where: str, is_flat: bool) -> list[object]:
+    """The value at a path such as answers.text[0] or turns.-1.text, in a list that is empty if there is none."""
+    if path in fields:
+        return [fields[path]]
+    value: object = fields
+    for step in filter(None, _STEP.split(path)):
+        if is_flat and isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+            value = unpack(value, where, path)
+        if isinstance(value, dict) and (keys := [key for key in value if normal_name(key) == step]):
+            value = value[keys[0]]
+        elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):
+            value = value[int(step)]
+        else:
+            return []
+    return [value]
 
 
 def _checked_fields(where: str, value: object) -> dict[str, object]:

@@ -1,68 +1,93 @@
 """Recognises how a row lays out its prompt and answer, and makes a conversation of it."""
 
-from dataclasses import dataclass
+import dataclasses
+import json
 from typing import Any, TypeVar
 
 from lora_kit.common import name_some
-from lora_kit.data.reading.chats import Message, has_content, is_encoded_chat, parse_messages
+from lora_kit.data.reading.chats import Message, has_content, is_encoded_chat, is_trained
+from lora_kit.data.reading.conversation import Conversation
+from lora_kit.data.reading.dialects import translate
+from lora_kit.data.reading.fields import (
+    ANSWERS,
+    CHATS,
+    INPUTS,
+    OPENINGS,
+    REASONINGS,
+    SIDES,
+    SYSTEMS,
+    TEMPLATE_OPTIONS,
+    TOOLS,
+)
 from lora_kit.data.reading.json_values import unpack
-from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank
-from lora_kit.data.reading.tool_use import parse_tools
+from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank, normal_name
+from lora_kit.data.reading.tool_use import json_text, parse_tools
+from lora_kit.data.reading.turns import parse_messages, reasoning_text
+from lora_kit.data.reading.unread import note_unread_columns
+from lora_kit.data.reading.weights import leave_out, row_veto
 
 T = TypeVar("T")
 
-_CHATS = ("messages", "conversations", "conversation")
-_OPENINGS = (*_CHATS, "instruction", "prompt", "question", "input")
-_ANSWERS = ("output", "completion", "response", "answer")
-_INPUTS = ("input", "context")
-_SYSTEMS = ("system", "system_prompt")
-_TOOLS = ("tools", "functions")
-_SIDES = ("chosen", "rejected")
-LAYOUT_COLUMNS = frozenset((*_OPENINGS, *_ANSWERS, *_INPUTS, *_SYSTEMS, *_TOOLS, *_SIDES, "history", "text"))
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """Messages and tools in the form that chat templates take, or plain `text` and no messages."""
-
-    where: str
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
-    text: str | None = None
+_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high", "0", "1")
+_TRAILING = (
+    "{count} rows have turns after the last answer to train on, which are left out, first {example}. "
+    "End a row with an answer to use them."
+)
 
 
 def to_conversation(row: Row) -> Conversation:
-    """A training example. It ends with its last answer, since later turns teach nothing."""
+    """A training example. It ends with its last answer to train on, since later turns teach nothing."""
+    row = translate(row)
+    if veto := row_veto(row, _is_plain_text(row)):
+        raise leave_out(row, veto)
     if _is_plain_text(row):
-        return Conversation(row.where, [], text=_filled_text(row, "text"))
+        text = _filled_text(row, "text")
+        note_unread_columns(row, ["text"], [{"content": text}])
+        return Conversation(row.where, [], text=text, notices=row.notices)
     label, messages = _dialogue(row)
-    while messages and not (messages[-1]["role"] == "assistant" and has_content(messages[-1])):
-        messages.pop()
-    if not messages:
+    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant" and has_content(message)]
+    if not answers:
         raise _no_answer(row, label)
-    return _conversation(row, label, messages)
+    if not (trained := [at for at in answers if is_trained(messages[at])]):
+        raise leave_out(row, "weight")
+    if dropped := next(filter(has_content, messages[trained[-1] + 1 :]), None):
+        row.note(_TRAILING, brief(dropped["content"]))
+    return _conversation(row, label, messages[: trained[-1] + 1])
 
 
-def to_prompt(row: Row) -> Conversation:
-    """An example to generate from. It ends with an assistant turn only if the row has that answer."""
+def to_prompt(row: Row, as_trained: bool = False) -> Conversation:
+    """An example to generate from. It ends with an assistant turn only if the row has that answer.
+
+    The turn has a weight of 0 if it is marked as wrong. With `as_trained`, such a row is read as training reads it.
+    """
+    given, row = row, translate(row)
     if _is_plain_text(row):
         label, messages = "text", [{"role": "user", "content": _filled_text(row, "text")}]
     else:
         label, messages = _dialogue(row)
     if _is_answered(messages) and not has_content(messages[-1]):
         messages.pop()
+    if _is_answered(messages) and (row_veto(row, False) or not is_trained(messages[-1])):
+        if as_trained:
+            return to_conversation(given)
+        messages[-1] = messages[-1] | {"weight": 0}
     return _conversation(row, label, messages)
 
 
 def to_preference(row: Row) -> tuple[Conversation, Conversation]:
     """The chosen and the rejected conversation: one prompt, then one assistant turn each."""
-    chosen, rejected = (_side(row, name) for name in _SIDES)
+    row = translate(row)
+    if veto := row_veto(row, False, ("weight", "loss_weight")):
+        raise leave_out(row, veto)
+    chosen, rejected = (_side(row, name) for name in SIDES)
     if chosen[:-1] != rejected[:-1]:
         raise RowError(f"{row.where}: 'chosen' and 'rejected' differ before their last turn. Give them one prompt.")
     if chosen[-1] == rejected[-1]:
         raise RowError(f"{row.where}: 'chosen' and 'rejected' are the same answer. Change one, or remove the row.")
     label, prompt = _preference_prompt(row, chosen[:-1])
-    return _conversation(row, label, [*prompt, chosen[-1]]), _conversation(row, label, [*prompt, rejected[-1]])
+    label = "/".join([label, *SIDES])
+    first = _conversation(row, label, [*prompt, chosen[-1]])
+    return first, dataclasses.replace(first, messages=[*first.messages[:-1], rejected[-1]])
 
 
 def _filled(row: Row, names: tuple[str, ...]) -> list[str]:
@@ -99,28 +124,28 @@ def _is_plain_text(row: Row) -> bool:
     """Beside a prompt or an answer, `text` is an extra column: a broken row must not pass as plain text."""
     if "text" not in row.fields:
         return False
-    if "text" in row.mapped and row.mapped.isdisjoint(_OPENINGS + _ANSWERS):
+    if "text" in row.mapped and row.mapped.isdisjoint(OPENINGS + ANSWERS):
         return True
-    return not _filled(row, _OPENINGS) and not _filled(row, _ANSWERS) and not _filled(row, _SIDES)
+    return not _filled(row, OPENINGS) and not _filled(row, ANSWERS) and not _filled(row, SIDES)
 
 
 def _openings(row: Row) -> dict[str, list[Message]]:
     """The turns in each field that can open a conversation."""
-    names = _OPENINGS[:-1] if _takes_input(row) else _OPENINGS
+    names = OPENINGS[:-1] if _takes_input(row) else OPENINGS
     return {name: _opening(row, name) for name in _filled(row, names)}
 
 
 def _takes_input(row: Row) -> bool:
     """Whether `input` or `context` is the second half of the prompt: beside an instruction, or if --columns asks."""
     if "instruction" in row.fields:
-        return row.mapped.isdisjoint(("prompt", "question")) or not row.mapped.isdisjoint(_INPUTS)
-    return not row.mapped.isdisjoint(_INPUTS) and ("prompt" in row.fields or "question" in row.fields)
+        return row.mapped.isdisjoint(("prompt", "question")) or not row.mapped.isdisjoint(INPUTS)
+    return not row.mapped.isdisjoint(INPUTS) and ("prompt" in row.fields or "question" in row.fields)
 
 
 def _opening(row: Row, name: str) -> list[Message]:
-    if name in _CHATS:
-        return parse_messages(row.fields[name], row.where, name)
-    if _takes_input(row) and (inputs := _filled(row, _INPUTS)):
+    if name in CHATS:
+        return parse_messages(row.fields[name], row, name)
+    if _takes_input(row) and (inputs := _filled(row, INPUTS)):
         _, given = _agreed(row, {field: row.text(field) for field in inputs})
         turns = [{"role": "user", "content": f"{row.text(name)}\n\n{given}"}]
     else:
@@ -133,7 +158,7 @@ def _turns(row: Row, name: str, role: str) -> list[Message]:
     value = row.fields[name]
     is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
     if is_nested or (row.is_flat and isinstance(value, str) and is_encoded_chat(value)):
-        return parse_messages(value, row.where, name)
+        return parse_messages(value, row, name)
     return [{"role": role, "content": row.text(name)}]
 
 
@@ -142,7 +167,7 @@ def _history(row: Row) -> list[Message]:
         return []
     history = unpack(row.fields["history"], row.where, "history")
     if not isinstance(history, list) or any(isinstance(item, dict) for item in history):
-        return parse_messages(history, row.where, "history")
+        return parse_messages(history, row, "history")
     messages = []
     for index, pair in enumerate(history):
         field = f"history[{index}]"
@@ -158,16 +183,28 @@ def _dialogue(row: Row) -> tuple[str, list[Message]]:
     openings = _openings(row)
     if not openings:
         raise _no_prompt(row)
-    answers = _filled(row, _ANSWERS)
+    answers = _filled(row, ANSWERS)
     readings = {}
     for name, turns in openings.items():
-        if _is_answered(turns) and name in _CHATS and row.mapped.isdisjoint(answers):
+        if _is_answered(turns) and name in CHATS and row.mapped.isdisjoint(answers):
             readings[name] = turns
             continue
         for answer in answers:
             readings[f"{name}/{answer}"] = _joined(turns, _turns(row, answer, "assistant"))
-    chats = {name: turns for name, turns in openings.items() if name in _CHATS}
-    return _agreed(row, readings or chats or openings)
+    chats = {name: turns for name, turns in openings.items() if name in CHATS}
+    label, messages = _agreed(row, readings or chats or openings)
+    return label, messages if row.is_legacy or not _is_answered(messages) else _with_reasoning(row, messages)
+
+
+def _with_reasoning(row: Row, messages: list[Message]) -> list[Message]:
+    """Give the last answer the reasoning in the row's own column, unless it has some."""
+    texts = (reasoning_text(row.fields[name], row, name) for name in _filled(row, REASONINGS))
+    text = next((text for text in texts if text.strip() and normal_name(text) not in _SWITCHES), None)
+    answer = messages[-1]
+    if not text or not has_content(answer) or "reasoning_content" in answer or "</think>" in answer["content"]:
+        return messages
+    is_repeated = len(text.split()) > 3 and text.strip() in answer["content"]
+    return messages if is_repeated else [*messages[:-1], answer | {"reasoning_content": text}]
 
 
 def _joined(prompt: list[Message], rest: list[Message]) -> list[Message]:
@@ -213,7 +250,8 @@ def _preference_prompt(row: Row, shared: list[Message]) -> tuple[str, list[Messa
 
 def _conversation(row: Row, label: str, messages: list[Message]) -> Conversation:
     """Check that there is a prompt, and add the row's system message and tools."""
-    if systems := _filled(row, _SYSTEMS):
+    read, label = label.split("/"), label.removesuffix("/chosen/rejected")
+    if systems := _filled(row, SYSTEMS):
         name, system = _agreed(row, {name: row.text(name) for name in systems})
         if not messages or messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
@@ -222,8 +260,24 @@ def _conversation(row: Row, label: str, messages: list[Message]) -> Conversation
     prompts = [message for message in messages if message["role"] == "user"]
     if not any(map(has_content, prompts or [message for message in messages if message["role"] == "system"])):
         raise field_error(row.where, label, "has no prompt. Put a user turn with some text before the answer.")
-    tools = {name: parse_tools(row.fields[name], row.where, name) for name in _filled(row, _TOOLS)}
-    return Conversation(row.where, messages, _agreed(row, tools)[1] if tools else None)
+    tools = {name: parse_tools(row.fields[name], row.where, name, row.is_legacy) for name in _filled(row, TOOLS)}
+    history = ["history"] * (read[0] not in (*CHATS, "text"))
+    switches = [
+        name
+        for name in REASONINGS
+        if isinstance(row.fields.get(name), str) and normal_name(row.fields[name]) in _SWITCHES
+    ]
+    note_unread_columns(row, [*read, *tools, *history, *switches, TEMPLATE_OPTIONS], messages)
+    tool_list = _agreed(row, tools)[1] if tools else None
+    return Conversation(row.where, messages, tool_list, None, _template_options(row), row.notices)
+
+
+def _template_options(row: Row) -> dict[str, Any] | None:
+    if row.is_legacy or is_blank(value := row.fields.get(TEMPLATE_OPTIONS)):
+        return None
+    if not isinstance(options := unpack(value, row.where, TEMPLATE_OPTIONS), dict):
+        raise field_error(row.where, TEMPLATE_OPTIONS, f"is {brief(value)}. Write an object of named values.")
+    return json.loads(json_text(options, row.where, TEMPLATE_OPTIONS))
 
 
 def _found(row: Row) -> str:
@@ -231,7 +285,7 @@ def _found(row: Row) -> str:
 
 
 def _no_prompt(row: Row) -> RowError:
-    if empty := [name for name in _OPENINGS if name in row.fields and (name in row.mapped or not row.mapped)]:
+    if empty := [name for name in OPENINGS if name in row.fields and (name in row.mapped or not row.mapped)]:
         return field_error(row.where, empty[0], "is empty. Fill it in, or remove the row.")
     values = list(row.fields.values())
     if len(values) == 1 and isinstance(values[0], list):
@@ -246,11 +300,11 @@ def _no_prompt(row: Row) -> RowError:
 
 
 def _no_answer(row: Row, label: str) -> RowError:
-    if empty := [name for name in _ANSWERS if name in row.fields and is_blank(row.fields[name])]:
+    if empty := [name for name in ANSWERS if name in row.fields and is_blank(row.fields[name])]:
         return field_error(row.where, empty[0], "is empty. Fill it in, or remove the row.")
     if "chosen" in row.fields:
         return RowError(f"{row.where}: this is a preference pair. Use dpo, or give --columns completion=chosen.")
-    if label in _CHATS or "/" in label:
+    if label in CHATS or "/" in label:
         return field_error(row.where, label, "has no assistant turn with any content. Add the answer.")
     expected = {"prompt": "completion", "question": "answer"}.get(label, "output")
     problem = f"is missing. {_found(row)} Add the answer, or give --columns {expected}=YOUR_COLUMN."

@@ -1,5 +1,6 @@
 """Streams the rows of files and Hub data sets through a conversion, stopping at bad rows or counting them."""
 
+import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,14 +11,15 @@ from lora_kit.common import LoraKitError, digest, file_digest
 from lora_kit.data.reading.arrow_data import HubData, read_parquet
 from lora_kit.data.reading.columns import RowMaker, parse_mapping
 from lora_kit.data.reading.csv_files import read_csv
+from lora_kit.data.reading.fields import BASIC_COLUMNS, LAYOUT_COLUMNS
 from lora_kit.data.reading.headers import parse_delimiter
 from lora_kit.data.reading.json_files import read_json
-from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
 from lora_kit.data.reading.locations import FORMATS, format_of, resolve
 from lora_kit.data.reading.notices import Notices
-from lora_kit.data.reading.rows import Record, Row, RowError, normal_name
+from lora_kit.data.reading.rows import LeftOutError, Record, Row, RowError, normal_name
 from lora_kit.data.reading.streams import check_encoding, first_lines, open_bytes, open_text, unreadable
 from lora_kit.data.reading.text_files import read_text
+from lora_kit.data.reading.trees import join_trees
 from lora_kit.settings import ReadSettings
 
 T = TypeVar("T")
@@ -62,33 +64,48 @@ class Reader:
     def read(self, convert: Callable[[Row], T]) -> Iterator[T]:
         """`convert` of each row. A RowError stops the read, or with `skip_bad_rows` is counted in `skipped`."""
         self.skipped, self.skipped_examples, self._notices = 0, [], Notices()
-        maker = RowMaker(self._mapping)
-        total = 0
-        for part in self._parts:
-            name = self._name(part)
-            is_flat = isinstance(part, Path) and format_of(part) in _USUAL_DELIMITERS
-            total_before = total
-            for record in part.records() if isinstance(part, HubData) else self._file_records(part, name):
-                total += 1
-                try:
-                    if isinstance(record, RowError):
-                        raise record
-                    converted = convert(maker.make(*record, is_flat))
-                except RowError as error:
-                    self._skip_or_stop(error, maker)
-                else:
-                    yield converted
-            if total == total_before:
-                raise LoraKitError(f"{name} has no rows. Export it again, or leave it out.")
+        maker = RowMaker(self._mapping, self._blank_row())
+        used, left_out = False, ""
+        for row in self._rows(maker):
+            self._notices.next_row()
+            try:
+                if isinstance(row, RowError):
+                    raise row
+                converted = convert(row)
+            except LeftOutError as error:
+                left_out = left_out or str(error)
+            except RowError as error:
+                self._skip_or_stop(error, maker)
+            else:
+                used = True
+                yield converted
         if unmet := maker.describe_unmet():
             raise LoraKitError(unmet.lstrip())
-        if self.skipped == total:
-            raise LoraKitError(f"Every row was skipped ({total:,}). The first: {self.skipped_examples[0]}")
+        if left_out and not used:
+            raise LoraKitError(f"No row is left to use. The first: {left_out}")
+        if not used:
+            raise LoraKitError(f"Every row was skipped ({self.skipped:,}). The first: {self.skipped_examples[0]}")
 
     def notices(self) -> list[str]:
         """What to tell the user after a read."""
         notice = "\n  ".join([f"Skipped {self.skipped:,} bad rows, first:", *self.skipped_examples])
         return self._notices.lines() + ([notice] if self.skipped else [])
+
+    def _blank_row(self) -> Row:
+        return Row("", {}, notices=self._notices, ignored=frozenset(map(normal_name, self.settings.ignore_columns)))
+
+    def _rows(self, maker: RowMaker) -> Iterator[Row | RowError]:
+        for part in self._parts:
+            name, is_empty = self._name(part), True
+            is_flat = isinstance(part, Path) and format_of(part) in _USUAL_DELIMITERS
+            for record in part.records() if isinstance(part, HubData) else self._file_records(part, name):
+                is_empty = False
+                try:
+                    yield record if isinstance(record, RowError) else maker.make(*record, is_flat)
+                except RowError as error:
+                    yield error
+            if is_empty:
+                raise LoraKitError(f"{name} has no rows. Export it again, or leave it out.")
 
     def _skip_or_stop(self, error: RowError, maker: RowMaker) -> None:
         if not self.settings.skip_bad_rows:
@@ -119,6 +136,20 @@ class Reader:
                     raise LoraKitError(
                         f"Cannot tell the format of {name}. End its name in one of: {', '.join(FORMATS)}."
                     )
+
+
+class ChatReader(Reader):
+    """Reads conversations, which can span several rows. `Row` explains the two switches."""
+
+    def __init__(self, sources: Sequence[str], settings: ReadSettings, is_legacy: bool, is_verbatim: bool) -> None:
+        super().__init__(sources, settings, BASIC_COLUMNS if is_legacy else LAYOUT_COLUMNS)
+        self._is_legacy, self._is_verbatim = is_legacy, is_verbatim
+
+    def _blank_row(self) -> Row:
+        return dataclasses.replace(super()._blank_row(), is_legacy=self._is_legacy, is_verbatim=self._is_verbatim)
+
+    def _rows(self, maker: RowMaker) -> Iterator[Row | RowError]:
+        return super()._rows(maker) if self._is_legacy else join_trees(super()._rows(maker))
 
 
 def _fingerprint(part: Path | HubData) -> object:

@@ -1,13 +1,15 @@
 """A row of data, its values, and the limits that every row keeps to."""
 
+import dataclasses
 import datetime
 import decimal
 import math
 import reprlib
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 from lora_kit.common import LoraKitError
+from lora_kit.data.reading.notices import Notices
 
 MAX_CHARACTERS = 10_000_000
 MAX_DEPTH = 64
@@ -19,6 +21,10 @@ BAD_BYTE = "\udcff"
 
 class RowError(LoraKitError):
     """One row is wrong. The rows after it can still be read."""
+
+
+class LeftOutError(RowError):
+    """The row says that it is not to be trained on. A reader passes over it."""
 
 
 # What a file format yields: a row's place and its parsed value, or why that row could not be parsed.
@@ -33,6 +39,15 @@ class Row:
     fields: dict[str, Any]
     mapped: frozenset[str] = frozenset()  # the names that --columns chose, which settle ambiguity
     is_flat: bool = False  # from CSV or TSV, where a list can only be written as text
+    _: KW_ONLY
+    notices: Notices = dataclasses.field(default_factory=Notices, compare=False, repr=False)
+    ignored: frozenset[str] = frozenset()  # --ignore-columns, which also reaches the keys of messages
+    is_verbatim: bool = False  # --template raw: text that looks like a transcript stays text
+    is_legacy: bool = False  # --legacy-reading: only the layouts and keys that lora-kit 0.1.0 knew
+
+    def note(self, message: str, text: str = "") -> None:
+        """Count the row for a notice, which is given after the read. It can hold `{count}` and `{example}`."""
+        self.notices.add_for_row(message, self.where, text)
 
     def text(self, name: str) -> str:
         """A field as text, with numbers as the file spells them. Empty if the field is absent or null."""

@@ -1,26 +1,32 @@
 """Tool definitions and tool calls, in the form that chat templates take."""
 
+import json
 import math
 from typing import Any
 
 from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import as_text, brief, field_error, is_blank
 
+_ARGUMENTS = ("arguments", "parameters", "input", "args")
 
-def parse_tools(value: object, where: str, field: str) -> list[dict[str, Any]] | None:
+
+def parse_tools(value: object, where: str, field: str, is_legacy: bool = False) -> list[dict[str, Any]] | None:
     tools = []
-    for _, function in _functions(value, where, field):
+    for _, function in _functions(value if is_legacy else _declared(value, where, field), where, field):
+        if "input_schema" in function and not is_legacy:
+            function.setdefault("parameters", function.pop("input_schema"))
         if isinstance(function.get("parameters"), str):
             function["parameters"] = unpack(function["parameters"].strip() or "{}", where, f"{field}.parameters")
         tools.append({"type": "function", "function": _plain(function, where, field)})
     return tools or None
 
 
-def parse_tool_calls(value: object, where: str, field: str) -> list[dict[str, Any]]:
+def parse_tool_calls(value: object, where: str, field: str, is_legacy: bool = False) -> list[dict[str, Any]]:
     calls = []
-    for entry, function in _functions(value, where, field):
-        given = function.get("arguments", function.get("parameters"))
-        arguments = {} if is_blank(given) else unpack(given, where, f"{field}.arguments")
+    decode, names = (unpack, _ARGUMENTS[:2]) if is_legacy else (_unpack_fully, _ARGUMENTS)
+    for entry, function in _functions(None if is_blank(value) else decode(value, where, field), where, field):
+        given = next((function[name] for name in names if name in function), None)
+        arguments = {} if is_blank(given) else decode(given, where, f"{field}.arguments")
         if not isinstance(arguments, dict):
             raise field_error(where, f"{field}.arguments", f"is {brief(arguments)}. Write an object of named values.")
         function = {"name": function["name"], "arguments": _plain(arguments, where, field)}
@@ -29,6 +35,28 @@ def parse_tool_calls(value: object, where: str, field: str) -> list[dict[str, An
             call["id"] = as_text(entry["id"], where, f"{field}.id")
         calls.append(call)
     return calls
+
+
+def json_text(value: object, where: str, field: str) -> str:
+    return json.dumps(_plain(value, where, field), ensure_ascii=False)
+
+
+def _unpack_fully(value: Any, where: str, field: str) -> Any:
+    """JSON text is often encoded again on its way into a file."""
+    value = unpack(value, where, field)
+    while isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+        value = unpack(value, where, field)
+    return value
+
+
+def _declared(value: object, where: str, field: str) -> list[Any]:
+    """The tools in a list, in which Gemini groups them."""
+    listed = _unpack_fully(value, where, field)
+    tools = []
+    for item in listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]:
+        group = item.get("functionDeclarations", item.get("function_declarations")) if isinstance(item, dict) else None
+        tools += group if isinstance(group, list) else [item]
+    return tools
 
 
 def _functions(value: object, where: str, field: str) -> list[tuple[dict[str, Any], dict[str, Any]]]:

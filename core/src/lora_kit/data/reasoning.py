@@ -1,0 +1,50 @@
+"""Reasoning that is written inside an answer's text, in <think> tags."""
+
+import re
+from typing import NamedTuple
+
+OPEN, CLOSE = "<think>", "</think>"
+_EMPTY_AT_END = re.compile(rf"{OPEN}\s*({CLOSE}\s*)?\Z")
+_EMPTY_AT_START = re.compile(rf"\s*{OPEN}\s*({CLOSE}\s*)?")
+
+
+class Inline(NamedTuple):
+    block: str
+    """As it was written, with its tags and the space that follows. Empty if there is none."""
+    reasoning: str
+    answer: str
+
+
+def split_inline(content: str) -> Inline:
+    """The opening tag may be missing, as it is from a model whose prompt supplied it."""
+    before, closed, after = content.partition(CLOSE)
+    reasoning = before.lstrip().removeprefix(OPEN)
+    if not closed or OPEN in reasoning:
+        return Inline("", "", content)
+    answer = after.lstrip("\n")
+    return Inline(content[: len(content) - len(answer)], reasoning.strip("\n"), answer)
+
+
+def think_block(reasoning: str) -> str:
+    return f"{OPEN}\n{reasoning}\n{CLOSE}\n\n"
+
+
+def is_open(prompt: str) -> bool:
+    return prompt[-64:].rstrip().endswith(OPEN)
+
+
+def without_empty_block(prompt: str) -> str:
+    found = _EMPTY_AT_END.search(prompt, max(0, len(prompt) - 64))
+    return prompt[: found.start()] if found else prompt
+
+
+def insert_block(block: str, prompt: str, answer: str, generation_prompt: str) -> tuple[str, str]:
+    """Put a block into a turn that was written without one, in place of any empty block of the template's."""
+    header = without_empty_block(prompt)
+    answer = prompt[len(header) :] + answer
+    space = answer[: len(answer) - len(answer.lstrip())]
+    answer = answer[empty.end() :] if (empty := _EMPTY_AT_START.match(answer)) else answer[len(space) :]
+    inside = block.lstrip().removeprefix(OPEN)
+    if is_open(generation_prompt):
+        return generation_prompt, (inside if generation_prompt.endswith(OPEN) else inside.lstrip("\n")) + answer
+    return header, space + OPEN + inside + answer

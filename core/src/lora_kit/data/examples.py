@@ -1,7 +1,7 @@
 """Turns conversations into the token sequences that a backbone trains on."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.fitting import note_typed_controls
 from lora_kit.data.reading import Conversation, RowError
-from lora_kit.data.reading.chats import is_trained
+from lora_kit.data.reading.chats import has_content, is_trained
 from lora_kit.settings import DataSettings
 
 
@@ -54,31 +54,38 @@ class Encoder:
         if conversation.text is not None:
             return [self._finish(self._text(conversation, conversation.text), conversation.where)]
         examples: list[Example] = []
-        written, unwritten = "", 0
-        for number, (prompt, answer) in enumerate(self.chat.turns(conversation), 1):
+        written, messages = "", conversation.messages
+        turns_left = sum(
+            each["role"] == "assistant" and has_content(each) and is_trained(each) for each in messages[1:]
+        )
+        is_cut = len(messages) > self.enough  # each takes a token at least
+        for prompt, answer in self.chat.turns(replace(conversation, messages=messages[: self.enough])):
             continues = self.is_causal and bool(examples) and prompt.startswith(written)
             start, written = (examples.pop(), written) if continues else (EMPTY, "")
             start = self._continue(start, written, prompt[len(written) :], False)
             examples.append(self._continue(start, prompt, answer, True))
-            written = prompt + answer
+            written, turns_left = prompt + answer, turns_left - 1
             if len(start) >= self.enough and not self.chat.is_legacy:  # and later prompts are longer still
-                turns = [each for each in conversation.messages[1:] if each["role"] == "assistant" and is_trained(each)]
-                unwritten = 0 if continues else len(turns) - number
+                is_cut = not continues
                 break
-        if not examples:
+        too_long = [self._too_long()] * turns_left if is_cut else []
+        if not examples and not too_long:
             raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
-        finished = [self._finish(example, conversation.where) for example in examples]
-        return finished + finished[-1:] * unwritten  # to be counted as they are dropped
+        return [self._finish(example, conversation.where) for example in examples] + too_long
 
     def last_answer(self, conversation: Conversation) -> Example:
         """One example, in which only the last assistant turn is supervised."""
         if len(conversation.messages) > self.enough:  # each takes a token at least
-            return EMPTY.extended([self.chat.end_id] * self.enough, False)
+            return self._too_long()
         if not (turns := list(self.chat.turns(conversation, only_last=True))):
             raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
         prompt, answer = turns[-1]
         start = self._continue(EMPTY, "", prompt, False)
         return self._finish(self._continue(start, prompt, answer, True), conversation.where)
+
+    def _too_long(self) -> Example:
+        """Stands for an example whose prompt is far over the limit, so that it is counted as it is dropped."""
+        return EMPTY.extended([self.chat.end_id] * self.enough, False)
 
     def _continue(self, example: Example, written: str, text: str, supervised: bool) -> Example:
         """The example, which holds `written`, with `text` after it: in the tokens that the two have as one string."""
@@ -92,7 +99,11 @@ class Encoder:
         if same < len(before) and chat.template != "auto":
             # No template's ids are there to match, so the prompt keeps the tokens that it has when generating.
             return example.extended(vocabulary.encode_start(text, self.enough), supervised)
-        return example.cut(len(example) - len(before) + same).extended(ids[same:], supervised)
+        example = example.cut(len(example) - len(before) + same)
+        if same < len(before):  # only a token that holds some of the new text is its own
+            own = same + vocabulary.count_within(ids[same:], before[same:])
+            example, same = example.extended(ids[same:own], False), own
+        return example.extended(ids[same:], supervised)
 
     def _text(self, conversation: Conversation, text: str) -> Example:
         chat, vocabulary = self.chat, self.chat.vocabulary

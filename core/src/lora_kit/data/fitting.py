@@ -156,8 +156,10 @@ def _link_results(messages: Messages, probed: ProbedTemplate) -> list[Message]:
 def _place_systems(messages: Messages, probed: ProbedTemplate, conversation: Conversation) -> list[Message]:
     placed: list[Message] = []
     held: list[str] = []
+    has_results = any(message["role"] == "tool" for message in messages)
+    takes_first = probed.keeps_system_after_results if has_results else probed.takes_system
     for index, message in enumerate(messages):
-        if message["role"] == "system" and not (probed.takes_late_system if index else probed.takes_system):
+        if message["role"] == "system" and not (probed.takes_late_system if index else takes_first):
             conversation.note(_SYSTEM_MOVED, brief(message["content"]))
             held.append(message["content"])
             continue

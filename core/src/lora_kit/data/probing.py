@@ -70,6 +70,10 @@ class ProbedTemplate:
         return self._shows(_calling(2), _TOOLS)
 
     @functools.cached_property
+    def keeps_system_after_results(self) -> bool:
+        return self._shows([SYSTEM, *_calling(1)], _TOOLS)
+
+    @functools.cached_property
     def wants_call_ids(self) -> bool:
         """Unless it prints them where they are given and does without, ids do no harm, and tell results apart."""
         prints_them = "probe0001" in self._try(_calling(1), _TOOLS)

@@ -98,7 +98,7 @@ class _Metering(NodeTransformer):
         elif isinstance(node, nodes.Output):
             node.nodes = [_charging(child) for child in node.nodes]
         elif isinstance(node, nodes.Add) and isinstance(node.left, nodes.Filter) and node.left.name == "charged":
-            node.left = node.left.node  # a chain of additions is charged once
+            node.left = node.left.node or node.left  # a chain of additions is charged once
         return _charging(node) if isinstance(node, _BUILDERS) and getattr(node, "ctx", "load") == "load" else node
 
 

@@ -115,11 +115,9 @@ class _Chat:
             raise self._unclear()
         if any(piece in stand_in[start:].partition(ANSWER["content"])[0] for piece in asked if len(piece) > 16):
             raise self._unclear()
-        prompt = whole.removesuffix(answer)
-        if any(
-            _holds(ready, piece) and whole.count(piece) - answer.count(piece) < ready.count(piece) for piece in asked
-        ):
-            prompt = ready.removesuffix(unused)  # the template writes some text, such as the system's, only when asking
+        prompt, asking = whole.removesuffix(answer), ready.removesuffix(unused)
+        if prompt != asking and any(prompt.count(piece) < asking.count(piece) for piece in asked):
+            prompt = asking  # the template writes some text, such as the system's, only when it asks
         return prompt, answer, unused
 
     def _ended(self, answer: str, message: Message) -> str:

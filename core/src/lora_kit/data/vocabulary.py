@@ -91,6 +91,12 @@ class Vocabulary:
                 return text[found[-1] :]
         return text
 
+    def count_within(self, ids: list[int], same_text: list[int]) -> int:
+        """How many of the first ids spell no more than `same_text`, which is another way to tokenise their start."""
+        room = sum(len(self._backend.id_to_token(each)) for each in same_text)
+        lengths = itertools.accumulate(len(self._backend.id_to_token(each)) for each in ids)
+        return sum(1 for _ in itertools.takewhile(lambda length: length <= room, lengths))
+
     def encode_text(self, text: str) -> list[int]:
         """Tokenise a user's string as ordinary text."""
         if not (typed := list(self.control.finditer(text))):

@@ -76,8 +76,10 @@ class Prompts:
         answered = last["role"] == "assistant"
         asked = dataclasses.replace(whole, messages=whole.messages[:-1]) if answered else whole
         ids = self._chat.prompt_ids(asked, self._max_length)
-        answer = (message_text(last), last.get("reasoning_content")) if answered and is_trained(last) else (None, None)
-        return Prompt(row.where, asked.messages, asked.tools, ids, *answer, asked.template_options)
+        prompt = Prompt(row.where, asked.messages, asked.tools, ids, None, template_options=asked.template_options)
+        if answered and is_trained(last):
+            return dataclasses.replace(prompt, reference=message_text(last), reasoning=last.get("reasoning_content"))
+        return prompt
 
 
 def prediction_row(prompt: Prompt, prediction: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Set
 
 from lora_kit.common import LoraKitError, name_some, suggest
+from lora_kit.data.reading.fields import LAYOUT_COLUMNS
 from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import (
     MAX_CHARACTERS,
@@ -53,7 +54,12 @@ class RowMaker:
         found = {path: item for path in self._mapping.values() for item in _reach(fields, path, where, is_flat)}
         self._unmet.difference_update(found)
         renamed = {ours: found[theirs] for ours, theirs in self._mapping.items() if theirs in found}
-        taken = {path if path in fields else _STEP.split(path)[0] for path in found} | self._blank.ignored
+        # A column of which only a part is read stays, to be announced if the rest is content, unless a layout reads it.
+        taken = (
+            found.keys()
+            | self._blank.ignored
+            | (LAYOUT_COLUMNS & {_STEP.split(p)[0] for p in found if p not in fields})
+        )
         others = {name: item for name, item in fields.items() if name not in taken}
         return dataclasses.replace(
             self._blank, where=where, fields=others | renamed, mapped=frozenset(renamed), is_flat=is_flat

@@ -50,8 +50,8 @@ def translate(row: Row) -> Row:
         fields["system"] = content_text(parts, row.where, "system")
     if not row.is_verbatim or all(is_blank(fields.get(name)) for name in OPENINGS):
         _read_sides(fields)
-    if not row.is_verbatim and (name := _read_transcript(fields, row)):
-        rename(name, "messages")
+    if not row.is_verbatim and (column := _read_transcript(fields, row)):
+        rename(column, "messages")
     if isinstance(context := fields.get("context"), list) and all(isinstance(text, str) for text in context):
         fields["context"] = "\n\n".join(context)
     if _context_follows(fields, row):

@@ -61,6 +61,7 @@ def to_prompt(row: Row, as_trained: bool = False) -> Conversation:
     The turn has a weight of 0 if it is marked as wrong. With `as_trained`, such a row is read as training reads it.
     """
     given, row = row, translate(row)
+    messages: list[Message]
     if _is_plain_text(row):
         label, messages = "text", [{"role": "user", "content": _filled_text(row, "text")}]
     else:

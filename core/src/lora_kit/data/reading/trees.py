@@ -1,6 +1,7 @@
 """Message trees, in which a message can have several replies: a chat for each path from the root to a leaf."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ def join_trees(rows: Iterable[Row | RowError]) -> Iterator[Row | RowError]:
 
 def _id(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
     given = next((fields[name] for name in names if not is_blank(fields.get(name))), None)
-    return None if given is None else str(given).removesuffix(".0")  # pandas writes a column with gaps as floats
+    return None if given is None else re.sub(r"^(\d+)\.0$", r"\1", str(given))  # pandas writes 7 as 7.0 beside gaps
 
 
 def _is_linked(fields: dict[str, Any]) -> bool:

@@ -139,7 +139,8 @@ def compare(chat, messages, tools):
         assert _has_whole_blocks(decode(ids)), shown
         prompt = chat.prompt_ids(Conversation("here", messages[:at], tools, notices=Notices()))
         wanted = reference(messages[: at + 1])
-        if _is_whole(decode(wanted), messages[: at + 1], tools) and is_as_given:
+        is_comparable = is_as_given and _is_whole(decode(wanted), messages[: at + 1], tools)
+        if is_comparable:
             has_end = len(wanted) >= len(ids) and wanted[len(ids) - 1] in chat.stop_ids
             same = ids if has_end else ids[:-1]
             assert decode(wanted).startswith(decode(same)) and (not has_end or wanted[: len(ids)] == ids), (
@@ -150,7 +151,7 @@ def compare(chat, messages, tools):
         before, first, asking = decode(ids[:start]), decode(ids[: start + 1]), decode(prompt)
         if decode(ids).startswith(asking):  # the first supervised token is the first that goes beyond the prompt
             assert asking.startswith(before) and not asking.startswith(first), (shown, asking)
-        elif is_as_given:  # which the template itself must be the cause of
+        elif is_comparable:  # which the template itself must be the cause of
             opened = reference(messages[:at], add_generation_prompt=True)
             assert not opened or not decode(wanted).startswith(decode(opened)), (shown, asking)
     _compare_causal(chat, messages, tools, examples)

@@ -30,6 +30,9 @@ TEMPLATES = {
     "headers": turns(between="{{ '\\n' }}") + READY,
     "trims": "{{ bos_token }}" + turns("{{ m.content | trim }}<|over|>") + READY,
     "always opens a turn": turns() + "<|turn|>assistant\n",
+    "always opens, and wraps text": TOOLS
+    + turns("{% if m.content %}<say>{{ m.content }}</say>{% endif %}" + CALLS + "<|over|>")
+    + "<|turn|>assistant\n",
     "closes the chat": turns() + READY + "{% if not add_generation_prompt %}{{ eos_token }}{% endif %}",
     "no generation prompt": turns(),
     "no generation prompt, closes the chat": turns() + "<|done|>",

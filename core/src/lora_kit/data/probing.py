@@ -127,7 +127,10 @@ class ProbedTemplate:
         following = self._try([QUESTION, ANSWER, FOLLOW_UP]).rpartition(ANSWER["content"])[2]
         self.answer_ending = self.call_ending = self._answer_ending(after, following)
         prompt = self._try([QUESTION], ready=True)
-        if prompt == self._try([QUESTION]):  # it has no generation prompt, so the header comes from a finished turn
+        trailer = after.removeprefix(self.answer_ending.trained).strip()
+        always_opens = self.answer_ending.token in after and trailer and prompt.rstrip().endswith(trailer) and before.startswith(prompt)
+        if prompt == self._try([QUESTION]) and not always_opens:
+            # It has no generation prompt, so the header comes from a finished turn.
             shared = shared_start(prompt, before)
             header = reasoning.without_empty_block(before[shared:])
             self._header = (prompt[shared:], header) if header.strip() else ("", "")

@@ -128,7 +128,12 @@ class ProbedTemplate:
         self.answer_ending = self.call_ending = self._answer_ending(after, following)
         prompt = self._try([QUESTION], ready=True)
         trailer = after.removeprefix(self.answer_ending.trained).strip()
-        always_opens = self.answer_ending.token in after and trailer and prompt.rstrip().endswith(trailer) and before.startswith(prompt)
+        always_opens = (
+            self.answer_ending.token in after
+            and trailer
+            and prompt.rstrip().endswith(trailer)
+            and before.startswith(prompt)
+        )
         if prompt == self._try([QUESTION]) and not always_opens:
             # It has no generation prompt, so the header comes from a finished turn.
             shared = shared_start(prompt, before)

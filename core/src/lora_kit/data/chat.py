@@ -56,7 +56,7 @@ class ChatFormat:
         self.vocabulary = (LegacyVocabulary if self.is_legacy else Vocabulary)(tokenizer, controls)
         if settings.parse_control_tokens:
             self.vocabulary.parse_typed_controls(but=mask_token)
-        self._announced: set[str] = set()
+        self.announced: set[str] = set()  # notices, which reading the same rows as prompts need not repeat
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -74,10 +74,13 @@ class ChatFormat:
         return digest([tokenizer.backend_tokenizer.to_str(), *facts])
 
     @functools.cached_property
-    def stop_ids(self) -> frozenset[int]:
+    def stop_tokens(self) -> list[str]:
         """The tokens that end an answer or a tool call."""
-        ids = self.vocabulary.ids
-        return frozenset(ids[token] for token in (*self._end_tokens, *self._writer.end_tokens) if token in ids)
+        return [token for token in (*self._writer.end_tokens, *self._end_tokens) if token in self.vocabulary.ids]
+
+    @functools.cached_property
+    def stop_ids(self) -> frozenset[int]:
+        return frozenset(self.vocabulary.ids[token] for token in self.stop_tokens)
 
     @property
     def turn_end_id(self) -> int:
@@ -102,8 +105,8 @@ class ChatFormat:
             notices = Notices()
             ids = self.prompt_ids(dataclasses.replace(conversation, notices=notices), max_length)
             for kind, line in zip(notices.kinds(), notices.lines(), strict=True):
-                if kind not in self._announced:
-                    self._announced.add(kind)
+                if kind not in self.announced:
+                    self.announced.add(kind)
                     log.warning(line)
             return ids
         count = len(conversation.messages)  # each takes a token at least
@@ -171,4 +174,7 @@ def _declared_end_tokens(source: Source, tokenizer: PreTrainedTokenizerBase) -> 
     ids = [] if given is None else given if isinstance(given, list) else [given]
     if not all(type(each) is int for each in ids):
         raise LoraKitError(f"In {path}, eos_token_id is neither a token's id nor a list of ids. Fix it.")
-    return list(filter(None, tokenizer.convert_ids_to_tokens([each for each in ids if 0 <= each < 1 << 31])))
+    added = tokenizer.added_tokens_decoder  # which alone has them as they are typed
+    known = (each for each in ids if 0 <= each < 1 << 31)
+    tokens = (added[each].content if each in added else tokenizer.convert_ids_to_tokens(each) for each in known)
+    return list(filter(None, tokens))

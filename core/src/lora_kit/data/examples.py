@@ -63,7 +63,7 @@ class Encoder:
             continues = self.is_causal and bool(examples) and prompt.startswith(written)
             start, written = (examples.pop(), written) if continues else (EMPTY, "")
             start = self._continue(start, written, prompt[len(written) :], False)
-            examples.append(self._continue(start, prompt, answer, True))
+            examples.append(self._answered(start, prompt, answer))
             written, turns_left = prompt + answer, turns_left - 1
             if len(start) >= self.enough and not self.chat.is_legacy:  # and later prompts are longer still
                 is_cut = not continues
@@ -81,11 +81,21 @@ class Encoder:
             raise RowError(f"{conversation.where}: there is no answer after a prompt to train on. Add one.")
         prompt, answer = turns[-1]
         start = self._continue(EMPTY, "", prompt, False)
-        return self._finish(self._continue(start, prompt, answer, True), conversation.where)
+        return self._finish(self._answered(start, prompt, answer), conversation.where)
 
     def _too_long(self) -> Example:
         """Stands for an example whose prompt is far over the limit, so that it is counted as it is dropped."""
         return EMPTY.extended([self.chat.end_id] * self.enough, False)
+
+    def _answered(self, start: Example, prompt: str, answer: str) -> Example:
+        chat, example = self.chat, self._continue(start, prompt, answer, True)
+        if example.ids[-1] in chat.stop_ids or len(example) >= self.enough or chat.is_legacy:
+            return example
+        # Some tokenizers know their end token only after a space. A model that never saw it would not stop.
+        token = next(token for token in chat.stop_tokens if answer.endswith(token))
+        return self._continue(start, prompt, answer.removesuffix(token), True).extended(
+            [chat.vocabulary.ids[token]], True
+        )
 
     def _continue(self, example: Example, written: str, text: str, supervised: bool) -> Example:
         """The example, which holds `written`, with `text` after it: in the tokens that the two have as one string."""
@@ -116,7 +126,7 @@ class Encoder:
             note_typed_controls(conversation, vocabulary, escaped)
         # Where typed tokens are parsed, the text can bring its own start and end.
         ids = vocabulary.encode_start(escaped.removeprefix(chat.opening), self.enough)
-        ending = [] if escaped.endswith(chat.tokenizer.eos_token) else [chat.end_id]
+        ending = [] if escaped.rstrip().endswith(chat.tokenizer.eos_token) else [chat.end_id]
         return EMPTY.extended(vocabulary.encode(chat.opening), False).extended(ids + ending, True)
 
     def _finish(self, example: Example, where: str) -> Example:

@@ -71,6 +71,7 @@ def prepare(
     store = ExampleStore(cached_folder("examples", key, lambda folder: _tokenise(reader, convert, lengths, folder)))
     for notice in store.summary["notices"]:
         log.warning(notice)
+        encoder.chat.announced.add(notice)
     if not len(store):
         raise LoraKitError(
             f"No example of {', '.join(sources)} fits in {encoder.max_length:,} tokens. Raise --max-length."

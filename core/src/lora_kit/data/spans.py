@@ -17,6 +17,10 @@ from lora_kit.data.vocabulary import Vocabulary
 
 _MARK = "PROBE-MARK"
 _CUT = "In {count} rows the chat template leaves out or changes text, first {example}. --template plain keeps it."
+_NAME_UNUSED = (
+    "In {count} rows a speaker has a name that the template does not write, first {example}. "
+    "Move it into the message's content, or hide this with --ignore-columns name."
+)
 _UNTRAINED = (
     "In {count} rows an assistant turn is empty or has nothing before it, so it is not trained on, first {example}. "
     "Fix the rows to train on it."
@@ -55,7 +59,7 @@ class TurnWriter:
                 continue
             prompt, answer = chat.turn(index)
             chat.note_losses(chat.messages[checked:index], prompt)
-            chat.note_losses([message], answer)
+            chat.note_losses([message], answer, prompt)
             checked = index + 1
             yield prompt, answer
 
@@ -92,11 +96,14 @@ class _Chat:
             self._conversation.note(_OTHER_OPENING, brief(unused))
         return prompt, self._ended(answer, message)
 
-    def note_losses(self, messages: Messages, text: str) -> None:
+    def note_losses(self, messages: Messages, text: str, header: str = "") -> None:
         if len(messages) * len(text) > 1 << 30:  # too slow to search, and too long for any model
             return
         if lost := next((piece for each in messages for piece in _pieces(each) if not _holds(text, piece)), None):
             self._conversation.note(_CUT, brief(self._vocabulary.unescape(lost)))
+        names = (each["name"] for each in messages if "name" in each and each["role"] != "tool")
+        if lost := next((name for name in names if name not in text and name not in header), None):
+            self._conversation.note(_NAME_UNUSED, brief(self._vocabulary.unescape(lost)))
 
     def _split(self, history: Messages, message: Message, ready: str) -> tuple[str, str, str]:
         """The finished chat, cut where the answer begins; and what of the generation prompt `ready` it lacks."""
@@ -159,8 +166,6 @@ def _pieces(message: Message) -> list[str]:
         inline = reasoning.split_inline(message["content"])
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         texts = [message.get("reasoning_content", "").strip(), inline.reasoning.strip(), inline.answer, *names]
-    if message["role"] != "tool":
-        texts.append(message.get("name", ""))
     return [text.rstrip() if text.startswith(("  ", "\t")) else text.strip() for text in texts if text.strip()]
 
 

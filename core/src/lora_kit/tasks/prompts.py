@@ -47,7 +47,9 @@ class Prompts:
         self._as_trained = isinstance(settings, DataSettings)
         self._count = sum(1 for _ in self)
         for notice in self._reader.notices():
-            log.warning(notice)
+            if notice not in self._chat.announced:
+                log.warning(notice)
+            self._chat.announced.add(notice)
 
     def __len__(self) -> int:
         return self._count

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from typing import Any, TypeVar
 
 from lora_kit.common import name_some
@@ -20,15 +21,15 @@ from lora_kit.data.reading.fields import (
     TOOLS,
 )
 from lora_kit.data.reading.json_values import unpack
-from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank, normal_name
+from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank
 from lora_kit.data.reading.tool_use import json_text, parse_tools
-from lora_kit.data.reading.turns import parse_messages, reasoning_text
+from lora_kit.data.reading.turns import parse_messages
 from lora_kit.data.reading.unread import note_unread_columns
 from lora_kit.data.reading.weights import leave_out, row_veto
 
 T = TypeVar("T")
 
-_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high", "0", "1")
+_SETTING = re.compile(r"|on|off|true|false|yes|no|none|low|medium|high|[\d.]+", re.IGNORECASE)
 _TRAILING = (
     "{count} rows have turns after the last answer to train on, which are left out, first {example}. "
     "End a row with an answer to use them."
@@ -199,13 +200,19 @@ def _dialogue(row: Row) -> tuple[str, list[Message]]:
 
 def _with_reasoning(row: Row, messages: list[Message]) -> list[Message]:
     """Give the last answer the reasoning in the row's own column, unless it has some."""
-    texts = (reasoning_text(row.fields[name], row, name) for name in _filled(row, REASONINGS))
-    text = next((text for text in texts if text.strip() and normal_name(text) not in _SWITCHES), None)
+    text = next(filter(None, (_reasoning(row.fields[name]) for name in _filled(row, REASONINGS))), None)
     answer = messages[-1]
     if not text or not has_content(answer) or "reasoning_content" in answer or "</think>" in answer["content"]:
         return messages
     is_repeated = len(text.split()) > 3 and text.strip() in answer["content"]
     return messages if is_repeated else [*messages[:-1], answer | {"reasoning_content": text}]
+
+
+def _reasoning(value: object) -> str:
+    """A column of that name can also hold a setting or a score."""
+    steps: list[Any] = value if isinstance(value, list) else [value]
+    text = "\n\n".join(steps) if all(isinstance(step, str) for step in steps) else ""
+    return "" if _SETTING.fullmatch(text.strip()) else text
 
 
 def _joined(prompt: list[Message], rest: list[Message]) -> list[Message]:
@@ -263,11 +270,7 @@ def _conversation(row: Row, label: str, messages: list[Message]) -> Conversation
         raise field_error(row.where, label, "has no prompt. Put a user turn with some text before the answer.")
     tools = {name: parse_tools(row.fields[name], row.where, name, row.is_legacy) for name in _filled(row, TOOLS)}
     history = ["history"] * (read[0] not in (*CHATS, "text"))
-    switches = [
-        name
-        for name in REASONINGS
-        if isinstance(row.fields.get(name), str) and normal_name(row.fields[name]) in _SWITCHES
-    ]
+    switches = [name for name in REASONINGS if name in row.fields and _SETTING.fullmatch(str(row.fields[name]))]
     note_unread_columns(row, [*read, *tools, *history, *switches, TEMPLATE_OPTIONS], messages)
     tool_list = _agreed(row, tools)[1] if tools else None
     return Conversation(row.where, messages, tool_list, None, _template_options(row), row.notices)

@@ -101,7 +101,7 @@ def _turn(fields: dict[str, Any], row: Row, field: str) -> list[Message]:
         content = _result_text(content, row, f"{field}.{key}")
     elif is_nested and speaker not in CALL_ROLES:
         content = _sort_parts(content, found, row, f"{field}.{key}")
-    thoughts = [reasoning_text(fields.get(name), row, f"{field}.{name}") for name in REASONING_KEYS if name in fields]
+    thoughts = [_reasoning_text(fields.get(name), row, f"{field}.{name}") for name in REASONING_KEYS if name in fields]
     thoughts = [text for text in (*dict.fromkeys(thoughts), *found["reasoning"]) if text.strip()]
     if content is not None or thoughts:
         basic[key if key in basic else "content"] = "" if content is None else content
@@ -114,7 +114,7 @@ def _turn(fields: dict[str, Any], row: Row, field: str) -> list[Message]:
         message["tool_calls"] = listed + [call for call in found["call"] if call not in listed]
     if thoughts:
         message["reasoning_content"] = "\n\n".join(thoughts)
-    if isinstance(fields.get("name"), str) and fields["name"].strip():
+    if isinstance(fields.get("name"), str) and fields["name"].strip() and "name" not in row.ignored:
         message["name"] = fields["name"]
     if not is_turn_trained(fields, message["role"], row, field):
         message["weight"] = 0
@@ -162,7 +162,7 @@ def _sort_parts(content: Any, found: dict[str, list[Any]], row: Row, field: str)
             found[kind].append(_result(_keyed(inner or fields), row, place))
         elif kind:
             given = _first(fields, ("thinking", "reasoning", "text", "value", "content", "summary"))
-            found[kind if given else "hidden"].append(reasoning_text(given, row, place))
+            found[kind if given else "hidden"].append(_reasoning_text(given, row, place))
         else:
             spelled = (
                 fields | {"text": fields["value"]} if is_missing(fields.get("text")) and "value" in fields else fields
@@ -176,7 +176,7 @@ def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((fields[name] for name in names if not is_blank(fields.get(name))), None)
 
 
-def reasoning_text(value: object, row: Row, field: str) -> str:
+def _reasoning_text(value: object, row: Row, field: str) -> str:
     if isinstance(value, bool):  # a switch, not reasoning
         return ""
     steps = _listed(value) if isinstance(value, dict | list | tuple) else [value]

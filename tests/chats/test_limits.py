@@ -45,6 +45,7 @@ RUNAWAYS = [
     "{% set n = namespace(s='x') %}{% for a in range(60) %}{% set n.s = n.s + n.s + 'x' %}{% endfor %}",
     "{% set n = namespace(s='x' * 999) %}{% for a in range(60) %}{% set n.s = [n.s, n.s] %}{% endfor %}{{ n.s }}",
     "{% set n = namespace(s=3) %}{% for a in range(60) %}{% set n.s = n.s * n.s %}{% endfor %}",
+    "{% set n = namespace(s=1) %}{% for a in range(60) %}{% set n.s = namespace(a=n.s, b=n.s) %}{% endfor %}{{ n }}",
     "{{ 'x' * 10000000000 }}",
     "{{ 9 ** (9 ** 10) }}",
     "{{ 'x'.ljust(10000000000) }}",

@@ -177,7 +177,9 @@ def test_chats_from_python():
 
 
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments"]
+KEYS += ["parts", "value", "input", "output", "thinking", "weight", "functionCall", "messages", "from"]
 LEAVES = [None, 1, 1.5, "", "x", "[]", "{}", "null", "user", "assistant", "function_call", S, Q, A]
+LEAVES += [False, "tool", "tool_use", "tool_result", "thinking", "Human: Q\nAssistant:", "Human: Q\nAssistant: A"]
 
 
 def random_value(rng, depth):

@@ -144,6 +144,10 @@ class ChatFormat:
         message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}
         return message | {"reasoning_content": thought} if thought.strip() else message
 
+    def final_answer(self, text: str) -> str:
+        """What an answer says after its reasoning."""
+        return self.read_answer(text)["content"].strip()
+
     @functools.cached_property
     def _frames(self) -> list[tuple[str, str, str]]:
         """What a model writes before its reasoning, after it, and after its answer: first without reasoning."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jinja2 import nodes, pass_context
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from lora_kit.common import LoraKitError
@@ -172,6 +173,9 @@ def _spend(characters: float) -> None:
 def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value)
+    if isinstance(value, Namespace):  # which can hold itself
+        _step()
+        value = value._Namespace__attrs
     if isinstance(value, dict):
         return 8 + sum(map(_size, value.values()))
     return 8 + sum(map(_size, value)) if isinstance(value, list | tuple) else 8

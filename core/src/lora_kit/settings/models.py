@@ -67,7 +67,7 @@ class SourceSettings(Settings):
         default=None, description="Variables for the chat template, such as enable_thinking=false, or a JSON object."
     )
     parse_control_tokens: bool = Field(
-        default=False, description="Take control tokens that are typed in text, such as <|im_end|>, as those tokens."
+        default=False, description="Take control tokens that are typed in text as those tokens, not as text."
     )
     legacy_reading: bool = Field(
         default=False, description="Read data as lora-kit 0.1.0 did, to resume a run that it began."

@@ -42,9 +42,9 @@ def parse_mapping(pairs: Iterable[str], known: Set[str]) -> dict[str, str]:
 class RowMaker:
     """Makes the rows of one pass over the data, and notes which mapped columns it has met."""
 
-    def __init__(self, mapping: dict[str, str], blank: Row) -> None:
+    def __init__(self, mapping: dict[str, str], ignored: Set[str], blank: Row) -> None:
         """`blank` has what all the rows share."""
-        self._mapping, self._blank = mapping, blank
+        self._mapping, self._ignored, self._blank = mapping, ignored, blank
         self._unmet = set(mapping.values())
         self._first_columns: list[str] = []
 
@@ -55,11 +55,7 @@ class RowMaker:
         self._unmet.difference_update(found)
         renamed = {ours: found[theirs] for ours, theirs in self._mapping.items() if theirs in found}
         # A column of which only a part is read stays, to be announced if the rest is content, unless a layout reads it.
-        taken = (
-            found.keys()
-            | self._blank.ignored
-            | (LAYOUT_COLUMNS & {_STEP.split(p)[0] for p in found if p not in fields})
-        )
+        taken = found.keys() | self._ignored | (LAYOUT_COLUMNS & {_STEP.split(p)[0] for p in found if p not in fields})
         others = {name: item for name, item in fields.items() if name not in taken}
         return dataclasses.replace(
             self._blank, where=where, fields=others | renamed, mapped=frozenset(renamed), is_flat=is_flat

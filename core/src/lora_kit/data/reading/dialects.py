@@ -7,7 +7,7 @@ from typing import Any
 from lora_kit.data.reading.chats import Message, content_text, is_encoded_chat
 from lora_kit.data.reading.fields import ANSWERS, CHATS, OPENINGS, SIDES
 from lora_kit.data.reading.json_values import unpack
-from lora_kit.data.reading.rows import Row, is_blank, normal_name
+from lora_kit.data.reading.rows import ChatRow, Row, is_blank, normal_name
 
 _ALIASES = {
     "preferred_output": "chosen",
@@ -24,7 +24,8 @@ _READ_AS_CHAT = (
 )
 
 
-def translate(row: Row) -> Row:
+def translate(given: Row) -> ChatRow:
+    row = given if isinstance(given, ChatRow) else ChatRow(**vars(given))
     if row.is_legacy:
         return row
     fields, mapped = dict(row.fields), set(row.mapped)
@@ -59,7 +60,7 @@ def translate(row: Row) -> Row:
     return dataclasses.replace(row, fields=fields, mapped=frozenset(mapped))
 
 
-def _request(row: Row, name: str) -> dict[str, Any] | None:
+def _request(row: ChatRow, name: str) -> dict[str, Any] | None:
     """The fields of an API request that a column holds whole."""
     value = row.fields.get(name)
     if row.is_flat and isinstance(value, str) and re.match(r'\s*\{\s*"messages"\s*:\s*\[', value):
@@ -73,7 +74,7 @@ def _is_chat(value: object) -> bool:
     return isinstance(first, dict) and not {"role", "from", "parts"}.isdisjoint(map(normal_name, first))
 
 
-def _context_follows(fields: dict[str, Any], row: Row) -> bool:
+def _context_follows(fields: dict[str, Any], row: ChatRow) -> bool:
     """A context follows a question as it does an instruction, unless --columns chose the prompt or it is in there."""
     context = fields.get("context")
     if (
@@ -94,7 +95,7 @@ def _read_sides(fields: dict[str, Any]) -> None:
     fields.update({name: turns for name, turns in sides.items() if turns and (all(sides.values()) or len(turns) > 1)})
 
 
-def _read_transcript(fields: dict[str, Any], row: Row) -> str | None:
+def _read_transcript(fields: dict[str, Any], row: ChatRow) -> str | None:
     """Replace a transcript with its messages. Returns its column if that is `text`, which takes no chat."""
     for name in (*CHATS, *_PROMPTS, "input", "text"):
         if not (turns := _transcript(fields.get(name))):
@@ -116,7 +117,7 @@ def _read_transcript(fields: dict[str, Any], row: Row) -> str | None:
     return None
 
 
-def _is_alone(fields: dict[str, Any], row: Row) -> bool:
+def _is_alone(fields: dict[str, Any], row: ChatRow) -> bool:
     others = OPENINGS + ANSWERS + SIDES
     return "text" in row.mapped or all(is_blank(fields.get(name)) for name in others)
 

@@ -21,7 +21,7 @@ from lora_kit.data.reading.fields import (
     TOOLS,
 )
 from lora_kit.data.reading.json_values import unpack
-from lora_kit.data.reading.rows import Row, RowError, as_text, brief, field_error, is_blank
+from lora_kit.data.reading.rows import ChatRow, Row, RowError, as_text, brief, field_error, is_blank
 from lora_kit.data.reading.tool_use import json_text, parse_tools
 from lora_kit.data.reading.turns import parse_messages
 from lora_kit.data.reading.unread import note_unread_columns
@@ -92,20 +92,20 @@ def to_preference(row: Row) -> tuple[Conversation, Conversation]:
     return first, dataclasses.replace(first, messages=[*first.messages[:-1], rejected[-1]])
 
 
-def _filled(row: Row, names: tuple[str, ...]) -> list[str]:
+def _filled(row: ChatRow, names: tuple[str, ...]) -> list[str]:
     """Which of these fields have a value. If --columns chose among them, only those count."""
     if row.mapped and not row.mapped.isdisjoint(names):
         names = tuple(name for name in names if name in row.mapped)
     return [name for name in names if name in row.fields and not is_blank(row.fields[name])]
 
 
-def _filled_text(row: Row, name: str) -> str:
+def _filled_text(row: ChatRow, name: str) -> str:
     if is_blank(row.fields[name]):
         raise field_error(row.where, name, "is empty. Fill it in, or remove the row.")
     return row.text(name)
 
 
-def _agreed(row: Row, readings: dict[str, T]) -> tuple[str, T]:
+def _agreed(row: ChatRow, readings: dict[str, T]) -> tuple[str, T]:
     """The first of several ways to read a row, provided that they all give the same."""
     first, *others = readings
     for other in others:
@@ -122,7 +122,7 @@ def _is_answered(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1]["role"] == "assistant"
 
 
-def _is_plain_text(row: Row) -> bool:
+def _is_plain_text(row: ChatRow) -> bool:
     """Beside a prompt or an answer, `text` is an extra column: a broken row must not pass as plain text."""
     if "text" not in row.fields:
         return False
@@ -131,20 +131,20 @@ def _is_plain_text(row: Row) -> bool:
     return not _filled(row, OPENINGS) and not _filled(row, ANSWERS) and not _filled(row, SIDES)
 
 
-def _openings(row: Row) -> dict[str, list[Message]]:
+def _openings(row: ChatRow) -> dict[str, list[Message]]:
     """The turns in each field that can open a conversation."""
     names = OPENINGS[:-1] if _takes_input(row) else OPENINGS
     return {name: _opening(row, name) for name in _filled(row, names)}
 
 
-def _takes_input(row: Row) -> bool:
+def _takes_input(row: ChatRow) -> bool:
     """Whether `input` or `context` is the second half of the prompt: beside an instruction, or if --columns asks."""
     if "instruction" in row.fields:
         return row.mapped.isdisjoint(("prompt", "question")) or not row.mapped.isdisjoint(INPUTS)
     return not row.mapped.isdisjoint(INPUTS) and ("prompt" in row.fields or "question" in row.fields)
 
 
-def _opening(row: Row, name: str) -> list[Message]:
+def _opening(row: ChatRow, name: str) -> list[Message]:
     if name in CHATS:
         return parse_messages(row.fields[name], row, name)
     if _takes_input(row) and (inputs := _filled(row, INPUTS)):
@@ -155,7 +155,7 @@ def _opening(row: Row, name: str) -> list[Message]:
     return _history(row) + turns
 
 
-def _turns(row: Row, name: str, role: str) -> list[Message]:
+def _turns(row: ChatRow, name: str, role: str) -> list[Message]:
     """The messages in a field that holds either a chat or the text of one turn."""
     value = row.fields[name]
     is_nested = isinstance(value, dict) or (isinstance(value, list) and any(isinstance(item, dict) for item in value))
@@ -164,7 +164,7 @@ def _turns(row: Row, name: str, role: str) -> list[Message]:
     return [{"role": role, "content": row.text(name)}]
 
 
-def _history(row: Row) -> list[Message]:
+def _history(row: ChatRow) -> list[Message]:
     if is_blank(row.fields.get("history")):
         return []
     history = unpack(row.fields["history"], row.where, "history")
@@ -180,7 +180,7 @@ def _history(row: Row) -> list[Message]:
     return messages
 
 
-def _dialogue(row: Row) -> tuple[str, list[Message]]:
+def _dialogue(row: ChatRow) -> tuple[str, list[Message]]:
     """The row's messages, and the fields that they came from. A layout with an answer comes before one without."""
     openings = _openings(row)
     if not openings:
@@ -198,7 +198,7 @@ def _dialogue(row: Row) -> tuple[str, list[Message]]:
     return label, messages if row.is_legacy or not _is_answered(messages) else _with_reasoning(row, messages)
 
 
-def _with_reasoning(row: Row, messages: list[Message]) -> list[Message]:
+def _with_reasoning(row: ChatRow, messages: list[Message]) -> list[Message]:
     """Give the last answer the reasoning in the row's own column, unless it has some."""
     text = next(filter(None, (_reasoning(row.fields[name]) for name in _filled(row, REASONINGS))), None)
     answer = messages[-1]
@@ -227,7 +227,7 @@ def _holds(chat: list[Message], turns: list[Message]) -> bool:
     return all(turn in remaining for turn in turns)
 
 
-def _side(row: Row, name: str) -> list[Message]:
+def _side(row: ChatRow, name: str) -> list[Message]:
     if name not in row.fields:
         raise field_error(row.where, name, f"is missing. {_found(row)} Add it, or give --columns {name}=YOUR_COLUMN.")
     turns = _turns(row, name, "assistant") if not is_blank(row.fields[name]) else []
@@ -236,7 +236,7 @@ def _side(row: Row, name: str) -> list[Message]:
     return turns
 
 
-def _preference_prompt(row: Row, shared: list[Message]) -> tuple[str, list[Message]]:
+def _preference_prompt(row: ChatRow, shared: list[Message]) -> tuple[str, list[Message]]:
     """The prompt, from its own field, from the turns that both sides share, or from both."""
     openings = _openings(row)
     if not any(message["role"] == "user" for message in shared):
@@ -256,7 +256,7 @@ def _preference_prompt(row: Row, shared: list[Message]) -> tuple[str, list[Messa
     return "chosen", shared
 
 
-def _conversation(row: Row, label: str, messages: list[Message]) -> Conversation:
+def _conversation(row: ChatRow, label: str, messages: list[Message]) -> Conversation:
     """Check that there is a prompt, and add the row's system message and tools."""
     read, label = label.split("/"), label.removesuffix("/chosen/rejected")
     if systems := _filled(row, SYSTEMS):
@@ -276,7 +276,7 @@ def _conversation(row: Row, label: str, messages: list[Message]) -> Conversation
     return Conversation(row.where, messages, tool_list, None, _template_options(row), row.notices)
 
 
-def _template_options(row: Row) -> dict[str, Any] | None:
+def _template_options(row: ChatRow) -> dict[str, Any] | None:
     if row.is_legacy or is_blank(value := row.fields.get(TEMPLATE_OPTIONS)):
         return None
     if not isinstance(options := unpack(value, row.where, TEMPLATE_OPTIONS), dict):
@@ -284,11 +284,11 @@ def _template_options(row: Row) -> dict[str, Any] | None:
     return json.loads(json_text(options, row.where, TEMPLATE_OPTIONS))
 
 
-def _found(row: Row) -> str:
+def _found(row: ChatRow) -> str:
     return f"The row has: {name_some(map(brief, row.fields), 12) or 'no fields'}."
 
 
-def _no_prompt(row: Row) -> RowError:
+def _no_prompt(row: ChatRow) -> RowError:
     if empty := [name for name in OPENINGS if name in row.fields and (name in row.mapped or not row.mapped)]:
         return field_error(row.where, empty[0], "is empty. Fill it in, or remove the row.")
     values = list(row.fields.values())
@@ -303,7 +303,7 @@ def _no_prompt(row: Row) -> RowError:
     )
 
 
-def _no_answer(row: Row, label: str) -> RowError:
+def _no_answer(row: ChatRow, label: str) -> RowError:
     if empty := [name for name in ANSWERS if name in row.fields and is_blank(row.fields[name])]:
         return field_error(row.where, empty[0], "is empty. Fill it in, or remove the row.")
     if "chosen" in row.fields:

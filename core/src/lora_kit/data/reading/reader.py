@@ -1,11 +1,10 @@
 """Streams the rows of files and Hub data sets through a conversion, stopping at bad rows or counting them."""
 
-import dataclasses
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from lora_kit.common import LoraKitError, digest, file_digest
 from lora_kit.data.reading.arrow_data import HubData, read_parquet
@@ -16,7 +15,7 @@ from lora_kit.data.reading.headers import parse_delimiter
 from lora_kit.data.reading.json_files import read_json
 from lora_kit.data.reading.locations import FORMATS, format_of, resolve
 from lora_kit.data.reading.notices import Notices
-from lora_kit.data.reading.rows import LeftOutError, Record, Row, RowError, normal_name
+from lora_kit.data.reading.rows import ChatRow, LeftOutError, Record, Row, RowError, normal_name
 from lora_kit.data.reading.streams import MARK_BAD_BYTES, check_encoding, decoded, first_lines, open_bytes, unreadable
 from lora_kit.data.reading.text_files import read_text
 from lora_kit.data.reading.trees import join_trees
@@ -53,6 +52,7 @@ class Reader:
         self._notices = Notices()
         self._delimiter = None if settings.delimiter is None else parse_delimiter(settings.delimiter)
         self._mapping = parse_mapping(settings.columns, known)
+        self._ignored = frozenset(map(normal_name, settings.ignore_columns))
         self._header_names = known | set(self._mapping.values())
         self._parts: list[Path | HubData] = [part for source in sources for part in resolve(source)]
         self._name_counts = Counter(part.name for part in self._parts)
@@ -64,7 +64,7 @@ class Reader:
     def read(self, convert: Callable[[Row], T]) -> Iterator[T]:
         """`convert` of each row. A RowError stops the read, or with `skip_bad_rows` is counted in `skipped`."""
         self.skipped, self.skipped_examples, self._notices = 0, [], Notices()
-        maker = RowMaker(self._mapping, self._blank_row())
+        maker = RowMaker(self._mapping, self._ignored, self._blank_row())
         used, left_out = False, ""
         for row in self._rows(maker):
             self._notices.next_row()
@@ -92,7 +92,7 @@ class Reader:
         return self._notices.lines() + ([notice] if self.skipped else [])
 
     def _blank_row(self) -> Row:
-        return Row("", {}, notices=self._notices, ignored=frozenset(map(normal_name, self.settings.ignore_columns)))
+        return Row("", {})
 
     def _rows(self, maker: RowMaker) -> Iterator[Row | RowError]:
         for part in self._parts:
@@ -141,17 +141,25 @@ class Reader:
 
 
 class ChatReader(Reader):
-    """Reads conversations, which can span several rows. `Row` explains the two switches."""
+    """Reads conversations, which can span several rows. `ChatRow` explains the two switches."""
 
     def __init__(self, sources: Sequence[str], settings: ReadSettings, is_legacy: bool, is_verbatim: bool) -> None:
         super().__init__(sources, settings, BASIC_COLUMNS if is_legacy else LAYOUT_COLUMNS)
         self._is_legacy, self._is_verbatim = is_legacy, is_verbatim
 
     def _blank_row(self) -> Row:
-        return dataclasses.replace(super()._blank_row(), is_legacy=self._is_legacy, is_verbatim=self._is_verbatim)
+        return ChatRow(
+            "",
+            {},
+            notices=self._notices,
+            ignored=self._ignored,
+            is_verbatim=self._is_verbatim,
+            is_legacy=self._is_legacy,
+        )
 
     def _rows(self, maker: RowMaker) -> Iterator[Row | RowError]:
-        return super()._rows(maker) if self._is_legacy else join_trees(super()._rows(maker))
+        rows = super()._rows(maker)
+        return rows if self._is_legacy else join_trees(cast(Iterator[ChatRow | RowError], rows))
 
 
 def _fingerprint(part: Path | HubData) -> object:

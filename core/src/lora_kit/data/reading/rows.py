@@ -5,7 +5,7 @@ import datetime
 import decimal
 import math
 import reprlib
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any, Self
 
 from lora_kit.common import LoraKitError
@@ -39,7 +39,16 @@ class Row:
     fields: dict[str, Any]
     mapped: frozenset[str] = frozenset()  # the names that --columns chose, which settle ambiguity
     is_flat: bool = False  # from CSV or TSV, where a list can only be written as text
-    _: KW_ONLY
+
+    def text(self, name: str) -> str:
+        """A field as text, with numbers as the file spells them. Empty if the field is absent or null."""
+        return as_text(self.fields.get(name), self.where, name)
+
+
+@dataclass(frozen=True)
+class ChatRow(Row):
+    """A row that is read as a conversation."""
+
     notices: Notices = dataclasses.field(default_factory=Notices, compare=False, repr=False)
     ignored: frozenset[str] = frozenset()  # --ignore-columns, which also reaches the keys of messages
     is_verbatim: bool = False  # --template raw: text that looks like a transcript stays text
@@ -48,10 +57,6 @@ class Row:
     def note(self, message: str, text: str = "") -> None:
         """Count the row for a notice, which is given after the read. It can hold `{count}` and `{example}`."""
         self.notices.add_for_row(message, self.where, text)
-
-    def text(self, name: str) -> str:
-        """A field as text, with numbers as the file spells them. Empty if the field is absent or null."""
-        return as_text(self.fields.get(name), self.where, name)
 
 
 class SpelledNumber(float):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from lora_kit.data.reading.rows import Row, RowError, brief, is_blank, normal_name
+from lora_kit.data.reading.rows import ChatRow, RowError, brief, is_blank, normal_name
 
 _IDS = ("message_id", "id")
 _DELETED = (
@@ -19,13 +19,13 @@ _UNANSWERED = (
 
 @dataclasses.dataclass
 class _Node:
-    row: Row
+    row: ChatRow
     fields: dict[str, Any]
     replies: list["_Node"] = dataclasses.field(default_factory=list)
     is_used: bool = False
 
 
-def join_trees(rows: Iterable[Row | RowError]) -> Iterator[Row | RowError]:
+def join_trees(rows: Iterable[ChatRow | RowError]) -> Iterator[ChatRow | RowError]:
     """Other rows pass through. Messages that name a parent are held until the end, since they come in any order."""
     nodes: dict[str, _Node] = {}
     for row in rows:
@@ -68,13 +68,13 @@ def _has_replies(value: object) -> bool:
     return isinstance(value, dict) and "role" in value and isinstance(value.get("replies"), list)
 
 
-def _nested(row: Row, message: Any) -> _Node:
+def _nested(row: ChatRow, message: Any) -> _Node:
     fields = message if isinstance(message, dict) else {"content": message}
     replies = fields.get("replies")
     return _Node(row, fields, [_nested(row, reply) for reply in replies] if isinstance(replies, list) else [])
 
 
-def _paths(root: _Node) -> Iterator[Row]:
+def _paths(root: _Node) -> Iterator[ChatRow]:
     """An answer that lies on several paths is trained on in the first."""
     path: list[_Node] = []
     pending = [(root, 0)]

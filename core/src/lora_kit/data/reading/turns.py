@@ -13,7 +13,16 @@ from lora_kit.data.reading.chats import (
     parse_message,
 )
 from lora_kit.data.reading.json_values import unpack
-from lora_kit.data.reading.rows import Row, as_text, brief, check_value, field_error, is_blank, is_missing, normal_name
+from lora_kit.data.reading.rows import (
+    ChatRow,
+    as_text,
+    brief,
+    check_value,
+    field_error,
+    is_blank,
+    is_missing,
+    normal_name,
+)
 from lora_kit.data.reading.tool_use import json_text, parse_tool_calls
 from lora_kit.data.reading.unread import note_unread_keys
 from lora_kit.data.reading.weights import WEIGHT_KEYS, is_turn_trained
@@ -36,13 +45,13 @@ def parse_chat(messages: object, where: str) -> list[Message]:
     if not isinstance(messages, list | tuple):
         raise field_error(where, "messages", f"is {brief(messages)}. Give a list of messages with role and content.")
     check_value(messages, where, "messages")
-    chat = parse_messages(messages, Row(where, {}), "messages")
+    chat = parse_messages(messages, ChatRow(where, {}), "messages")
     if not any(map(has_content, chat)):
         raise field_error(where, "messages", "is empty. Give at least one message with some text.")
     return chat
 
 
-def parse_messages(value: object, row: Row, field: str) -> list[Message]:
+def parse_messages(value: object, row: ChatRow, field: str) -> list[Message]:
     """The messages in a list, a single message, or the JSON text of either."""
     items = unpack(value, row.where, field)
     if isinstance(items, dict):
@@ -69,7 +78,7 @@ def _is_same_turn(first: Message, second: Message) -> bool:
     return "tool_calls" in second if "tool_calls" in first else "reasoning_content" in first and not first["content"]
 
 
-def _entry(item: object, row: Row, field: str) -> list[Message]:
+def _entry(item: object, row: ChatRow, field: str) -> list[Message]:
     if row.is_legacy or not isinstance(item, dict) or len(keyed := _keyed(item)) < len(item):
         return [parse_message(item, row.where, field, row.is_legacy)]
     given = {key: value for key, value in keyed.items() if not is_missing(value)}
@@ -87,7 +96,7 @@ def _entry(item: object, row: Row, field: str) -> list[Message]:
     return _turn(fields | {"role": "user"} if "parts" in fields else fields, row, field)
 
 
-def _turn(fields: dict[str, Any], row: Row, field: str) -> list[Message]:
+def _turn(fields: dict[str, Any], row: ChatRow, field: str) -> list[Message]:
     """The results that a turn carries, then the turn itself."""
     speaker = normal_name(fields.get("role", fields.get("from"))).replace(" ", "_")
     key = next((name for name in ("content", "value", "parts", "text") if not is_blank(fields.get(name))), "content")
@@ -146,7 +155,7 @@ def _kind(part: object) -> str | None:
     return next(keyed, None)
 
 
-def _sort_parts(content: Any, found: dict[str, list[Any]], row: Row, field: str) -> str:
+def _sort_parts(content: Any, found: dict[str, list[Any]], row: ChatRow, field: str) -> str:
     """The text of the parts. The other kinds are added to `found`."""
     texts = []
     if isinstance(content, dict) and not _kind(content) and not {"type", "text"} & content.keys():
@@ -176,7 +185,7 @@ def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
     return next((fields[name] for name in names if not is_blank(fields.get(name))), None)
 
 
-def _reasoning_text(value: object, row: Row, field: str) -> str:
+def _reasoning_text(value: object, row: ChatRow, field: str) -> str:
     if isinstance(value, bool):  # a switch, not reasoning
         return ""
     steps = _listed(value) if isinstance(value, dict | list | tuple) else [value]
@@ -186,7 +195,7 @@ def _reasoning_text(value: object, row: Row, field: str) -> str:
     return "\n\n".join(as_text(text, row.where, field) for text in texts)
 
 
-def _result(fields: dict[str, Any], row: Row, field: str) -> Message:
+def _result(fields: dict[str, Any], row: ChatRow, field: str) -> Message:
     content = _result_text(_first(fields, ("content", "response", "output", "value", "text")), row, field)
     note_unread_keys({"is_error": fields.get("is_error") or None}, row)
     links = {
@@ -196,7 +205,7 @@ def _result(fields: dict[str, Any], row: Row, field: str) -> Message:
     return parse_message({"role": "tool", "content": content, **links}, row.where, field)
 
 
-def _result_text(content: Any, row: Row, field: str) -> str:
+def _result_text(content: Any, row: ChatRow, field: str) -> str:
     """A tool's result: text, parts, or any other value, which is written as JSON."""
     if not isinstance(content, dict | list | tuple):
         return as_text(content, row.where, field)

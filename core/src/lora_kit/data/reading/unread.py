@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from lora_kit.data.reading.chats import Message
-from lora_kit.data.reading.rows import Row, brief
+from lora_kit.data.reading.rows import ChatRow, brief
 
 _CONTENT = re.compile(
     "context|input|instruction|prompt|question|answer|output|response|completion|solution|rationale|explanation|"
@@ -30,7 +30,7 @@ _KEY = (
 )
 
 
-def note_unread_columns(row: Row, read: Collection[str], messages: Sequence[Message]) -> None:
+def note_unread_columns(row: ChatRow, read: Collection[str], messages: Sequence[Message]) -> None:
     """A column that repeats what the messages say, or is a formatted copy of them, has lost nothing."""
     unread = {name: value for name, value in row.fields.items() if name not in read and not _BOOKKEEPING.search(name)}
     if row.is_legacy or not unread:
@@ -46,7 +46,7 @@ def note_unread_columns(row: Row, read: Collection[str], messages: Sequence[Mess
                 break
 
 
-def note_unread_keys(unread: dict[str, Any], row: Row) -> None:
+def note_unread_keys(unread: dict[str, Any], row: ChatRow) -> None:
     for name, value in unread.items():
         is_mark = name in _MARKS and value is not None
         if name not in row.ignored and (is_mark or (not _BOOKKEEPING.search(name) and any(_content(name, value)))):

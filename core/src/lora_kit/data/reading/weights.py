@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lora_kit.data.reading.rows import LeftOutError, Row, brief, field_error, is_blank, normal_name
+from lora_kit.data.reading.rows import ChatRow, LeftOutError, brief, field_error, is_blank, normal_name
 
 WEIGHT_KEYS = ("weight", "loss_weight", "label", "train", "training", "masked")
 _ROW_KEYS = ("weight", "loss_weight", "label", "kto_tag")
@@ -20,7 +20,7 @@ _UNCLEAR_LABEL = (
 )
 
 
-def is_turn_trained(fields: dict[str, Any], role: str, row: Row, field: str) -> bool:
+def is_turn_trained(fields: dict[str, Any], role: str, row: ChatRow, field: str) -> bool:
     trained = True
     for key in WEIGHT_KEYS:
         if is_blank(value := fields.get(key)):
@@ -39,7 +39,7 @@ def is_turn_trained(fields: dict[str, Any], role: str, row: Row, field: str) -> 
     return trained
 
 
-def row_veto(row: Row, is_text: bool, keys: tuple[str, ...] = _ROW_KEYS) -> str | None:
+def row_veto(row: ChatRow, is_text: bool, keys: tuple[str, ...] = _ROW_KEYS) -> str | None:
     """The column, if any, that says to leave the row's answer out."""
     for key in () if row.is_legacy else keys:
         weight = _number(value := row.fields.get(key))
@@ -51,7 +51,7 @@ def row_veto(row: Row, is_text: bool, keys: tuple[str, ...] = _ROW_KEYS) -> str 
     return None
 
 
-def leave_out(row: Row, key: str) -> LeftOutError:
+def leave_out(row: ChatRow, key: str) -> LeftOutError:
     advice = f"--ignore-columns {key} keeps them."
     row.note(f"Left out {{count}} rows whose '{key}' says not to train on them, first {{example}}. {advice}")
     return LeftOutError(f"{row.where}: its '{key}' says not to train on it, as others may. {advice}")

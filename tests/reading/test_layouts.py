@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lora_kit.data.reading import Reader, Row, RowError, parse_chat, to_conversation, to_preference, to_prompt
-from lora_kit.data.reading.layouts import LAYOUT_COLUMNS
+from lora_kit.data.reading.fields import LAYOUT_COLUMNS
 from lora_kit.settings import ReadSettings
 
 REAL_DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -177,7 +177,9 @@ def test_chats_from_python():
 
 
 KEYS = ["role", "content", "type", "text", "tool_calls", "function", "name", "arguments"]
+KEYS += ["parts", "value", "input", "output", "thinking", "weight", "functionCall", "messages", "from"]
 LEAVES = [None, 1, 1.5, "", "x", "[]", "{}", "null", "user", "assistant", "function_call", S, Q, A]
+LEAVES += [False, "tool", "tool_use", "tool_result", "thinking", "Human: Q\nAssistant:", "Human: Q\nAssistant: A"]
 
 
 def random_value(rng, depth):

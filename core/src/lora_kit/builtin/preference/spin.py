@@ -69,18 +69,26 @@ def spin(
     return train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **options)
 
 
+def _said(answer: dict[str, Any]) -> tuple[str, str]:
+    return answer.get("reasoning_content", "").strip(), answer["content"].strip()
+
+
 def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, current: Round, path: Path) -> None:
     """Write a preference row for each prompt that the model answers differently from the data."""
     same = empty = 0
     with current.json_lines(path.name) as write:
         for prompt, own in prompts.answers(model, decoding):
-            if own.strip() == (prompt.reference or "").strip():
+            apart = {"reasoning_content": prompt.reasoning} if prompt.reasoning else {}
+            chosen, rejected = {"role": "assistant", "content": prompt.reference} | apart, model.chat.read_answer(own)
+            if _said(rejected) == _said(model.chat.read_answer(prompt.reference or "") | apart):
                 same += 1
-            elif not own.strip() or "\0" in own:  # which no data file may hold
+            elif not any(_said(rejected)) or "\0" in own:  # which no data file may hold
                 empty += 1
             else:
-                row = {"prompt": prompt.messages, "chosen": prompt.reference, "rejected": own}
-                write(row | ({"tools": prompt.tools} if prompt.tools else {}))
+                sides = {"chosen": chosen, "rejected": rejected}
+                row = {name: [side] if "reasoning_content" in side else side["content"] for name, side in sides.items()}
+                extras = {"tools": prompt.tools, "chat_template_kwargs": prompt.template_options}
+                write({"prompt": prompt.messages} | row | {name: value for name, value in extras.items() if value})
         log.warning(
             f"Left out {same:,} of {len(prompts):,} pairs whose answers are the same, "
             f"and {empty:,} that are empty or not text."

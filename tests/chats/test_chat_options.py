@@ -197,3 +197,34 @@ def test_prompts_and_self_play_keep_reasoning_and_weights(tmp_path, monkeypatch)
 
 def test_printable():
     assert printable("a\tb\n\x1b]0;x\x07\r\x9b\u202e雨") == "a\tb\n\\x1b]0;x\\x07\\r\\x9b\\u202e雨"
+
+
+def test_an_adapter_brings_its_chat_options(switched, tmp_path):
+    data = write_rows(tmp_path / "d.jsonl", ROWS[:1])
+    options = {"template_options": {"enable_thinking": False}, "parse_control_tokens": True}
+    lora_kit.train(switched, data, tmp_path / "run", steps=1, **options)
+    assert load(tmp_path / "run").chat.options == options
+    with pytest.raises(LoraKitError, match="was trained with --template-options"):
+        load(switched).load_adapter(tmp_path / "run")
+    with pytest.raises(LoraKitError, match="--parse-control-tokens was True"):
+        lora_kit.train(
+            switched, data, tmp_path / "run", steps=1, resume=True, **options | {"parse_control_tokens": False}
+        )
+
+
+def test_eval_compares_answers_without_their_reasoning(tmp_path, monkeypatch):
+    data = write_rows(tmp_path / "d.jsonl", [*ROWS, {"prompt": "Q", "completion": f"{BLOCK}A"}])
+    for answer, share in (("A", 1), ("B", 0)):
+        monkeypatch.setattr(ChatFormat, "answer_text", lambda *_, answer=answer: f"<think>mine</think>{answer}")
+        result = lora_kit.evaluate(load(), data, max_new_tokens=2)
+        assert (result["examples"], result["exact_match"]) == (3, share)
+
+
+def test_a_merged_plain_template_writes_reasoning_and_parallel_results(tmp_path):
+    calls = [{"type": "function", "function": {"name": name, "arguments": {}}} for name in "fg"]
+    chat = [Q, THINKS | {"content": "", "tool_calls": calls}, turn("tool", "1"), turn("tool", "2"), THINKS, Q]
+    lora_kit.train(base("dream"), write_rows(tmp_path / "d.jsonl", ROWS), tmp_path / "run", steps=1, template="plain")
+    cli("merge", tmp_path / "run", "--output", tmp_path / "merged")
+    model = load(tmp_path / "merged")
+    theirs = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert theirs == model.chat.prompt_ids(Conversation("here", chat))

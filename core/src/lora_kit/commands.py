@@ -2,7 +2,7 @@
 
 from lora_kit.cli.config_files import read_yaml
 from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
-from lora_kit.cli.printing import print_facts, print_json, print_run, print_table
+from lora_kit.cli.printing import print_facts, print_json, print_run, print_table, printable
 from lora_kit.common import (
     Inputs,
     OutputFolder,
@@ -46,5 +46,5 @@ __all__ = [
     "Data", "as_sources", "absolute", "Reader", "Row", "RowError", "read_json", "import_extra",
     "OutputFolder", "Inputs", "new_folder", "cached_folder", "open_text", "read_yaml",
     "check_replaceable", "staged_file", "text_output", "json_lines", "write_json",
-    "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table",
+    "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table", "printable",
 ]  # fmt: skip

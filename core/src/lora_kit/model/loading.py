@@ -36,7 +36,7 @@ from lora_kit.sources.identity import earlier_reading
 from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
-_USAGE = ("mask_token", "template", "block_size", "full_attention")
+_USAGE = ("mask_token", "template", "template_options", "parse_control_tokens", "block_size", "full_attention")
 
 
 def load(

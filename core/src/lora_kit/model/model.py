@@ -199,9 +199,9 @@ class Model:
             raise LoraKitError("generate takes a list of prompts. Put this one in a list.")
         chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
         names = [f"Prompt {number}" for number in range(1, len(chats) + 1)]
-        ids = [
-            self.chat.prompt_ids(Conversation(at, parse_chat(chat, at))) for at, chat in zip(names, chats, strict=True)
-        ]
+        limit = None if self.chat.has_encoder else self.max_length
+        parsed = (Conversation(at, parse_chat(chat, at)) for at, chat in zip(names, chats, strict=True))
+        ids = [self.chat.prompt_ids(conversation, limit) for conversation in parsed]
         return [self.chat.answer_text(answer) for answer in self.generate_ids(ids, **options)]
 
     def generate_ids(self, prompts: Sequence[ArrayLike], **options: Any) -> list[list[int]]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def usage_options(model: Model) -> dict[str, Any]:
     """The model options that an adapter must be used with as it was trained."""
     blocks = {"block_size": model.block_size, "full_attention": model.pattern != model.backbone.pattern}
-    usage = {"mask_token": model._mask_token, "template": model.chat.template}
+    usage = {"mask_token": model._mask_token, "template": model.chat.template, **model.chat.options}
     return usage | blocks if model.backbone.pattern == "block-causal" else usage
 
 
@@ -58,7 +58,8 @@ def verify_base(model: Model, stored: StoredAdapter, allow_different_base: bool)
                 )
             raise LoraKitError(f"{message} Load it on {stored.base[0]} as it was, or pass --allow-different-base.")
         log.warning(message)
-    ours = {"backbone": model.backbone.name, **usage_options(model)}
+    unset = {"template_options": None, "parse_control_tokens": False}  # which are recorded only when set
+    ours = {"backbone": model.backbone.name, **unset, **usage_options(model)}
     for name, value in {"backbone": stored.record.backbone, **stored.record.usage}.items():
         if ours.get(name, value) != value:
             message = f"{stored.name} was trained with {flag(name)} {value}, and the model has {ours[name]}."

@@ -35,6 +35,8 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
     if settings.loss_only and settings.extract:
         log.warning("--extract has no effect with --loss-only.")
     meta_model, load = inspect_then_load(model, model_settings)
+    if settings.extract is None:
+        extract = meta_model.chat.final_answer
     data_settings = data_settings.with_defaults(meta_model.backbone.defaults)
     decoding = decoding if settings.loss_only else meta_model.decoding(**decoding.given())
     examples = meta_model._objective.read(meta_model, sources, data_settings)

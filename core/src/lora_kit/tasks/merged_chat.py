@@ -21,13 +21,21 @@ _PLAIN_AND_RAW = r"""
     {%- elif message['content'] -%}
         {%- set turn.text = message['content'] | map(attribute='text') | join -%}
     {%- endif -%}
+    {%- if message['reasoning_content'] -%}
+        {%- set turn.text = '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' + turn.text -%}
+    {%- endif -%}
     {%- for call in message['tool_calls'] or [] -%}
         {%- set written = '<tool_call>\n' + call['function'] | tojson + '\n</tool_call>' -%}
-        {%- set turn.text = turn.text + ('\n' if turn.text else '') + written -%}
+        {%- set gap = '\n' if turn.text and not turn.text.endswith('</think>\n\n') else '' -%}
+        {%- set turn.text = turn.text + gap + written -%}
     {%- endfor -%}
     {%- if turn.role == 'tool' -%}
         {%- set turn.role = 'user' -%}
         {%- set turn.text = '<tool_response>\n' + turn.text + '\n</tool_response>' -%}
+        {%- if not loop.first and loop.previtem['role'] == 'tool' -%}
+            {%- set turn.text = chat.turns[-1][1] + '\n' + turn.text -%}
+            {%- set chat.turns = chat.turns[:-1] -%}
+        {%- endif -%}
     {%- endif -%}
     {%- set chat.turns = chat.turns + [(turn.role, turn.text)] -%}
 {%- endfor -%}

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, estimates, retrieval, training, whole_runs
+from benchmarks import decoding, engine, estimates, retrieval, training, whole_runs
 from benchmarks.checkpoints import write_random
 from lora_kit.common.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
-SLOW = ("growth", "estimate", "preparation", "dpo", "split", "table", "full-size")
+SLOW = ("growth", "estimate", "preparation", "dpo", "caches", "sharing", "adapters", "split", "table", "full-size")
 
 
 def main() -> None:
@@ -35,6 +35,9 @@ def main() -> None:
             "llada2": lambda: training.speed(quarter("llada2"), ("equal",), dtype, device, options.steps),
             "memory": lambda: training.memory(quarter("dream"), device),
             "decoding": lambda: decoding.decoding(Path("runs/demo"), Path("runs/dates/test.jsonl"), device),
+            "caches": lambda: engine.caches(quarter("dream"), dtype, device),
+            "sharing": lambda: engine.sharing(quarter("llada2"), dtype, device),
+            "adapters": lambda: engine.adapters(quarter("dream"), dtype, device),
             "encoding": lambda: retrieval.encoding(quarter("dream"), dtype, device, options.steps),
             "search": lambda: retrieval.searching(scratch),
             "growth": lambda: [training.growth(quarter(family), device) for family in ("dream", "llada2")],

@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 import pytest
-import torch
 from pydantic import Field
 
 import lora_kit
@@ -14,8 +13,7 @@ import lora_kit_dream
 import lora_kit_uniform
 from lora_kit import LoraKitError
 from lora_kit.commands import DecodeSettings
-from lora_kit.decoding import BlockDecoder, CanvasDecoder, Decoder, Request
-from lora_kit.decoding.engine import run_decoders
+from lora_kit.decoding import CanvasDecoder, Decoder
 from lora_kit.layers import ConfigReader, LlamaAttention, LlamaBlock, LlamaModel, load_packed
 from lora_kit.objectives import Supervised, masked
 from lora_kit.plugin import Backbone, Method, packed, register
@@ -65,7 +63,7 @@ def test_what_a_method_cannot_do_is_refused(uniform, tmp_path):
         (lambda: load(uniform).generate(["a"], threshold=0.5), "--threshold .* decoder 'refine'"),
         (lambda: load(uniform).generate(["a"], keep_above=2), "--keep-above cannot be 2"),
         (lambda: load(uniform).generate(["a"], decoder="confidence"), "Use: refine"),
-        (lambda: dream.generate(["a"], keep_above=0.5), "--keep-above .* decoder 'confidence'"),
+        (lambda: dream.generate(["a"], keep_above=0.5), "--keep-above .* another decoder than 'confidence'"),
         (lambda: lora_kit.train(dream, data, tmp_path / "run", least_noise=0.5), "--least-noise does not apply"),
         (lambda: lora_kit.train(uniform, data, tmp_path / "run", weighting="none"), "--weighting does not apply"),
         (lambda: lora_kit.dpo(uniform, write_rows(data, PAIR), tmp_path / "run"), "no likelihood or bound"),
@@ -101,7 +99,8 @@ class Guided(Decoder):
     def choose(self, logits):
         return (logits[0] - logits[1]).topk(2).indices, logits[0] > 0
 
-    def update(self, best, signs):
+    def update(self, choice):
+        best, signs = choice
         assert (best.dtype, signs.dtype, signs.shape) == (np.int64, np.bool_, (320,))
         self.answer = best.tolist()
 
@@ -126,23 +125,20 @@ def test_the_checkpoint_can_decide_the_default_decoder(plugins):
     assert (load().decoding().decoder, load().decoding(decoder="confidence").decoder) == ("guided", "confidence")
 
 
-@torch.no_grad()
-def test_one_engine_runs_any_mix_of_decoders():
+def test_one_engine_runs_any_mix_of_decoders(plugins):
+    register(plugin_of(decoders=lambda: [Method("guided", Guided), Method("canvas", CanvasDecoder)]), "more")
     model = load("llada2", block_size=4)
 
-    def decoders():
-        settings = model.decoding(end_penalty=99)
-        kinds = BlockDecoder, Guided, CanvasDecoder, BlockDecoder
-        rng = np.random.default_rng(0)
-        return [
-            kind(model, Request(prompt=np.arange(9, 20 + n), length=5 + n, settings=settings, rng=rng))
-            for n, kind in enumerate(kinds)
+    def answers(batch_size):
+        engine, names = lora_kit.Engine(model, batch_size=batch_size), ("confidence", "guided", "canvas", "confidence")
+        made = [
+            engine.add(np.arange(9, 20 + n), decoder=name, max_new_tokens=5 + n, end_penalty=99)
+            for n, name in enumerate(names)
         ]
+        list(engine.run())
+        return [each.ids for each in made]
 
-    run_decoders(model, together := decoders(), head_rows=8)
-    for alone, mixed in zip(decoders(), together, strict=True):
-        run_decoders(model, [alone], head_rows=1000)
-        assert alone.answer == mixed.answer and mixed.answer
+    assert answers(4) == answers(1) and all(answers(4))
 
 
 def test_the_llama_block_with_query_and_key_norms_equals_transformers_qwen3(plugins, toys):

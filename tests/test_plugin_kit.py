@@ -20,7 +20,7 @@ from support import base, cli, close, contents, copy, load, logits, plugin_of
 
 @pytest.mark.parametrize("name", [entry.backbone.name for entry in installed_backbones()])
 def test_bundled_backbones_pass(name):
-    assert cli("check-backbone", name).out.count("passed") == 7
+    assert cli("check-backbone", name).out.count("passed") == 8
 
 
 def test_init_is_seeded_whatever_the_shards(tmp_path):

@@ -1,11 +1,15 @@
+import dataclasses
+
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.decoding.engine import run_decoders
-from lora_kit.model import generation
+from lora_kit.layers import KeyValueCache, Segment, Span
 from lora_kit.objectives import next_tokens, token_losses
+from lora_kit_transformers import packing
 from support import IDS, cli, close, copy, edit_json, editing, example, gradients, load, logits, randomize, toy_data
 from toy_models import TOYS, auto_class, stock_logits
 
@@ -40,10 +44,31 @@ def test_cached_batched_generation_equals_recomputing_each_alone(name, toys, mon
     model, options = load(toys(name)), {"max_new_tokens": 8, "temperature": 0.7}
     model.enable_checkpointing()
     cached = model.generate_ids(IDS, **options)
-    monkeypatch.setattr(generation, "_run_with_transformers", lambda _, decoders: run_decoders(model, decoders, 128))
+    model.supports_cache = False
+    monkeypatch.setattr(lora_kit.Engine, "_needs_transformers", lambda *_: False)
     assert model.generate_ids(IDS, batch_size=1, **options) == cached
     with pytest.raises(LoraKitError, match="--steps is for diffusion"):
         model.generate_ids(IDS, steps=2)
+
+
+@pytest.mark.parametrize("kind", packing.TYPES)
+@torch.no_grad()
+def test_the_engines_cache_gives_transformers_own_states(kind, toys, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 8, "sliding_window": None}
+    others = {"num_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 3.0, "initializer_range": 0.3}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=320, pad_token_id=1, **sizes, **heads, **others)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model, cache = load(tmp_path, tokenizer=toys("llama")), KeyValueCache(200)
+    segments = [dataclasses.replace(model.segment(ids), cache_start=100 * at) for at, ids in enumerate(IDS)]
+    close(model.states(segments, cache), wanted := torch.cat(model.hidden(IDS)))
+    last = Segment(np.array(IDS[1][-1:]), np.array([69]), np.array([0]), (Span(range(1), (range(70),)),), None, 100)
+    close(model.states([last], cache), wanted[-1:])
+
+
+def test_a_sliding_window_keeps_transformers_own_cache(toys):
+    assert load(toys("llama")).supports_cache and not load(toys("mistral")).supports_cache
 
 
 @pytest.mark.parametrize("name", TOYS)

@@ -141,6 +141,13 @@ def test_an_adapter_trained_on_reordered_rows_loads_and_merges_as_it_was_trained
         load(path).load_adapter(run)
 
 
+def test_a_run_begun_on_reordered_rows_resumes_to_what_it_would_have_become(tmp_path):
+    options = {"targets": ["qv"], "rank": 2, "steps": 4, "batch_size": 2, "lr": 0.01, "save_every": 2, "dtype": "fp32"}
+    run = copy(EARLIER / "run", tmp_path / "run")
+    resumed = lora_kit.train(EARLIER / "model.apr", EARLIER / "data.jsonl", run, resume=True, **options)
+    close(earlier_logits(resumed.model), load_file(EARLIER / "logits.safetensors")["finished"])
+
+
 def decoded(code, shape, raw):
     return decoder(Entry(code, shape, 0, len(raw)))(np.frombuffer(raw, np.uint8)).view(shape).float()
 

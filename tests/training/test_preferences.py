@@ -194,7 +194,11 @@ def test_self_play_needs_an_adapter_and_answers_that_differ(tmp_path, monkeypatc
     data = toy_data(tmp_path / "d.jsonl", 3)
     with pytest.raises(LoraKitError, match="starts from an adapter"):
         lora_kit.spin(base("dream"), data, tmp_path / "run")
-    monkeypatch.setattr(lora_kit.Prompts, "answers", lambda prompts, *_: ((each, each.reference) for each in prompts))
+
+    def echo(prompts, *_):
+        return ((each, lora_kit.Answer(each.reference, [], 1, "end")) for each in prompts)
+
+    monkeypatch.setattr(lora_kit.Prompts, "answers", echo)
     with pytest.raises(LoraKitError, match="every answer is the same"):
         lora_kit.spin(load_adapted("dream"), data, tmp_path / "run")
     assert "Left out 3 of 3" in caplog.text
@@ -224,7 +228,7 @@ def test_self_play_changes_nothing_when_it_refuses_and_replaces_only_its_own(tmp
     for change in ({"steps": 2}, {"lr": 0.5}, {"beta": 1}, {"adapter": tmp_path / "other"}, *newly_given):
         with pytest.raises(LoraKitError, match="Cannot resume"):
             lora_kit.spin(*arguments, resume=True, **options | change)
-    with pytest.raises(LoraKitError, match="starting adapter lies in"):
+    with pytest.raises(LoraKitError, match="adapter lies in"):
         lora_kit.spin(run / "round-1", *arguments[1:], overwrite=True)
     assert contents(run) == before
     with pytest.raises(LoraKitError, match="base model lies in"):
@@ -263,7 +267,8 @@ def test_a_reference_cannot_be_added_on_resuming(data, tmp_path):
 
 def test_later_stages_keep_the_canvas_unless_their_wanted_answers_need_more(tmp_path):
     def canvas_after(train, name, **row):
-        train(model, write_rows(tmp_path / "d.jsonl", [{"prompt": "Q", **row}]), tmp_path / name, steps=1, end_tail=0)
+        data, options = write_rows(tmp_path / "d.jsonl", [{"prompt": "Q", **row}]), {"steps": 1, "end_tail": 0}
+        train(model, data, tmp_path / name, **options | ({"end_penalty": 99} if train is lora_kit.spin else {}))
         return load(tmp_path / name).decoding().max_new_tokens
 
     model = load()

@@ -186,7 +186,7 @@ def test_training_continues_from_any_adapter(data, tmp_path):
     close(weights(tmp_path / "run"), weights(start), 2e-5)
     with pytest.raises(LoraKitError, match="--rank does not apply"):
         lora_kit.train(base("llada"), data, tmp_path / "other", adapter=start, rank=8)
-    with pytest.raises(LoraKitError, match="starting adapter lies in"):
+    with pytest.raises(LoraKitError, match="adapter lies in"):
         lora_kit.train(tmp_path / "run", data, tmp_path / "run", overwrite=True)
 
 

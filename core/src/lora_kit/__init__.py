@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from lora_kit.builtin.preference.dpo import dpo
     from lora_kit.builtin.preference.pair import Pair, make_pair
     from lora_kit.builtin.preference.spin import spin
+    from lora_kit.model.engine import Engine
     from lora_kit.model.loading import load
     from lora_kit.model.model import Model, Notes
+    from lora_kit.tasks.answers import Answer
     from lora_kit.tasks.evaluate import evaluate
     from lora_kit.tasks.init import init
     from lora_kit.tasks.inspect import inspect
@@ -26,6 +28,8 @@ _HOMES = {
     "builtin.preference.dpo": ("dpo",),
     "builtin.preference.pair": ("Pair", "make_pair"),
     "builtin.preference.spin": ("spin",),
+    "model.engine": ("Engine",),
+    "tasks.answers": ("Answer",),
     "model.loading": ("load",),
     "model.model": ("Model", "Notes"),
     "tasks.evaluate": ("evaluate",),
@@ -38,7 +42,8 @@ _HOMES = {
     "training.train": ("TrainResult", "train"),
 }
 __all__ = [
-    "load", "Model", "Notes", "LoraKitError", "evaluate", "Prompts", "Prompt", "merge", "MergeResult", "inspect",
+    "load", "Model", "Notes", "LoraKitError", "merge", "MergeResult", "inspect",
+    "Engine", "evaluate", "Prompts", "Prompt", "Answer",
     "train", "TrainResult", "Callback", "Rounds", "Round", "dpo", "spin", "make_pair", "Pair", "init", "check_backbone",
 ]  # fmt: skip
 

@@ -1,7 +1,8 @@
 """What a plugin that adds commands needs: options, data files, output. Importing this loads no torch."""
 
+from lora_kit.cli.canvas import canvas_view
 from lora_kit.cli.config_files import read_yaml
-from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, command
+from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, SystemOption, command
 from lora_kit.cli.printing import print_facts, print_json, print_run, print_table, printable
 from lora_kit.common import (
     Inputs,
@@ -40,11 +41,11 @@ from lora_kit.settings import (
 )
 
 __all__ = [
-    "command", "DataOption", "HeldOutOption", "Json", "ModelArgument", "RunOption",
+    "command", "DataOption", "HeldOutOption", "Json", "ModelArgument", "RunOption", "SystemOption",
     "Settings", "Location", "split_options", "ModelSettings", "Plan", "Selection", "ReadSettings", "DataSettings",
     "TrainSettings", "NoiseSettings", "DecodeSettings", "GenerationSettings", "decoding_options",
     "Data", "as_sources", "absolute", "Reader", "Row", "RowError", "read_json", "import_extra",
     "OutputFolder", "Inputs", "new_folder", "cached_folder", "open_text", "read_yaml",
     "check_replaceable", "staged_file", "text_output", "json_lines", "write_json",
-    "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table", "printable",
+    "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table", "printable", "canvas_view",
 ]  # fmt: skip

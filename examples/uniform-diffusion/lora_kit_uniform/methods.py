@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_kit import Model
-from lora_kit.decoding import Decoder, DecodingModel, Request
+from lora_kit.decoding import Choice, Decoder, DecodingModel, Request
 from lora_kit.layers import Segment
 from lora_kit.objectives import Example, Mean, Objective, Scored, Step, token_losses
 from lora_kit_uniform.options import NoiseOptions, RefineOptions
@@ -58,8 +58,8 @@ class Refine(Decoder):
         ids = np.concatenate([self.request.prompt, self.canvas])
         return [self.model.segment(ids, rows=np.arange(len(self.request.prompt), len(ids)))]
 
-    def update(self, tokens: NDArray, probability: NDArray, confidence: NDArray) -> None:
-        sure, self.passes_left = probability >= self.keep_above, self.passes_left - 1
+    def update(self, choice: Choice) -> None:
+        tokens, sure, self.passes_left = choice.tokens, choice.probability >= self.keep_above, self.passes_left - 1
         self.canvas = np.where(sure, tokens, random_tokens(self.model, len(tokens), self.request.rng))
         if sure.all() or not self.passes_left:
             self.answer = tokens.tolist()

@@ -78,7 +78,8 @@ class Adapters:
     def select(self, name: str | None) -> None:
         if name != self.active:
             self.active = None if name is None else self.named(name)
-            self._apply_state()
+            for wrapper in self._wrappers.values():
+                wrapper.select(self.active)
 
     def set_dropout(self, enabled: bool) -> None:
         """Turn the adapters' own dropout on or off. The base's is always off."""

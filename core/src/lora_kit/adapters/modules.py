@@ -1,5 +1,6 @@
 """The modules that carry adapters. Each can hold several, and applies the one that `select` names."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from lora_kit.adapters import mixing
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import Projection
@@ -50,6 +52,10 @@ class LoraLinear(_PeftLayer, lora.Linear):
 
     def projection(self) -> Projection | None:
         base = None if has_hooks(self.base_layer) else frozen_projection(self.base_layer)
+        if shares := mixing.mixture.get():
+            if base is None:
+                raise mixing.CannotMixError
+            return base._replace(add_updates=functools.partial(mixing.add_updates, self, shares))
         if base is None or not self._active_adapter:
             return base
         (name,) = self._active_adapter

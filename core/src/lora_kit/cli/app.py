@@ -23,6 +23,7 @@ _COMMANDS = (
     Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data."),
     Command("preview", "lora_kit.cli.preview:preview", "Show examples as the model will see them."),
     Command("generate", "lora_kit.cli.generating:generate", "Answer one prompt, or each prompt in a file."),
+    Command("infill", "lora_kit.cli.generating:infill", "Fill gaps of given lengths in a text."),
     Command("eval", "lora_kit.cli.generating:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
     Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
     Command("inspect", "lora_kit.cli.models:inspect", "Describe a model or an adapter without loading it."),

@@ -1,15 +1,18 @@
 """Commands that generate and evaluate."""
 
+import contextlib
+import sys
 from typing import Annotated, Any
 
 import typer
 
 import lora_kit
-from lora_kit.cli.options import DataOption, Json, ModelArgument, command
-from lora_kit.cli.printing import print_facts, print_json
+from lora_kit.cli.canvas import canvas_view
+from lora_kit.cli.options import DataOption, Json, ModelArgument, SystemOption, command
+from lora_kit.cli.printing import print_facts, print_json, printable
 from lora_kit.common import LoraKitError, log
 from lora_kit.plugin.choices import decoding_options
-from lora_kit.settings import DataSettings, EvalSettings, ModelSettings, ReadSettings, split_options
+from lora_kit.settings import DataSettings, EvalSettings, ModelSettings, ReadSettings, flag, split_options
 
 
 @command(ModelSettings, decoding_options(), ReadSettings)
@@ -20,18 +23,62 @@ def generate(
         list[str] | None, typer.Option(help="File, folder or Hub data set of prompts. Can be repeated.")
     ] = None,
     output: Annotated[str | None, typer.Option(help="JSON Lines file for the answers to --data.")] = None,
+    system: SystemOption = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the answers in --output, and add the rest.")] = False,
+    live: Annotated[bool, typer.Option("--live", help="Show the canvas of --prompt while it is denoised.")] = False,
     **options: Any,
 ) -> None:
     if (prompt is None) != bool(data) or bool(data) != bool(output):
         raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
+    if (resume and not data) or (live and data):
+        raise LoraKitError("--resume is for --data, and --live for --prompt. Leave out the one that does not apply.")
     if data and output:
         from lora_kit.tasks.generate import write_answers
 
-        return log.info(f"Wrote {write_answers(model, data, output, **options):,} answers to {output}.")
+        count = write_answers(model, data, output, system=system, resume=resume, **options)
+        return log.info(f"Wrote {count:,} answers to {output}.")
     loading, decoding, _ = split_options(options, ModelSettings, decoding_options(), ReadSettings)
-    print(*lora_kit.load(model, **loading.given()).generate([prompt or ""], **decoding.given()))
+    loaded = lora_kit.load(model, **loading.given())
+    settings = loaded.decoding(**decoding.given())
+    chat = [
+        {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text is not None
+    ]
+    engine = lora_kit.Engine(loaded, token_budget=settings.token_budget, batch_size=settings.batch_size)
+    made = [engine.add(chat, settings, stream=(0, sample)) for sample in range(settings.samples)]
+    with canvas_view(loaded) if live else contextlib.nullcontext(lambda _: None) as show:
+        for update in engine.run():
+            if update.generation.error:
+                raise update.generation.error
+            if update.generation is next((each for each in made if not each.finish_reason), None):
+                show(update)
+    _print_answers([each.text for each in made], settings.cache)
+
+
+@command(ModelSettings, decoding_options())
+def infill(
+    model: ModelArgument,
+    text: Annotated[str, typer.Option(help="The text, with <mask:N> for each gap of N tokens.")],
+    prompt: Annotated[str | None, typer.Option(help="Take the text as the answer to this prompt.")] = None,
+    **options: Any,
+) -> None:
+    loading, decoding = split_options(options, ModelSettings, decoding_options())
+    _print_answers(
+        lora_kit.load(model, **loading.given()).infill(text, prompt=prompt, **decoding.given()), decoding.cache
+    )
+
+
+def _print_answers(answers: list[str], cache: str) -> None:
+    if cache != "none":
+        log.info(f"Decoded with the {cache} cache, which is approximate.")
+    for number, answer in enumerate(answers, 1):
+        if len(answers) > 1:
+            print(f"--- Sample {number}")
+        print(printable(answer) if sys.stdout.isatty() else answer)
 
 
 @command(ModelSettings, DataSettings, decoding_options(), EvalSettings)
 def evaluate(model: ModelArgument, data: DataOption, json: Json = False, **options: Any) -> None:
-    (print_json if json else print_facts)(lora_kit.evaluate(model, data, **options))
+    result = lora_kit.evaluate(model, data, **options)
+    if not json and "decoding" in result:
+        result["decoding"] = " ".join(f"{flag(name)} {value}" for name, value in result["decoding"].items())
+    (print_json if json else print_facts)(result)

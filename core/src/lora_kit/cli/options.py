@@ -26,6 +26,7 @@ DataOption = Annotated[
 ]
 HeldOutOption = Annotated[list[str] | None, typer.Option(help="Held-out data, given as --data is.")]
 RunOption = Annotated[str, typer.Option(help="The run's folder.")]
+SystemOption = Annotated[str | None, typer.Option(help="System prompt, for conversations that have none.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _CONFIG = Annotated[Path | None, typer.Option(help="TOML or YAML file with any of these options. Flags win.")]
 

@@ -56,12 +56,16 @@ def staged_file(path: Path, key: str | None = None) -> Iterator[Path]:
 def staged_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder to fill. It replaces the folder `path` only if the block succeeds."""
     path = path.resolve()
-    with staging_beside(path) as staging:
+    must_stay = os.path.ismount(path) or path == Path.cwd()  # so its files are replaced one by one
+    with staging_beside(path / "files" if must_stay else path, path) as staging:
         staging.mkdir()
         yield staging
         for written in (*staging.rglob("*"), staging):
             sync(written)
-        if path.exists():
+        if must_stay:
+            for written in list(staging.iterdir()):
+                written.replace(path / written.name)
+        elif path.exists():
             _exchange(staging, path)
         else:
             staging.rename(path)

@@ -28,10 +28,12 @@ def check_replaceable(
     *,
     inputs: Inputs | None = None,
     every_line: bool = False,
+    only_grows: bool = False,
 ) -> None:
     """Raise unless the file is new, or an unchanged result by `is_ours` on its first line or on every line.
 
-    Also raise if it is one of the inputs, or would be read with them from a folder or by a pattern.
+    Also raise if it is one of the inputs, or would be read with them from a folder or by a pattern. A file that
+    `only_grows` may have been changed.
     """
     typed = Path(name).expanduser()
     if _is_stream(typed):
@@ -46,7 +48,7 @@ def check_replaceable(
         return
     if path.is_dir() or not _has_only(path, is_ours, every_line):
         raise LoraKitError(f"{name} exists, and is something other than {what}. Name a new file.")
-    if _hash_file(path).exists() and _hash_file(path).read_text() != file_digest(path):
+    if not only_grows and _hash_file(path).exists() and _hash_file(path).read_text() != file_digest(path):
         raise LoraKitError(f"{name} was changed after lora-kit wrote it, so it is never replaced. Name a new file.")
 
 
@@ -58,15 +60,42 @@ def text_output(name: str | os.PathLike[str]) -> Iterator[TextIO]:
             yield stream
         return
     path = path.resolve()
-    key, before = digest(path.name)[:12], _version(path)
+    before = _version(path)
     # The file is staged under the same name each time, so that a rerun clears up after a kill.
-    with lock(path.with_name(f".lora-kit-{key}.lock"), path), staged_file(path, key) as staging:
+    with _lock(path), staged_file(path, digest(path.name)[:12]) as staging:
         with staging.open("w", encoding="utf-8", errors="backslashreplace") as file:
             yield file
         if _version(path) not in (before, None):
             set_aside(path)
-    with contextlib.suppress(LoraKitError):  # a read-only cache
-        write_text(_hash_file(path), file_digest(path))
+    _record_hash(path)
+
+
+@contextlib.contextmanager
+def growing_output(name: str | os.PathLike[str], keep: Callable[[Path], int]) -> Iterator[Callable[[str], None]]:
+    """As `text_output`, for a file that is of use before it is whole. Yields a function that adds text to it.
+
+    `keep` is called with the file locked, and says how many of its bytes to keep. None goes until text is added.
+    """
+    path = Path(name).expanduser()
+    with contextlib.ExitStack() as stack:
+        if not (is_stream := _is_stream(path)):
+            path = path.resolve()
+            stack.enter_context(_lock(path))
+        kept, file = 0 if is_stream or not path.exists() else keep(path), None
+
+        def add(text: str) -> None:
+            nonlocal file
+            if file is None and not is_stream:
+                with contextlib.suppress(OSError):
+                    _hash_file(path).unlink()
+                stack.callback(_record_hash, path)
+                if path.exists():
+                    os.truncate(path, kept)
+            file = file or stack.enter_context(path.open("a", encoding="utf-8", errors="backslashreplace"))
+            file.write(text)
+            file.flush()
+
+        yield add
 
 
 @contextlib.contextmanager
@@ -74,6 +103,20 @@ def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mappin
     """Yield a function that writes a line to a `text_output`. Only rank 0 writes, and only given a path."""
     with text_output(path) if path is not None and is_leader() else contextlib.nullcontext() as file:
         yield lambda line: file and file.write(json.dumps(line, ensure_ascii=False) + "\n")
+
+
+def note_file(path: Path, subject: str) -> Path:
+    """Where the cache keeps something about a result."""
+    return cache_root() / "results" / f"{digest(str(path))}.{subject}"
+
+
+def _lock(path: Path) -> contextlib.AbstractContextManager[None]:
+    return lock(path.with_name(f".lora-kit-{digest(path.name)[:12]}.lock"), path)
+
+
+def _record_hash(path: Path) -> None:
+    with contextlib.suppress(LoraKitError):  # a read-only cache
+        write_text(_hash_file(path), file_digest(path))
 
 
 def _is_stream(path: Path) -> bool:
@@ -93,7 +136,7 @@ def _has_only(path: Path, is_ours: Callable[[bytes], bool], every_line: bool) ->
 
 
 def _hash_file(path: Path) -> Path:
-    return cache_root() / "results" / digest(str(path))
+    return note_file(path, "hash")
 
 
 def _version(path: Path) -> tuple[int, int] | None:

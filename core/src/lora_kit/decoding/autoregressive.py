@@ -1,23 +1,38 @@
 """Token-by-token decoding, for backbones that are not diffusion models."""
 
-from numpy.typing import NDArray
+import numpy as np
 
 from lora_kit.decoding.decoder import Decoder, Request
 from lora_kit.decoding.protocol import DecodingModel
-from lora_kit.layers import Segment
+from lora_kit.decoding.sampler import Choice
+from lora_kit.layers.batch import Segment, Span
 
 
 class AutoregressiveDecoder(Decoder):
     def __init__(self, model: DecodingModel, request: Request) -> None:
         super().__init__(model, request)
         self.tokens: list[int] = []
+        self.ids = request.prompt if request.decoder_start is None else np.array([request.decoder_start])
+        self.cache_length = (len(self.ids) + request.length) * model.supports_cache
 
     def segments(self) -> list[Segment]:
-        prompt, start = self.request.prompt, self.request.decoder_start
-        ids = [*(prompt if start is None else [start]), *self.tokens]
-        return [self.model.segment(ids, [len(ids) - 1], source=None if start is None else prompt)]
+        start, stop = len(self.cached_ids), len(self.ids)
+        if not self.cache_length:
+            source = None if self.request.decoder_start is None else self.request.prompt
+            return [self.model.segment(self.ids, [stop - 1], source=source)]
+        span = Span(range(stop - start), (range(stop),), causal=stop - start > 1)  # a lone query needs no mask
+        return [Segment(self.ids[start:], np.arange(start, stop), np.array([stop - start - 1]), (span,))]
 
-    def update(self, tokens: NDArray, *_: NDArray) -> None:
-        self.tokens.append(int(tokens[0]))
+    def update(self, choice: Choice) -> None:
+        if self.cache_length:
+            self.cached_ids = self.ids
+        self.tokens.append(int(choice.tokens[0]))
+        self.ids = np.append(self.ids, self.tokens[-1])
         if self.tokens[-1] in self.model.stop_ids or len(self.tokens) == self.request.length:
             self.answer = self.tokens
+
+    def progress(self) -> tuple[list[int], int]:
+        return self.tokens, len(self.tokens)
+
+    def reusable(self, known: int) -> int:
+        return min(known, len(self.request.prompt) - 1)  # the last token is run for its logits

@@ -1,28 +1,45 @@
-"""Fills a canvas of masks block by block, most confident tokens first."""
+"""Fills a canvas of masks block by block."""
 
 import math
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lora_kit.common import LoraKitError
 from lora_kit.decoding.decoder import Decoder, Request
 from lora_kit.decoding.protocol import DecodingModel
-from lora_kit.layers import Segment
-from lora_kit.layers.batch import block_spans
+from lora_kit.decoding.rules import masks_to_fill
+from lora_kit.decoding.sampler import Choice
+from lora_kit.layers.batch import Segment, Span, block_spans
+
+_RULES = ("steps", "block_length", "confidence", "threshold", "factor", "entropy_threshold", "order", "guidance")
 
 
 class CanvasDecoder(Decoder):
-    """For full attention: each pass runs the prompt and the whole canvas."""
+    """For full attention. Each pass runs the prompt and the whole canvas.
 
-    supported_options = ("steps", "block_length", "confidence", "threshold")
+    With a cache (arXiv 2505.22618), only a block's first pass does. Later ones run the block (dual), or it and all that
+    follows (prefix), against the stored keys of the rest.
+    """
+
+    supported_options: ClassVar[tuple[str, ...]] = (*_RULES, "cache", "cache_refresh")
+    fills_gaps = True
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         super().__init__(model, request)
-        self.blocks = self.plan_blocks()  # those still to fill, the current one first
-        self.ids = np.concatenate([request.prompt, np.full(self.blocks[-1].stop - len(request.prompt), model.mask_id)])
-        self._passes_left = max(request.settings.steps or len(self.ids), len(self.blocks))
-        self._block_passes = self._share_of_passes()
+        blocks, settings = self.plan_blocks(), request.settings
+        given = request.prompt if request.canvas is None else np.concatenate([request.prompt, request.canvas])
+        self.ids = np.concatenate([given, np.full(blocks[-1].stop - len(given), model.mask_id)])
+        self._is_given = self.ids != model.mask_id
+        self._is_given[: len(request.prompt)] = True
+        self._counts = {block: count for block in blocks if (count := int((~self._is_given[block]).sum()))}
+        self.blocks = list(self._counts)  # those still to fill, the current one first
+        self._passes_left = max(settings.steps or len(self.ids), len(self.blocks))
+        self._open_block()
+        if self.keeps_keys():
+            self.cache_length = len(self.ids) * (2 if settings.guidance else 1)
 
     def plan_blocks(self) -> list[range]:
         """The canvas's positions, in the blocks that are filled one after another."""
@@ -30,56 +47,90 @@ class CanvasDecoder(Decoder):
         stop = start + self.request.length
         return [range(at, min(at + size, stop)) for at in range(start, stop, size)]
 
+    def keeps_keys(self) -> bool:
+        return self.request.settings.cache != "none"
+
+    def window(self) -> tuple[range, tuple[Span, ...]]:
+        """The positions that the next pass runs, and what they attend to."""
+        settings, block, window = self.request.settings, self.blocks[0], range(len(self.ids))
+        if self.cache_length and self._passes_in_block % (settings.cache_refresh or math.inf):
+            # A shifted model predicts the block's first token from the position before it.
+            start = max(block.start - self.model.backbone.shift, 0)
+            window = range(start, block.stop if settings.cache == "dual" else len(self.ids))
+        return window, (Span(range(len(window)), (range(len(self.ids)),)),)
+
     @property
     def masks(self) -> NDArray[np.int64]:
         """The positions still to fill in the current block."""
-        return self.blocks[0].start + np.flatnonzero(self.ids[self.blocks[0]] == self.model.mask_id)
+        block = self.blocks[0]
+        return block.start + np.flatnonzero(self.ids[block.start : block.stop] == self.model.mask_id)
 
     def segments(self) -> list[Segment]:
-        return [self.model.segment(self.ids, np.maximum(self.masks - self.model.backbone.shift, 0))]
+        window, spans = self.window()
+        positions = np.arange(window.start, window.stop)
+        rows = np.maximum(self.masks - self.model.backbone.shift, 0) - window.start
+        copies = [self.ids]
+        if self.request.settings.guidance:
+            copies.append(np.where(self._is_given, self.model.mask_id or 0, self.ids))
+        return [Segment(ids[positions], positions, rows, spans, None, n * len(ids)) for n, ids in enumerate(copies)]
 
-    def update(self, tokens: NDArray, probability: NDArray, confidence: NDArray) -> None:
+    def choose(self, logits: Tensor) -> Choice:
+        if weight := self.request.settings.guidance:
+            with_text, without = logits.float().chunk(2)
+            logits = without + (1 + weight) * (with_text - without)
+        return self.sampler(logits)
+
+    def update(self, choice: Choice) -> None:
         masks, settings = self.masks, self.request.settings
-        chosen = probability > (settings.threshold or math.inf)
-        quota = math.ceil(len(masks) / self._block_passes) if settings.steps else 1
-        if (short := quota - int(chosen.sum())) > 0:
-            chosen[np.argsort(np.where(chosen, np.inf, -confidence), kind="stable")[:short]] = True
-        self.ids[masks[chosen]] = tokens[chosen]
-        self._block_passes -= 1
+        quota = math.ceil(len(masks) / max(1, self._block_passes - self._passes_in_block)) if settings.steps else 1
+        chosen = masks_to_fill(choice, settings, quota, self.request.rng)
+        self.ids[masks[chosen]] = choice.tokens[chosen]
+        self._passes_in_block += 1
         self._passes_left -= 1
         if chosen.all() and len(self.blocks) > 1:
             self.blocks.pop(0)
-            self._block_passes = self._share_of_passes()
-        canvas = self.ids[len(self.request.prompt) :][: self.request.length].tolist()
-        filled = canvas[: canvas.index(self.model.mask_id)] if self.model.mask_id in canvas else canvas
-        if filled == canvas or not self.model.stop_ids.isdisjoint(filled):  # no later token could change the answer
-            self.answer = filled
+            self._open_block()
+        canvas, final = self.progress()
+        has_ended = self.request.canvas is None and not self.model.stop_ids.isdisjoint(canvas[:final])
+        if has_ended or final == len(canvas):
+            self.answer = canvas[:final]
 
-    def _share_of_passes(self) -> int:
-        share = round(self._passes_left * len(self.blocks[0]) / sum(map(len, self.blocks)))
-        return max(1, min(share, self._passes_left - len(self.blocks) + 1))
+    def progress(self) -> tuple[list[int], int]:
+        canvas = self.ids[len(self.request.prompt) :][: self.request.length].tolist()
+        return canvas, canvas.index(self.model.mask_id) if self.model.mask_id in canvas else len(canvas)
+
+    def _open_block(self) -> None:
+        """Give the block its share of the passes that are left."""
+        counts = [self._counts[block] for block in self.blocks]
+        share = round(self._passes_left * counts[0] / sum(counts))
+        self._block_passes, self._passes_in_block = max(1, min(share, self._passes_left - len(counts) + 1)), 0
 
 
 class BlockDecoder(CanvasDecoder):
     """For block-causal attention. Finished blocks never change, so caching them is exact."""
 
-    def __init__(self, model: DecodingModel, request: Request) -> None:
-        if request.settings.block_length not in (None, model.block_size):
-            raise LoraKitError(f"This backbone decodes in attention blocks of {model.block_size}. Set --block-size.")
-        super().__init__(model, request)
-        self.cache_length, self._cached = len(self.ids) * model.supports_cache, 0
+    supported_options = _RULES
 
     def plan_blocks(self) -> list[range]:
         # The model's blocks count from position 0, and it was trained on whole ones.
         start, size = len(self.request.prompt), self.model.block_size
+        if self.request.settings.block_length not in (None, size):
+            raise LoraKitError(f"This backbone decodes in attention blocks of {size}. Set --block-size.")
         stop = math.ceil((start + self.request.length) / size) * size
         stop = min(stop, self.model.max_length or stop)
         return [range(max(at, start), min(at + size, stop)) for at in range(start // size * size, stop, size)]
 
-    def segments(self) -> list[Segment]:
-        start, stop, size = self._cached, self.blocks[0].stop, self.model.block_size
-        if self.cache_length:  # this pass stores the final keys of the blocks before the current one
-            self._cached = self.blocks[0].start // size * size
-        return [
-            Segment(self.ids[start:stop], np.arange(start, stop), self.masks - start, block_spans(start, stop, size))
-        ]
+    def keeps_keys(self) -> bool:
+        return self.model.supports_cache
+
+    def window(self) -> tuple[range, tuple[Span, ...]]:
+        start, stop = len(self.cached_ids), self.blocks[0].stop
+        return range(start, stop), block_spans(start, stop, self.model.block_size)
+
+    def update(self, choice: Choice) -> None:
+        if self.cache_length:  # that pass stored the final keys of the blocks before the current one
+            self.cached_ids = self.ids[: self.blocks[0].start // self.model.block_size * self.model.block_size].copy()
+        super().update(choice)
+
+    def reusable(self, known: int) -> int:
+        return 0 if self.request.settings.guidance else known // self.model.block_size * self.model.block_size

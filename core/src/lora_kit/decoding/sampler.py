@@ -1,6 +1,7 @@
-"""Chooses tokens from logits, and says how sure each choice is."""
+"""Chooses tokens from logits, and says how sure each choice is. Nothing here waits for the device, or sorts."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,46 +10,99 @@ from torch import Tensor
 from lora_kit.decoding.protocol import DecodingModel
 from lora_kit.settings import DecodeSettings
 
+_ROWS = 256  # of float32 logits at a time
+
 
 class Choice(NamedTuple):
-    tokens: Tensor  # [rows]
-    probability: Tensor  # [rows]: of those tokens, before temperature, top-k and top-p
-    confidence: Tensor  # [rows]: by the measure that --confidence names
+    """Each is [rows]: tensors from `Decoder.choose`, and NumPy arrays by the time that `Decoder.update` gets them."""
+
+    tokens: Any
+    probability: Any
+    """Of those tokens, before temperature, top-k and top-p."""
+    confidence: Any
+    """By the measure that --confidence names."""
+    entropy: Any
+    """In nats. Zeros, unless --confidence or --entropy-threshold needs it."""
 
 
 class TokenSampler:
     """Applies one request's temperature, top-k, top-p and end penalty. It picks only the model's `allowed_tokens`."""
 
-    def __init__(self, model: DecodingModel, settings: DecodeSettings, rng: np.random.Generator) -> None:
-        self._settings, self._rng = settings, rng
-        self._bias = torch.where(model.allowed_tokens, 0.0, -torch.inf)  # [vocabulary]
-        self._bias[list(model.stop_ids)] = -settings.end_penalty
+    def __init__(
+        self, model: DecodingModel, settings: DecodeSettings, rng: np.random.Generator, may_end: bool = True
+    ) -> None:
+        self._model, self._settings, self._rng = model, settings, rng
+        self._end_bias = -settings.end_penalty if may_end else -np.inf
+        self._needs_entropy = settings.confidence == "entropy" or settings.entropy_threshold is not None
+        self._bias: Tensor | None = None
+        names = ("temperature", "top_k", "top_p", "confidence")
+        self._rules = self._end_bias, self._needs_entropy, *(getattr(settings, name) for name in names)
 
     def __call__(self, logits: Tensor) -> Choice:
         """logits [rows, vocabulary]"""
-        self._bias = self._bias.to(logits.device)
+        return choose_together([self], [len(logits)], logits)[0]
+
+    def _choose(self, logits: Tensor, uniform: Tensor) -> Choice:
+        if self._bias is None:
+            bias = torch.where(self._model.allowed_tokens, 0.0, -torch.inf)  # [vocabulary]
+            bias[list(self._model.stop_ids)] = self._end_bias
+            self._bias = bias.to(logits.device, non_blocking=True)
         logits = logits + self._bias
         probabilities = logits.softmax(-1)
-        if self._settings.temperature:
-            tokens = self._sample(logits)
-            probability = probabilities.gather(1, tokens[:, None])[:, 0]
-        else:
-            probability, tokens = probabilities.max(-1)
+        tokens = self._sample(logits, uniform) if self._settings.temperature else _argmax(probabilities)
+        confidence = probability = probabilities.gather(1, tokens[:, None])[:, 0]
+        entropy = torch.special.entr(probabilities).sum(-1) if self._needs_entropy else torch.zeros_like(probability)
         if self._settings.confidence == "margin":
-            best = probabilities.topk(2).values
-            return Choice(tokens, probability, best[:, 0] - best[:, 1])
-        if self._settings.confidence == "entropy":
-            return Choice(tokens, probability, -torch.special.entr(probabilities).sum(-1))
-        return Choice(tokens, probability, probability)
+            confidence = -probabilities.topk(2).values.diff()[:, 0]
+        return Choice(tokens, probability, -entropy if self._settings.confidence == "entropy" else confidence, entropy)
 
-    def _sample(self, logits: Tensor) -> Tensor:
-        settings = self._settings
-        ranked, tokens = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]))  # [rows, k], best first
-        probabilities = ((ranked - ranked[:, :1]) / max(settings.temperature, 1e-30)).softmax(-1)
-        if settings.top_p:
-            probabilities *= probabilities.cumsum(-1) - probabilities < settings.top_p
-        cumulative = probabilities.cumsum(-1)
-        uniform = torch.from_numpy(self._rng.random(len(logits))).float().to(logits.device)
-        picked = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:])
-        last_possible = (probabilities > 0).sum(-1, keepdim=True) - 1
-        return tokens.gather(1, picked.minimum(last_possible))[:, 0]
+    def _sample(self, logits: Tensor, uniform: Tensor) -> Tensor:
+        """By the inverse of the cumulative distribution, at `uniform` [rows]."""
+        settings, tokens = self._settings, None
+        if settings.top_k and settings.top_k < logits.shape[1]:
+            logits, tokens = logits.topk(settings.top_k)
+        probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(-1)
+        # As integers, sums are exact and a token of probability 0 can never be hit.
+        mass = (probabilities.nan_to_num(0) * 2.0**52).long()
+        if settings.top_p and settings.top_p < 1:
+            mass *= _in_nucleus(probabilities, mass, settings.top_p)
+        cumulative = mass.cumsum(-1)
+        wanted = (cumulative[:, -1:] >> 31) * uniform[:, None]
+        picked = torch.searchsorted(cumulative, wanted, right=True).clamp(max=mass.shape[1] - 1)
+        return (picked if tokens is None else tokens.gather(1, picked))[:, 0]
+
+
+def choose_together(samplers: Sequence[TokenSampler], rows: list[int], logits: Tensor) -> list[Choice]:
+    """For samplers with the same rules, and the logits of all their rows. Each draws its own random numbers."""
+    first, uniform = samplers[0], logits[:, 0]
+    if first._settings.temperature:
+        draws = np.concatenate([each._rng.integers(2**31, size=n) for each, n in zip(samplers, rows, strict=True)])
+        uniform = torch.from_numpy(draws).to(logits.device, non_blocking=True)  # in 2^-31
+    parts = [first._choose(*part) for part in zip(logits.split(_ROWS), uniform.split(_ROWS), strict=True)]
+    columns = (torch.cat(column).split(rows) for column in zip(*parts, strict=True))
+    return [Choice(*own) for own in zip(*columns, strict=True)]
+
+
+def _argmax(values: Tensor) -> Tensor:
+    """[rows, vocabulary] -> [rows]. On a CPU, NumPy's is several times faster than PyTorch's."""
+    return torch.from_numpy(values.numpy().argmax(-1)) if values.is_cpu else values.argmax(-1)
+
+
+def _in_nucleus(probabilities: Tensor, mass: Tensor, top_p: float) -> Tensor:
+    """[rows, vocabulary]: true where the more probable tokens make up less than `top_p`.
+
+    Floats of 0 to 1 are ordered as their 30 low bits are, so three histograms of 10 bits find the last such token.
+    """
+    bits = probabilities.nan_to_num(0).view(torch.int32).long()
+    wanted = (
+        (mass.sum(-1, keepdim=True).float() * top_p).long().clamp(min=1)
+    )  # of the mass that is not yet above the cut
+    cut = torch.zeros_like(wanted)
+    for shift in (20, 10, 0):
+        digits = (bits >> shift) - (cut << 10)
+        in_question = mass * ((digits >= 0) & (digits < 1024))
+        histogram = mass.new_zeros(len(mass), 1024).scatter_add_(1, digits.clamp(0, 1023), in_question)
+        above = histogram.sum(-1, keepdim=True) - histogram.cumsum(-1)  # [rows, 1024]: the mass of higher digits
+        digit = (above >= wanted).sum(-1, keepdim=True).clamp(max=1023)
+        cut, wanted = (cut << 10) + digit, wanted - above.gather(1, digit)
+    return bits >= cut

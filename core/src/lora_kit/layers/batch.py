@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -63,18 +64,24 @@ class KeyValueCache:
     """Every layer's keys and values, in slots. For decoding: no gradient flows through it."""
 
     def __init__(self, slots: int) -> None:
-        self._slots = slots
-        self._layers: dict[object, tuple[Tensor, Tensor]] = {}
+        self.slots = slots  # can be raised between passes
+        self._layers: dict[object, tuple[Tensor, ...]] = {}
 
     def update(self, layer: object, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store key and value [tokens, heads, size]; return all of the layer's, [slots, heads, size]."""
-        if layer not in self._layers:
-            self._layers[layer] = (
-                key.new_zeros(self._slots, *key.shape[1:]),
-                value.new_zeros(self._slots, *value.shape[1:]),
-            )
-        keys, values = self._layers[layer]
+        self._layers.setdefault(layer, (key[:0], value[:0]))
+        keys, values = self._grown(layer)
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def copy(self, source: int, target: int, count: int) -> None:
+        """Copy a run of slots to another, which it does not overlap."""
+        for stored in (tensor for layer in self._layers for tensor in self._grown(layer)):
+            stored[target : target + count] = stored[source : source + count]
+
+    def _grown(self, layer: object) -> tuple[Tensor, ...]:
+        if (lacking := self.slots - len(self._layers[layer][0])) > 0:
+            self._layers[layer] = tuple(F.pad(stored, (0, 0, 0, 0, 0, lacking)) for stored in self._layers[layer])
+        return self._layers[layer]
 
 
 @dataclass(frozen=True)
@@ -94,7 +101,8 @@ class Batch:
             return self
         if device not in self.memo:
             moved: dict[str, Any] = {
-                name: getattr(self, name).to(device) for name in ("ids", "positions", "rows", "slots")
+                name: getattr(self, name).to(device, non_blocking=self.ids.is_cpu)
+                for name in ("ids", "positions", "rows", "slots")
             }
             self.memo[device] = dataclasses.replace(self, memo={}, **moved)
         return self.memo[device]

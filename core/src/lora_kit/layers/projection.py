@@ -26,6 +26,7 @@ class Projection(NamedTuple):
     factors: tuple[Tensor, ...] = ()  # A [rank, inputs] and B [outputs, rank], or none
     scale: float = 1.0
     split: Split | None = None  # if the weight and the factors are one process's parts
+    add_updates: Callable[[Tensor, Tensor], None] | None = None  # given x and y, adds to y in place; without gradients
 
 
 class _Prologue(NamedTuple):
@@ -53,6 +54,8 @@ class _Project(torch.autograd.Function):
                 y += p.bias
             if p.factors:
                 y.addmm_(next(lows), p.factors[1].to(x.dtype).T, alpha=p.scale)
+            if p.add_updates:
+                p.add_updates(x, y)
             outputs.append(y.to(inputs[0].dtype))
         needs_inputs = adapted or prologue is not _NOTHING
         ctx.save_for_backward(low, *(inputs if needs_inputs else [None]))

@@ -20,6 +20,7 @@ from lora_kit.common.devices import (
     product_dtype,
 )
 from lora_kit.layers import NF4Linear, NF4Weight, elementwise
+from lora_kit.layers.config import check_sizes
 from lora_kit.model import checks
 from lora_kit.model.model import Model
 from lora_kit.model.parallel import Splitter
@@ -92,7 +93,7 @@ class ModelSpec:
     def inputs(self) -> dict[str, list[str]]:
         """The files and folders that it is read from, by what they are."""
         found = {
-            "starting adapter": self.adapter and self.adapter.folder,
+            "adapter": self.adapter and self.adapter.folder,
             "base model": self.source.folder or self.source.name,
         }
         return {what: [str(path)] for what, path in found.items() if path}
@@ -218,6 +219,7 @@ def resolve(
     source = FolderSource(place, config) if isinstance(place, Repository) else registry().open_file(place, config)
     if not isinstance(source.config.get("model_type", ""), str):
         raise LoraKitError(f"The config of {source.name} has a model_type that is not a name. Fix it.")
+    check_sizes(source.config, source.name)
     if source.earlier_readings():
         base = adapter.record.base if adapter and adapter.record and not settings.no_adapter else None
         source = _as_trained_on(source, resumed_on() or (base.weights if base else None))

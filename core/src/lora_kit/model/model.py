@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
 from lora_kit.common.devices import favour_memory
+from lora_kit.common.files import is_partial
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
-from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.layers import KeyValueCache, Segment, chunked_cross_entropy, elementwise, pack
 from lora_kit.layers.batch import pattern_spans
 from lora_kit.layers.grouping import group_by_budget
@@ -29,7 +29,9 @@ from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.padding import padded_inputs
 from lora_kit.layers.projection import has_hooks
 from lora_kit.layers.weights import stored_name
-from lora_kit.model import checks, generation, hook_defaults, records, stored_adapters
+from lora_kit.model import checks, hook_defaults, infilling, records, stored_adapters
+from lora_kit.model.decoding_options import resolve_decoding
+from lora_kit.model.engine import chat_ids, generate_all
 from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
 from lora_kit.plugin.choices import make_objective
 from lora_kit.processes.dims import ParallelDims
@@ -72,7 +74,7 @@ class Model:
         self.block_size = settings.block_size or self.backbone.block_size
         self._mask_format: MaskFormat = installed.ask("mask_format", attention=loaded.attention) or "2d"
         check_choice(f"The mask format of the {self.backbone.name} backbone", self._mask_format, get_args(MaskFormat))
-        self.supports_cache = self._mask_format == "packed"
+        self.supports_cache = self._mask_format == "packed" or bool(loaded.packed_attention)
         sites = SiteMap(self.module, installed.ask("lora_config", module=self.module), self.backbone.defaults)
         sites.unused = loaded.fillable.unused if loaded.fillable else ()
         self._adapters, self._dims = Adapters(self.module, sites), ParallelDims.of(settings)
@@ -128,10 +130,17 @@ class Model:
 
     def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         """One pass: the state that enters the head at every segment's rows, [rows, width]."""
-        if not any(len(segment.rows) for segment in segments):
+        if not cache and not any(len(segment.rows) for segment in segments):
             # Still a real pass, with a graph: processes that share a model must all run equally many.
             source = np.array([self.chat.end_id]) if self.chat.has_encoder else None
             return self.states([self.segment([self.chat.end_id], source=source)])[:0]
+        if cache and self._loaded.packed_attention:
+            batch = pack(segments, cache).to(self.device)
+            with self._loaded.packed_attention(batch):
+                states = self._run_to_head(
+                    input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False
+                )
+            return states[0, batch.to(states.device).rows]
         with elementwise.using(self._kernels):
             states = self._run_to_head(**self.inputs(segments, cache))  # [rows, width], or [batch, length, width]
         if self._mask_format == "packed":
@@ -144,7 +153,7 @@ class Model:
         if self._mask_format == "packed":
             return {"batch": pack(segments, cache).to(self.device)}
         if cache:
-            raise LoraKitError(f"The {self.backbone.name} backbone takes no cache. Check `supports_cache` first.")
+            raise LoraKitError(f"{self.backbone.name}'s module takes no cache. If it `supports_cache`, use `states`.")
         inputs = padded_inputs(segments, self._mask_format, self.backbone, self.tokenizer.pad_token_id, self.dtype)
         return {name: tensor.to(self.device) for name, tensor in inputs.items()}
 
@@ -193,26 +202,30 @@ class Model:
         self._checkpointing = True
         favour_memory(self.device)
 
-    def generate(self, prompts: Sequence[str | Sequence[Mapping[str, Any]]], **options: Any) -> list[str]:
-        """Strings or chats -> answers. `options` are those of `lora-kit generate`, such as `max_new_tokens`."""
+    def generate(
+        self, prompts: Sequence[str | Sequence[Mapping[str, Any]]], *, system: str | None = None, **options: Any
+    ) -> list[str]:
+        """Strings or chats -> answers, with each prompt's `samples` in a row. `options` are `lora-kit generate`'s."""
         if isinstance(prompts, str):
             raise LoraKitError("generate takes a list of prompts. Put this one in a list.")
-        chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
-        names = [f"Prompt {number}" for number in range(1, len(chats) + 1)]
-        limit = None if self.chat.has_encoder else self.max_length
-        parsed = (Conversation(at, parse_chat(chat, at)) for at, chat in zip(names, chats, strict=True))
-        ids = [self.chat.prompt_ids(conversation, limit) for conversation in parsed]
-        return [self.chat.answer_text(answer) for answer in self.generate_ids(ids, **options)]
+        ids = [chat_ids(self, prompt, f"Prompt {number}", system) for number, prompt in enumerate(prompts, 1)]
+        return [each.text for each in generate_all(self, ids, self.decoding(**options))]
 
     def generate_ids(self, prompts: Sequence[ArrayLike], **options: Any) -> list[list[int]]:
         """Lists of token ids -> the ids that follow each, up to and with its first end token."""
-        settings, numbered = self.decoding(**options), list(enumerate(map(self._checked_ids, prompts)))
-        batches = (dict(numbered[at : at + settings.batch_size]) for at in range(0, len(numbered), settings.batch_size))
-        return [answer for batch in batches for answer in generation.generate_batch(self, batch, settings)]
+        ids = [self._checked_ids(prompt) for prompt in prompts]
+        return [each.ids for each in generate_all(self, ids, self.decoding(**options))]
+
+    def infill(self, text: str | Sequence[str | int], *, prompt: Any = None, **options: Any) -> list[str]:
+        """The text with its gaps filled, once for each of the `samples`. With a `prompt`, the text is its answer.
+
+        A gap of three tokens is `<mask:3>` in a string, or 3 in a list of parts such as ["It opens on", 3, "."].
+        """
+        return infilling.infill(self, text, prompt, options)
 
     def decoding(self, **options: Any) -> DecodeSettings:
         """The settings that `generate` would use: these options, then the adapter's record, then the backbone's."""
-        return generation.resolve_decoding(self, options)
+        return resolve_decoding(self, self.active_adapter, options)
 
     @property
     def active_adapter(self) -> str | None:
@@ -256,7 +269,8 @@ class Model:
     def save_adapter(self, folder: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None) -> None:
         """Write an adapter, by default the active one, as a PEFT folder with a record. It replaces only an adapter."""
         name, path = self._adapters.named(name), Path(folder).expanduser()
-        if path.is_file() or (others := {file.name for file in path.glob("*")} - set(saving.FILES)):
+        own = {*saving.FILES, *(file.name for file in self._adapters.tokenizer_files), "lost+found"}
+        if path.is_file() or (others := {file.name for file in path.glob("*") if not is_partial(file)} - own):
             held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
             raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
         self._check_saveable(name)

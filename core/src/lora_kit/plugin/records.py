@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import PreTrainedTokenizerBase
 
+    from lora_kit.layers import Batch
     from lora_kit.sources import Source
 
 MaskFormat = Literal["packed", "2d", "4d"]
@@ -48,7 +50,7 @@ class Backbone:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Training and decoding options, by their config-file names, for users who leave them out.
 
-    `steps`, `batch_size` and `seed` are training's. Decoding's have the prefix `generation_`.
+    `steps`, `batch_size`, `seed` and `token_budget` are training's. Decoding's have the prefix `generation_`.
     """
     noise: Noise | None = None
     """Whether training corrupts text with a `mask` token or with other `tokens`. Default: `mask` for the full and
@@ -117,6 +119,10 @@ class Loaded:
     """Whatever the model does to its head's output, such as capping."""
     fillable: Fillable | None = None
     """Without it, every process loads the whole model."""
+    packed_attention: Callable[[Batch], AbstractContextManager[None]] | None = None
+    """For a module of a padded format: a block in which it attends as the batch says, given its tokens as one sequence
+    of `input_ids` and `position_ids`. With it, decoding can use the engine's cache.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

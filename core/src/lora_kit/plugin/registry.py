@@ -16,7 +16,7 @@ from lora_kit.common import LoraKitError, suggest
 from lora_kit.plugin import hookspecs
 from lora_kit.plugin.records import Backbone, Command
 
-_BUILTIN = {"preference": "lora_kit.builtin.preference", "plugin-kit": "lora_kit.builtin.plugin_kit"}
+_BUILTIN = {name: f"lora_kit.builtin.{name.replace('-', '_')}" for name in ("chat", "preference", "plugin-kit")}
 _DISABLE = "LORA_KIT_DISABLE_PLUGINS"
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from lora_kit.settings.base import Settings
-from lora_kit.settings.values import Location
+from lora_kit.settings.values import Location, Texts
 
 
 class DecodeSettings(Settings):
@@ -26,14 +26,36 @@ class DecodeSettings(Settings):
         description="Diffusion: fill the canvas in blocks of this length. Default: the backbone's (bundled: 32).",
     )
     confidence: Literal["probability", "margin", "entropy"] = Field(
-        default="probability", description="Diffusion: which masks to fill first."
+        default="probability", description="Diffusion: how sure a mask's token is, for --order confidence."
     )
     threshold: float | None = Field(
         default=None,
         gt=0,
         le=1,
         description="Diffusion: also fill every mask whose token is more probable than this. "
-        "Default, unless --steps is given: the backbone's (bundled: 0.9 or 0.95).",
+        "Default, unless another rule is given: the backbone's (bundled: 0.9 or 0.95).",
+    )
+    factor: float | None = Field(
+        default=None,
+        gt=0,
+        description="Diffusion: also fill the n most probable masks, for the largest n with (n + 1)(1 - p) "
+        "below this. Usually 1.",
+    )
+    entropy_threshold: float | None = Field(
+        default=None, ge=0, description="Diffusion: also fill every mask whose entropy is at most this many nats."
+    )
+    order: Literal["confidence", "random", "left-to-right"] = Field(
+        default="confidence", description="Diffusion: the order in which a block's masks are filled."
+    )
+    guidance: float = Field(
+        default=0.0, ge=0, description="Diffusion: weight of classifier-free guidance, which doubles the work."
+    )
+    cache: Literal["none", "prefix", "dual"] = Field(
+        default="none",
+        description="Full attention: within a block, reuse the keys before it, or on both sides. Approximate.",
+    )
+    cache_refresh: int | None = Field(
+        default=None, ge=1, description="With --cache: also compute all keys again after this many passes."
     )
     temperature: float = Field(default=0.0, ge=0, description="0 takes the most probable token.")
     top_k: int | None = Field(default=None, ge=1, description="Sample among this many tokens.")
@@ -41,17 +63,25 @@ class DecodeSettings(Settings):
         default=None, gt=0, le=1, description="Sample among the tokens that make up this probability."
     )
     end_penalty: float = Field(default=0.0, description="Subtracted from the end tokens' logits, for longer answers.")
+    stop: Texts = Field(default=(), description="End the answer before this text. Can be repeated.")
+    samples: int = Field(default=1, ge=1, le=2**16, description="Answers for each prompt.")
     seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the sampling.")
-    batch_size: int = Field(default=16, ge=1, description="Prompts decoded together.")
+    batch_size: int = Field(default=16, ge=1, description="Most answers in progress at once.")
+    token_budget: int = Field(
+        default=4096, ge=1, description="Most tokens in one pass. The cache holds 8 times as many."
+    )
 
 
 class GenerationSettings(DecodeSettings):
-    """Decoding options beside training's, which keep the plain names `steps`, `batch_size` and `seed`."""
+    """Decoding options beside training's, which keep the names `steps`, `batch_size`, `seed` and `token_budget`."""
 
     steps: int | None = Field(
         default=None, ge=1, alias="generation_steps", description="Diffusion: denoising passes per answer."
     )
-    batch_size: int = Field(default=16, ge=1, alias="generation_batch_size", description="Prompts decoded together.")
+    batch_size: int = Field(default=16, ge=1, alias="generation_batch_size", description="Most answers at once.")
+    token_budget: int = Field(
+        default=4096, ge=1, alias="generation_token_budget", description="Most tokens in one pass while generating."
+    )
     seed: int | None = Field(  # type: ignore[assignment]
         default=None, ge=0, lt=2**63, alias="generation_seed", description="Seed of the sampling. Default: --seed."
     )
@@ -69,7 +99,9 @@ class EvalSettings(Settings):
         description="Compare only the last non-empty match of this regular expression; 'number' for the final number.",
     )
     draws: int = Field(default=4, ge=1, le=2**16, description="Diffusion: noise draws per example for the loss bound.")
-    token_budget: int = Field(default=2048, ge=1, description="Most tokens in one pass for the loss.")
+    token_budget: int = Field(
+        default=2048, ge=1, description="Most tokens in one pass. Default: 2048 for the loss, 4096 to generate."
+    )
     loss_only: bool = Field(default=False, description="Skip generation and exact match.")
     limit: int | None = Field(default=None, ge=1, description="Use only the first N examples.")
     predictions: Location | None = Field(default=None, description="Write each prediction to this JSON Lines file.")

@@ -54,6 +54,10 @@ def _path_text(value: object) -> object:
 Dtype = Annotated[str, BeforeValidator(_dtype_name)]
 DtypeOrAuto = Annotated[str, BeforeValidator(lambda name: "auto" if str(name).lower() == "auto" else _dtype_name(name))]
 Location = Annotated[str, BeforeValidator(_path_text)]
+Texts = Annotated[
+    tuple[Annotated[str, pydantic.Field(min_length=1)], ...],
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
 Words = Annotated[tuple[str, ...], BeforeValidator(as_words)]
 Targets = Annotated[Words, pydantic.AfterValidator(_each_once)]
 Layers = Annotated[tuple[int, ...], BeforeValidator(_layer_numbers), pydantic.AfterValidator(_each_once)]

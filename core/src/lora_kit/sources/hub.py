@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lora_kit.common import LoraKitError
+from lora_kit.common.outputs import check_name
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
 
@@ -30,6 +31,7 @@ def locate(name: str, revision: str | None = None) -> Repository:
             raise LoraKitError(f"{name} is a file. Give the folder that holds it.")
         if revision:
             raise LoraKitError(f"--revision is for Hub ids, and {name} is a local folder. Leave it out.")
+        check_name(path.resolve())
         return Repository(str(path.resolve()), path.resolve())
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.parent.is_dir():
         raise LoraKitError(f"There is no file or folder {name}. Give one, a Hub id (owner/name) or a backbone's name.")

@@ -7,67 +7,103 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+import numpy as np
+
 from lora_kit.common import LoraKitError, json_lines, log, progress
 from lora_kit.data.reading.locations import Data, as_sources
+from lora_kit.decoding import CanvasDecoder
 from lora_kit.model import Model, inspect_then_load
+from lora_kit.model.decoding_options import decoder_class
 from lora_kit.objectives.held_out import held_out_metrics
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.processes import together
-from lora_kit.settings import DataSettings, EvalSettings, ModelSettings, split_options
-from lora_kit.tasks.predictions import check_predictions_file
-from lora_kit.tasks.prompts import Prompts, agree_on_inputs, prediction_row
+from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, split_options
+from lora_kit.tasks.predictions import check_predictions_file, prediction_row
+from lora_kit.tasks.prompts import Prompts, agree_on_inputs
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
 
 @together()
-def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) -> dict[str, float]:
+def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) -> dict[str, Any]:
     """Return `loss` (per answer token; for diffusion its bound), `exact_match` (0 to 1) and `examples`.
+
+    With them come `exact_match_stderr`, the mean `passes` of an answer, the share `cut_off`, and `decoding`.
 
     `model` is a loaded model, or anything that `load` takes. `options` are those of `lora-kit eval`.
     """
     groups = split_options(options, ModelSettings, DataSettings, decoding_options(), EvalSettings)
     model_settings, data_settings, decoding, settings = groups
-    extract, sources = extractor(settings.extract), as_sources(data)
+    extract, sources = None if settings.extract is None else extractor(settings.extract), as_sources(data)
     check_predictions_file(settings.predictions, sources)
     if settings.loss_only and settings.predictions:
         raise LoraKitError("--loss-only makes no predictions to write. Leave out one of the two options.")
     if settings.loss_only and settings.extract:
         log.warning("--extract has no effect with --loss-only.")
     meta_model, load = inspect_then_load(model, model_settings)
-    if settings.extract is None:
-        extract = meta_model.chat.final_answer
+    extract = extract or meta_model.chat.final_answer
     data_settings = data_settings.with_defaults(meta_model.backbone.defaults)
     decoding = decoding if settings.loss_only else meta_model.decoding(**decoding.given())
     examples = meta_model._objective.read(meta_model, sources, data_settings)
     examples = list(itertools.islice(examples, settings.limit)) if settings.limit else examples
     prompts = None if settings.loss_only else Prompts(meta_model, sources, data_settings, settings.limit)
-    for prompt in prompts or ():
-        if prompt.reference is None or extract(prompt.reference) is None:
-            raise LoraKitError(
-                f"{prompt.where} ends in no answer to compare with, or --extract finds nothing in it. "
-                "Fix the row or the pattern, or use --loss-only."
-            )
+    if prompts is not None:
+        _check_references(meta_model, prompts, decoding, extract)
     model = load()
     agree_on_inputs(model, sources, data_settings, decoding, settings)
     with progress("Scoring", len(examples)) as advance:
         metrics = held_out_metrics(model, model._objective, examples, settings.token_budget, settings.draws, advance)
     if prompts is None:
         return {"examples": len(examples), "loss": metrics["loss"]}
-    right = 0
-    with json_lines(settings.predictions) as write:
-        for prompt, prediction in prompts.answers(model, decoding):
-            correct = extract(prediction) == extract(prompt.reference or "")
-            right += correct
-            write(prediction_row(prompt, prediction) | {"correct": correct})
     counts = {"examples": len(prompts)} | ({"scored_examples": len(examples)} if len(examples) != len(prompts) else {})
-    return counts | {"loss": metrics["loss"], "exact_match": right / len(prompts)}
+    return counts | {"loss": metrics["loss"]} | _match(model, prompts, decoding, extract, settings.predictions)
 
 
-def extractor(pattern: str | None) -> Callable[[str], object]:
+def _check_references(
+    model: Model, prompts: Prompts, settings: DecodeSettings, extract: Callable[[str], object]
+) -> None:
+    lengths = []
+    for prompt in prompts:
+        if prompt.reference is None or extract(prompt.reference) is None:
+            raise LoraKitError(
+                f"{prompt.where} ends in no answer to compare with, or --extract finds nothing in it. "
+                "Fix the row or the pattern, or use --loss-only."
+            )
+        lengths.append(len(model.chat.vocabulary.encode_text((prompt.reasoning or "") + prompt.reference)))
+    if too_long := sum(length > settings.max_new_tokens for length in lengths):
+        log.warning(
+            f"{too_long:,} of {len(lengths):,} reference answers are longer than the {settings.max_new_tokens:,} "
+            "tokens that the model may write, so the score may be too low. "
+            f"--max-new-tokens {max(lengths) + 2} fits them all."
+        )
+
+
+def _match(
+    model: Model, prompts: Prompts, settings: DecodeSettings, extract: Callable[[str], object], path: str | None
+) -> dict[str, Any]:
+    outcomes = []
+    with json_lines(path) as write:
+        for index, (prompt, answer) in enumerate(prompts.answers(model, settings)):
+            found, wanted = extract(answer.text), extract(prompt.reference or "")
+            row = {"correct": found == wanted, "cut_off": answer.finish_reason == "length"}
+            parts = {"extracted": None if found is None else str(found), "extracted_reference": str(wanted)}
+            write(prediction_row(prompt, answer.text, index, settings) | row | parts)
+            outcomes.append((row["correct"], answer.passes, row["cut_off"]))
+    # [3, prompts]: a prompt's samples are not independent, so they count as one.
+    correct, passes, cut_off = np.array(outcomes, dtype=float).reshape(-1, settings.samples, 3).mean(1).T
+    left_out = {*CanvasDecoder.supported_options} - {*decoder_class(model, settings.decoder).supported_options}
+    used = settings.model_dump(mode="json", exclude_defaults=True, exclude={"batch_size", "token_budget", *left_out})
+    return {
+        "exact_match": float(correct.mean()),
+        "exact_match_stderr": float(correct.std(ddof=1) / len(correct) ** 0.5) if len(correct) > 1 else None,
+        "passes": float(passes.mean()),
+        "cut_off": float(cut_off.mean()),
+        "decoding": {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature} | used,
+    }
+
+
+def extractor(pattern: str) -> Callable[[str], object]:
     """A function from an answer to the part that is compared, or to None if it has no such part."""
-    if pattern is None:
-        return str.strip
     try:
         compiled = _NUMBER if pattern == "number" else re.compile(pattern)
     except re.error as error:

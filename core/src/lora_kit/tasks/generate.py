@@ -1,29 +1,88 @@
-"""Answers the prompts in data files, into a file."""
+"""Answers the prompts in data files, into a file that grows as they come."""
 
+import contextlib
+import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from lora_kit.common import json_lines
-from lora_kit.model import inspect_then_load
+from lora_kit.common import LoraKitError, log, name_some, read_json, write_json
+from lora_kit.common.results import growing_output, note_file
+from lora_kit.model import Model, inspect_then_load
 from lora_kit.plugin.choices import decoding_options
-from lora_kit.processes import together
-from lora_kit.settings import ModelSettings, ReadSettings, split_options
-from lora_kit.tasks.predictions import check_predictions_file
-from lora_kit.tasks.prompts import Prompts, agree_on_inputs, prediction_row
+from lora_kit.processes import lead, together
+from lora_kit.settings import DecodeSettings, ModelSettings, ReadSettings, flag, split_options
+from lora_kit.tasks.predictions import check_predictions_file, prediction_row, shown_prompt
+from lora_kit.tasks.prompts import Prompts, agree_on_inputs
 
 
 @together()
-def write_answers(source: str | os.PathLike[str], data: Sequence[str], output: str, **options: Any) -> int:
-    """Return how many were written. `options` are those of `lora-kit generate`."""
+def write_answers(
+    source: str | os.PathLike[str],
+    data: Sequence[str],
+    output: str,
+    *,
+    system: str | None,
+    resume: bool,
+    **options: Any,
+) -> int:
+    """Return how many the file has. `options` are those of `lora-kit generate`."""
     model_settings, decoding, reading = split_options(options, ModelSettings, decoding_options(), ReadSettings)
-    check_predictions_file(output, data)
+    check_predictions_file(output, data, resume)
     meta_model, load = inspect_then_load(source, model_settings)
-    decoding = meta_model.decoding(**decoding.given())
-    prompts = Prompts(meta_model, data, reading)
-    with json_lines(output) as write:
-        model = load()
+    decoding, prompts = meta_model.decoding(**decoding.given()), Prompts(meta_model, data, reading, system=system)
+    kept: list[int] = []  # the sizes of the lines that stay
+    adders = []
+
+    def keep(path: Path) -> int:
+        kept.extend(_finished_lines(path, prompts, decoding) if resume else ())
+        return sum(kept)
+
+    with contextlib.ExitStack() as stack:
+        lead(lambda: adders.append(stack.enter_context(growing_output(output, keep))))
+        model, done = load(), lead(lambda: len(kept))
         agree_on_inputs(model, data, reading, decoding)
-        for prompt, prediction in prompts.answers(model, decoding):
-            write(prediction_row(prompt, prediction))
-    return len(prompts)
+        note, facts = note_file(Path(output).expanduser().resolve(), "settings"), _facts(model, decoding)
+        lead(lambda: _check_unchanged(output, note, facts, done))
+        first = done - done % decoding.samples
+        for index, (prompt, answer) in enumerate(
+            prompts.answers(model, decoding, skip=first // decoding.samples), first
+        ):
+            for add in adders if index >= done else ():
+                add(json.dumps(prediction_row(prompt, answer.text, index, decoding), ensure_ascii=False) + "\n")
+    return len(prompts) * decoding.samples
+
+
+def _finished_lines(path: Path, prompts: Prompts, settings: DecodeSettings) -> list[int]:
+    """The size of each whole line, provided that they answer the first of these prompts."""
+    sizes, expected = [], (shown_prompt(prompt) for prompt in prompts for _ in range(settings.samples))
+    with path.open("rb") as file:
+        for number, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
+            if json.loads(line)["prompt"] != next(expected, None):
+                raise LoraKitError(
+                    f"Cannot resume {path}: line {number} answers another prompt. Give the same --data, --system and "
+                    "--samples, or another --output."
+                )
+            sizes.append(len(line))
+    return sizes
+
+
+def _facts(model: Model, settings: DecodeSettings) -> dict[str, Any]:
+    """What decides the answers, as JSON would hold it."""
+    origin = model.origin()
+    options = {name: origin["options"].get(name) for name in ("backbone", "dtype", "quantize", "template")}
+    facts = settings.model_dump(mode="json", exclude={"batch_size", "token_budget"}) | options
+    return facts | {"model": origin["base"]["weights"], "adapter": origin["adapter"]}
+
+
+def _check_unchanged(output: str, note: Path, facts: dict[str, Any], done: int) -> None:
+    if not done:
+        with contextlib.suppress(LoraKitError):  # a read-only cache
+            write_json(note, facts)
+    elif not note.exists():
+        log.warning(f"Resuming after {done:,} answers. Their model and options are unknown here, and are not checked.")
+    elif changed := [flag(name) for name, value in read_json(note).items() if facts.get(name) != value]:
+        raise LoraKitError(f"Cannot resume {output}: {name_some(changed)} changed. Use the same, or another --output.")
+    else:
+        log.info(f"Resuming after {done:,} answers.")

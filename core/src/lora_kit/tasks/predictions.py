@@ -1,21 +1,52 @@
 """The file that `generate` and `eval` write their answers to."""
 
-import contextlib
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from lora_kit.common import check_replaceable
 from lora_kit.processes import lead
+from lora_kit.settings import DecodeSettings
+from lora_kit.tasks.prompts import Prompt
 
-_KEYS = {"prompt", "prediction", "reference", "correct", "extracted", "extracted_reference", "passes", "cut_off"}
+_OPENING = b'{"prompt": '
+_KEYS = {
+    "prompt",
+    "prediction",
+    "reference",
+    "sample",
+    "cache",
+    "correct",
+    "extracted",
+    "extracted_reference",
+    "cut_off",
+}
 
 
-def check_predictions_file(name: str | None, sources: Sequence[str]) -> None:
+def prediction_row(prompt: Prompt, prediction: str, index: int, settings: DecodeSettings) -> dict[str, Any]:
+    """`index` counts the rows before it."""
+    row = {"prompt": shown_prompt(prompt), "prediction": prediction, "reference": prompt.reference}
+    row["sample"] = index % settings.samples if settings.samples > 1 else None
+    row["cache"] = settings.cache if settings.cache != "none" else None
+    return {name: value for name, value in row.items() if value is not None}
+
+
+def shown_prompt(prompt: Prompt) -> Any:
+    return prompt.messages[0]["content"] if len(prompt.messages) == 1 else prompt.messages
+
+
+def check_predictions_file(name: str | None, sources: Sequence[str], resume: bool = False) -> None:
     if name is not None:
-        lead(lambda: check_replaceable(name, _is_ours, "earlier answers", inputs={"data": sources}, every_line=True))
+        inputs = {"data": sources}
+        lead(
+            lambda: check_replaceable(
+                name, _is_ours, "earlier answers", inputs=inputs, every_line=True, only_grows=resume
+            )
+        )
 
 
 def _is_ours(line: bytes) -> bool:
-    with contextlib.suppress(ValueError, TypeError, RecursionError):
-        return line.startswith(b'{"prompt": ') and {"prediction"} <= set(json.loads(line)) <= _KEYS
-    return False
+    try:
+        return line.startswith(_OPENING[: len(line)]) and {"prediction"} <= set(json.loads(line)) <= _KEYS
+    except (ValueError, RecursionError):
+        return not line.endswith(b"\n")  # a kill cut it short

@@ -66,6 +66,13 @@ class Checkpoints:
             )
         return None
 
+    def base_digest(self) -> str | None:
+        """Of the weights that the run began on. It says nothing of damage, which `latest` reports."""
+        for step in self._steps():
+            with contextlib.suppress(_DamagedError):
+                return self._read(self.path(step)).fixed.get("model")
+        return None
+
     def optimizer_state(self, step: int) -> Mapping[str, Tensor]:
         return open_safetensors(self.path(step) / _OPTIMIZER).get_tensors()
 

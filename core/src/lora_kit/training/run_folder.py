@@ -28,6 +28,10 @@ ROUNDS = "self-play.json"  # the state of any run in rounds, under the name that
 ROUND_MARK = ".lora-kit-round"
 ONE_OFF = ("resume", "overwrite", "dry_run", "parallel", "tp_size")  # of one start of a run, so never recorded
 _ADAPTERS = (*saving.FILES, *(f"{BEST}/{name}" for name in saving.FILES))
+_READING_ADVICE = (
+    " If the files are unchanged and lora-kit 0.1.0 began the run, --legacy-reading reads their rows as it did, and "
+    "--encoding windows-1252 a file that it took for that."
+)
 _SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "  # of the first release's model cards
 
 
@@ -137,10 +141,11 @@ class RunFolder:
             and (name != "config" or config_changes(before, fixed[name]))
         ]
         if changed := changed + other_changes:
+            is_read_anew = any(stored.get(name) != fixed.get(name) for name in ("data", "eval_data"))
             raise LoraKitError(
                 f"Cannot resume {self.path}, since the result would change: {'; '.join(changed)}. Resume as it "
                 f"began (--config {self.path / CONFIG}, or the same program), or continue in another folder with "
-                f"--adapter {self.path}."
+                f"--adapter {self.path}." + _READING_ADVICE * is_read_anew
             )
 
     def begin(self, state: RunState, config: Mapping[str, Any]) -> None:

@@ -72,7 +72,7 @@ def resolve_run(
         loading.refuse("the model is loaded already. Pass it to `load`")
         model, model_spec = source, None
     else:
-        model_spec = resolve(source, loading)
+        model_spec = resolve(source, loading, lambda: lead(folder.checkpoints.base_digest) if settings.resume else None)
         model = model_spec.meta_model((given or Objective).adapter_name)
     reading, settings = (group.with_defaults(model.backbone.defaults) for group in (reading, settings))
     check_trackers(settings.report_to)

@@ -20,6 +20,10 @@ _MUST_BE_OFF = (
     *("alibi", "attention_layer_norm", "bias_for_layer_norm", "include_bias", "include_qkv_bias", "input_emb_norm"),
     *("multi_query_attention", "scale_logits", "weight_tying"),
 )
+_HARMLESS = (  # for features that are off, for initialising, or for choosing a kernel
+    *("alibi_bias_max", "attention_layer_norm_with_affine", "max_sequence_length", "flash_attention", "precision"),
+    *("init_cutoff_factor", "init_device", "init_fn", "init_std"),
+)
 
 
 def read_shape(config: ConfigReader) -> Shape:
@@ -28,7 +32,7 @@ def read_shape(config: ConfigReader) -> Shape:
     config.require(clip_qkv=(), quantization_config=(), **dict.fromkeys(_MUST_BE_OFF, (False,)))
     width = config.get("d_model", int)
     heads, key_heads = config.heads("n_heads", "n_kv_heads")
-    return Shape(
+    shape = Shape(
         vocabulary=config.get("embedding_size", int, config.get("vocab_size", int)),
         width=width,
         inner=config.get("mlp_hidden_size", int, width * config.get("mlp_ratio", int, 4)),
@@ -40,6 +44,8 @@ def read_shape(config: ConfigReader) -> Shape:
         rope_theta=float(config.rope()["rope_theta"]),
         tied_head=False,
     )
+    config.report_unread(*_HARMLESS)
+    return shape
 
 
 class Block(nn.Module):

@@ -19,6 +19,7 @@ from lora_kit.commands import (
     print_facts,
     print_json,
     print_run,
+    printable,
     split_options,
 )
 from lora_kit_retrieval.runs import measure, write_run
@@ -81,7 +82,7 @@ def search(
     opened, (settings, _) = Index(index), split_options(options, SearchSettings, ReadSettings)
     (hits,) = search(opened, opened.encoder(settings).encode_queries([query]), settings)
     for rank, hit in enumerate(hits[: options.get("top_k", _SHOWN)], 1):
-        print(f"{rank:>3}. {hit.score:8.4f}  {hit.id}  {' '.join(hit.opening.split())}")
+        print(printable(f"{rank:>3}. {hit.score:8.4f}  {hit.id}  {' '.join(hit.opening.split())}"))
 
 
 @app.command("eval")

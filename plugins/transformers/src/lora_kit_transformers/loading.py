@@ -15,6 +15,7 @@ from lora_kit.plugin import Backbone, Fillable, Loaded, LoadRequest
 from lora_kit.sources import load_tokenizer
 from lora_kit_transformers.head import check_model, logit_adjustment
 from lora_kit_transformers.kinds import AUTO_CLASSES
+from lora_kit_transformers.packing import can_pack, packed_attention
 
 _IMPLEMENTATIONS = {"auto": None, "sdpa": "sdpa", "flash2": "flash_attention_2", "flash3": "flash_attention_3"}
 # Heads for other tasks, and constants that old versions of transformers saved.
@@ -64,6 +65,7 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
         # RoBERTa's table of positions has two rows that no token can use; its tokenizer knows.
         max_length=limits[1] if limits[0] and 0 < limits[0] - limits[1] <= 2 else limits[0],
         adjust_logits=adjust,
+        packed_attention=functools.partial(packed_attention, module.config) if can_pack(module.config) else None,
         fillable=Fillable(unused=(*_HARMLESS_SURPLUS, *(module._keys_to_ignore_on_load_unexpected or ())), check=check),
     )
 

@@ -11,7 +11,7 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor
 
-from lora_kit import LoraKitError, Model, init, load, merge, train
+from lora_kit import Engine, LoraKitError, Model, init, load, merge, train
 from lora_kit.commands import quiet
 from lora_kit.layers import Segment, dense_mask
 from lora_kit.objectives import Example
@@ -153,6 +153,31 @@ def _saving(model: Model) -> None:
     _expect(_logits(_load(merged)), wanted, "logits change after merging. Load every weight from the source, unchanged")
 
 
+def _decoding(model: Model) -> None:
+    """An answer is the same alone, among other adapters' answers, and with a cache that is exact."""
+    _adapt(model)
+    prompts = [_segment(model, length).ids for length in (40, 9, 3)]
+    requests = [(prompt, adapter) for prompt in [*prompts, prompts[0]] for adapter in (model.active_adapter, None)]
+
+    def answers(batch_size: int, **more: Any) -> list[list[int]]:
+        engine = Engine(model, batch_size=batch_size)
+        made = [
+            engine.add(prompt, adapter=adapter, max_new_tokens=6, end_penalty=99, **more)
+            for prompt, adapter in requests
+        ]
+        for error in filter(None, (update.generation.error for update in engine.run())):
+            raise error
+        return [generation.ids for generation in made]
+
+    wanted = answers(batch_size=1)
+    if answers(batch_size=8) != wanted:
+        raise _CheckFailedError("answers change in a batch. A decoder must take its random numbers from its request.")
+    is_exact_by_option = model.supports_cache and model.pattern == "full" and model.decoding().decoder == "confidence"
+    model.supports_cache = is_exact_by_option
+    if answers(8, **{"cache": "dual", "cache_refresh": 1} if is_exact_by_option else {}) != wanted:
+        raise _CheckFailedError("answers change with the cache. Use each token's position, and `PackedAttention`.")
+
+
 _CHECKS: dict[str, Callable[[Model], None]] = {
     "attention": _attention,
     "neighbours": _neighbours,
@@ -161,6 +186,7 @@ _CHECKS: dict[str, Callable[[Model], None]] = {
     "checkpointing": _checkpointing,
     "training": _training,
     "saving": _saving,
+    "decoding": _decoding,
 }
 
 

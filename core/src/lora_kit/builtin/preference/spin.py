@@ -30,7 +30,11 @@ class SelfPlay(Rounds):
         return [len(example)] * 2
 
     def options(self) -> dict[str, Any]:
-        return self._settings.plain() | dict.fromkeys(self._generation.options()) | self._generation.given()
+        return (
+            self._settings.plain()
+            | dict.fromkeys(self._generation.options())
+            | self._generation.model_dump(mode="json", exclude_unset=True)
+        )
 
     def check(self, model: Model) -> dict[str, Any]:
         if model.active_adapter is None:
@@ -39,7 +43,9 @@ class SelfPlay(Rounds):
             raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
         check_likelihood(model)
         model.decoding(**self._generation.for_decoding())
-        return {"rounds": None, "generation_batch_size": None}  # these may change on resuming
+        return dict.fromkeys(
+            ("rounds", "generation_batch_size", "generation_token_budget")
+        )  # these may change on resuming
 
     def train_round(self, model: Model, current: Round) -> TrainResult:
         given, files = self._generation.seed, {name: current.folder / _FILES[name] for name in current.sources}
@@ -75,14 +81,17 @@ def _said(answer: dict[str, Any]) -> tuple[str, str]:
 
 def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, current: Round, path: Path) -> None:
     """Write a preference row for each prompt that the model answers differently from the data."""
-    same = empty = 0
+    same, empty, count = 0, 0, len(prompts) * decoding.samples
     with current.json_lines(path.name) as write:
-        for prompt, own in prompts.answers(model, decoding):
+        for prompt, answer in prompts.answers(model, decoding):
             apart = {"reasoning_content": prompt.reasoning} if prompt.reasoning else {}
-            chosen, rejected = {"role": "assistant", "content": prompt.reference} | apart, model.chat.read_answer(own)
+            chosen, rejected = (
+                {"role": "assistant", "content": prompt.reference} | apart,
+                model.chat.read_answer(answer.text),
+            )
             if _said(rejected) == _said(model.chat.read_answer(prompt.reference or "") | apart):
                 same += 1
-            elif not any(_said(rejected)) or "\0" in own:  # which no data file may hold
+            elif not any(_said(rejected)) or "\0" in answer.text:  # which no data file may hold
                 empty += 1
             else:
                 sides = {"chosen": chosen, "rejected": rejected}
@@ -90,10 +99,10 @@ def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, curre
                 extras = {"tools": prompt.tools, "chat_template_kwargs": prompt.template_options}
                 write({"prompt": prompt.messages} | row | {name: value for name, value in extras.items() if value})
         log.warning(
-            f"Left out {same:,} of {len(prompts):,} pairs whose answers are the same, "
+            f"Left out {same:,} of {count:,} pairs whose answers are the same, "
             f"and {empty:,} that are empty or not text."
         )
-        if same + empty == len(prompts) and path.name == _FILES["data"]:
+        if same + empty == count and path.name == _FILES["data"]:
             raise LoraKitError(
                 f"Self-play stops at {path.parent.name}: every answer is the same as the data's, or empty, so there is "
                 "nothing to prefer. Earlier rounds are kept. Start a new run from them, with harder data or a higher "

@@ -46,6 +46,8 @@ class _RowLines:
 def read_csv(text: TextIO, name: str, known: Set[str], delimiter: str | None, usual_delimiter: str) -> Iterator[Record]:
     header = find_header(first_lines(text, HEADER_SEARCH_LINES), name, known, delimiter, usual_delimiter)
     if header is None:
+        if any(any(map(str.isalnum, block)) for block in iter(lambda: text.read(1 << 16), "")):
+            raise LoraKitError(f"{name} begins with {HEADER_SEARCH_LINES} or more blank lines. Remove them.")
         return
     if repeated := [column for column, count in Counter(header.names).items() if column and count > 1]:
         raise LoraKitError(f"{name}, line {header.line}: the column {brief(repeated[0])} is named twice. Rename one.")

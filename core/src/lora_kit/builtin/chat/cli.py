@@ -1,0 +1,96 @@
+"""The command. It imports torch only when it runs."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import lora_kit
+from lora_kit import LoraKitError
+from lora_kit.commands import (
+    DecodeSettings,
+    ModelArgument,
+    ModelSettings,
+    SystemOption,
+    canvas_view,
+    command,
+    decoding_options,
+    log,
+    printable,
+    split_options,
+)
+
+_HELP = """Enter sends, and Alt-Enter starts a new line. Ctrl-C stops an answer, and Ctrl-D or /exit ends the chat.
+/clear forgets the conversation, /undo its last turn, and /system TEXT sets the system prompt. // sends a slash."""
+
+
+@command(ModelSettings, decoding_options())
+def chat(model: ModelArgument, system: SystemOption = None, **options: Any) -> None:
+    loading, decoding = split_options(options, ModelSettings, decoding_options())
+    if decoding.samples > 1:
+        raise LoraKitError("A chat takes one answer a turn. Leave out --samples, or use `generate`.")
+    loaded = lora_kit.load(model, **loading.given())
+    conversation = Conversation(loaded, loaded.decoding(**decoding.given()), system)
+    log.info(_HELP)
+    for line in _lines():
+        word, _, rest = line.strip().partition(" ")
+        if word in ("/exit", "/quit"):
+            return
+        if word == "/clear":
+            conversation.messages.clear()
+        elif word == "/undo":
+            del conversation.messages[-2:]
+        elif word == "/system":
+            conversation.system = rest
+        elif word.startswith("/") and not word.startswith("//"):
+            log.warning(_HELP if word == "/help" else f"There is no command {word}.\n{_HELP}")
+        elif word:
+            conversation.answer(line.replace("//", "/", word.startswith("//")))
+
+
+class Conversation:
+    def __init__(self, model: "lora_kit.Model", settings: DecodeSettings, system: str | None) -> None:
+        self.system, self._model, self._settings, self._asked = system, model, settings, 0
+        self.messages: list[dict[str, str]] = []
+        self._engine = lora_kit.Engine(model, token_budget=settings.token_budget)  # it keeps the earlier turns' keys
+
+    def answer(self, text: str) -> None:
+        """Print the answer, and keep the turn unless it came to nothing."""
+        opening = [{"role": "system", "content": self.system}] if self.system else []
+        question, self._asked = {"role": "user", "content": text}, self._asked + 1
+        try:
+            made = self._engine.add([*opening, *self.messages, question], self._settings, stream=(self._asked - 1, 0))
+        except LoraKitError as error:
+            return log.warning(f"{error} /clear or /undo makes room.")
+        try:
+            with canvas_view(self._model) as show:
+                for update in self._engine.run():
+                    show(update)
+        except KeyboardInterrupt:
+            made.cancel()
+        if made.error:
+            raise made.error
+        print(printable(made.text) if sys.stdout.isatty() else made.text, flush=True)
+        if made.finish_reason in ("cancelled", "length"):
+            log.info("[stopped]" if made.finish_reason == "cancelled" else "[cut off by --max-new-tokens]")
+        if made.text.strip():
+            self.messages += [question, {"role": "assistant", "content": made.text.replace("\0", "")}]
+
+
+def _lines() -> Iterator[str]:
+    """What the user sends: from a terminal with editing and history, or else a line at a time."""
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from (line.rstrip("\n") for line in sys.stdin)
+        return
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.key_binding import KeyBindings
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    session: PromptSession[str] = PromptSession("> ", key_bindings=keys)
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:  # drops the line
+            continue
+        except EOFError:
+            return

@@ -1,0 +1,181 @@
+"""The decoding engine, through which everything generates."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from types import EllipsisType
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lora_kit.adapters import mixing
+from lora_kit.common import LoraKitError
+from lora_kit.data.reading import Conversation, parse_chat
+from lora_kit.decoding import AutoregressiveDecoder, Generation, Request
+from lora_kit.decoding.scheduler import Job, Scheduler, advance
+from lora_kit.model.decoding_options import decoder_class, resolve_decoding
+from lora_kit.model.transformers_cache import run_with_transformers
+from lora_kit.settings import DecodeSettings
+
+if TYPE_CHECKING:
+    from lora_kit.model.model import Model
+
+_LONGEST_ANSWER = 1 << 20
+
+
+class Engine(Scheduler):
+    """Decodes many requests together, each with its own options and adapter. `add` them at any time, and `step`.
+
+    A pass takes at most `token_budget` tokens, and the cache at most 8 times as many, unless one request alone needs
+    more. At most `batch_size` requests are in progress. The cache outlives requests, so after changing an adapter's
+    weights, make a new engine.
+    """
+
+    def __init__(self, model: Model, *, token_budget: int = 4096, batch_size: int = 16) -> None:
+        limits = DecodeSettings(token_budget=token_budget, batch_size=batch_size)
+        super().__init__(model, limits.token_budget, limits.batch_size, model._head_rows)
+        self.model, self._can_mix = model, True
+        self._is_mixable = functools.cache(self._find_if_mixable)
+
+    def add(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]] | ArrayLike,
+        settings: DecodeSettings | None = None,
+        *,
+        adapter: str | EllipsisType | None = ...,
+        stream: Sequence[int] = (0,),
+        canvas: ArrayLike | None = None,
+        **options: Any,
+    ) -> Generation:
+        """Queue one answer to a string, a chat or token ids. A request that cannot be served is refused here.
+
+        It takes `options` as `generate` does, or `settings` from `model.decoding`. `adapter` is a name, None for the
+        base, or by default the active one. Its random numbers depend only on its seed and `stream`.
+        To fill gaps, give as `canvas` the ids that follow the prompt, with the mask token in the gaps.
+        """
+        model = self.model
+        name = model.active_adapter if adapter is ... else adapter and model._adapters.named(adapter)
+        if (settings and options) or options.keys() & {"samples", "batch_size", "token_budget"}:
+            raise LoraKitError(
+                "`add` takes settings or options, for one answer. Batch size and budget are the engine's."
+            )
+        settings = settings or resolve_decoding(model, name, options)
+        kind, request = decoder_class(model, settings.decoder), self._request(prompt, settings, stream, canvas)
+        if canvas is not None and not kind.fills_gaps:
+            raise LoraKitError(f"The decoder '{settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone.")
+        to_text = model.chat.answer_text if canvas is None else model.chat.vocabulary.decode
+        generation = Generation(kind(model, request), name, to_text)
+        self._waiting.append(Job(generation, maker=(kind, model.notes[name])))
+        return generation
+
+    def _in_order(self, prompts: Iterable[tuple[int, Any]], settings: DecodeSettings) -> Iterator[Generation]:
+        """The finished `samples` of each numbered prompt. Prompts are read as there is room, and an error is raised."""
+        requests = ((prompt, (number, n)) for number, prompt in prompts for n in range(settings.samples))
+        pending: collections.deque[Generation] = collections.deque()
+        while True:
+            for prompt, stream in itertools.islice(requests, max(0, self._batch_size - len(self))):
+                pending.append(self.add(prompt, settings, stream=stream))
+            if not pending:
+                return
+            for error in filter(None, (update.generation.error for update in self.step())):
+                raise error
+            while pending and pending[0].finish_reason:
+                yield pending.popleft()
+
+    def _request(self, prompt: Any, settings: DecodeSettings, stream: Sequence[int], canvas: Any) -> Request:
+        model = self.model
+        ids = prompt_ids(model, prompt) if canvas is None else np.asarray(prompt, dtype=np.int64)
+        start = model.source.config["decoder_start_token_id"] if model.chat.has_encoder else None
+        room = (model.max_length or 1 << 62) - (0 if model.chat.has_encoder else len(ids))
+        if room < 1:
+            raise LoraKitError(f"A prompt of {len(ids):,} tokens leaves this model no room to answer. Shorten it.")
+        if canvas is not None:
+            canvas = model._checked_ids(np.concatenate([ids, canvas]))[len(ids) :]
+            if model.mask_id not in canvas:
+                raise LoraKitError("There is no gap to fill. Give a masked-diffusion backbone a text that has one.")
+        length = min(settings.max_new_tokens, room) if canvas is None else len(canvas)
+        if length > _LONGEST_ANSWER:
+            raise LoraKitError(f"--max-new-tokens is over the limit of {_LONGEST_ANSWER:,}. Lower it.")
+        rng = np.random.default_rng([settings.seed, *stream])
+        return Request(prompt=ids, length=length, settings=settings, rng=rng, canvas=canvas, decoder_start=start)
+
+    def _pass_kind(self, job: Job) -> Hashable:
+        adapter = job.generation.adapter
+        if self.model.notes.get(adapter) is not job.maker[1]:  # type: ignore[index]
+            raise LoraKitError(f"The adapter '{adapter}' was removed while this request used it.")
+        if self._needs_transformers(job):
+            return adapter, "to the end", job.generation.decoder.request.length
+        is_packed = bool(job.region) or self.model._mask_format == "packed"
+        can_mix = self._can_mix and is_packed and self._is_mixable(adapter, self.model.notes[adapter])
+        return super()._pass_kind(job), can_mix or (adapter,)
+
+    def _cost(self, jobs: Sequence[Job]) -> int:
+        if jobs[0].region or self.model._mask_format == "packed":
+            return super()._cost(jobs)
+        return max(len(each) for job in jobs for each in job.segments) * sum(len(job.segments) for job in jobs)
+
+    def _run(self, jobs: list[Job]) -> None:
+        model, groups = self.model, collections.defaultdict(list)
+        for job in jobs:
+            groups[job.generation.adapter].append(job)
+        with model.using_adapter(next(iter(groups)), dropout=False):
+            if self._needs_transformers(jobs[0]):
+                return run_with_transformers(model, jobs)
+            if len(groups) == 1:
+                return super()._run(jobs)
+            try:
+                return self._run_mixed(groups)
+            except mixing.CannotMixError:  # the same result, in a pass for each adapter
+                self._can_mix = False
+        for own in groups.values():
+            self._run(own)
+
+    def _run_mixed(self, groups: Mapping[str | None, list[Job]]) -> None:
+        model, jobs = self.model, list(itertools.chain(*groups.values()))
+        shares = [
+            mixing.Share(name, sum(j.tokens for j in own), sum(j.rows for j in own)) for name, own in groups.items()
+        ]
+        with mixing.mixing(shares):
+            states = model.states([segment for job in jobs for segment in job.segments], self._cache_for(jobs))
+        if not any(name and model._sites.head in model._adapters.layouts[name].modules for name in groups):
+            return advance(self._choose(jobs, states))
+        choices: dict[Job, Any] = {}
+        for name, own in zip(groups, states.split([share.rows for share in shares]), strict=True):
+            with model.using_adapter(name):
+                choices |= self._choose(groups[name], own)
+        advance(choices)
+
+    def _needs_transformers(self, job: Job) -> bool:
+        is_plain = type(job.generation.decoder) is AutoregressiveDecoder and not job.region
+        return is_plain and hasattr(self.model.module, "generate")
+
+    def _find_if_mixable(self, adapter: str | None, _notes: object) -> bool:
+        """`_notes` tells an adapter from a later one of the same name."""
+        return adapter is None or mixing.is_mixable(self.model._adapters.layouts[adapter], self.model._sites)
+
+
+def generate_all(model: Model, prompts: Iterable[ArrayLike], settings: DecodeSettings) -> Iterator[Generation]:
+    engine = Engine(model, token_budget=settings.token_budget, batch_size=settings.batch_size)
+    return engine._in_order(enumerate(prompts), settings)
+
+
+def prompt_ids(model: Model, prompt: Any) -> np.ndarray:
+    """For a string, a chat or token ids."""
+    is_chat = isinstance(prompt, str) or (isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping))
+    return model._checked_ids(chat_ids(model, prompt, "The prompt") if is_chat else prompt)
+
+
+def chat_ids(model: Model, prompt: Any, where: str, system: str | None = None) -> list[int]:
+    chat = parse_chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, where)
+    limit = None if model.chat.has_encoder else model.max_length
+    return model.chat.prompt_ids(Conversation(where, with_system(chat, system)), limit)
+
+
+def with_system(messages: list[dict[str, Any]], system: str | None) -> list[dict[str, Any]]:
+    """A chat's own system message stays."""
+    has_own = messages[0]["role"] == "system"
+    return [{"role": "system", "content": system}, *messages] if system and not has_own else messages

@@ -1,0 +1,68 @@
+"""Texts with gaps, as the engine takes them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lora_kit.common import LoraKitError, log
+from lora_kit.decoding import Generation
+from lora_kit.model.engine import Engine, prompt_ids
+
+if TYPE_CHECKING:
+    from lora_kit.model.model import Model
+
+_LONGEST_GAP = 1 << 16
+
+
+def infill(model: Model, text: str | Sequence[str | int], prompt: Any, options: dict[str, Any]) -> list[str]:
+    if model.mask_id is None:
+        raise LoraKitError(f"{model.backbone.name} has no mask token to fill gaps with. Use a diffusion backbone.")
+    for name in (name for name in ("max_new_tokens", "stop", "end_penalty") if options.get(name)):
+        raise LoraKitError(f"--{name.replace('_', '-')} does not apply: each gap has its own length. Leave it out.")
+    parts, settings = _parts(text, str(model._mask_token)), model.decoding(**options)
+    vocabulary = model.chat.vocabulary
+    pieces = [vocabulary.encode_text(part) if isinstance(part, str) else [model.mask_id] * part for part in parts]
+    before = vocabulary.encode(model.chat.opening) if prompt is None else prompt_ids(model, prompt).tolist()
+    ids = [token for piece in pieces for token in piece] + [model.chat.turn_end_id] * (prompt is not None)
+    first = ids.index(model.mask_id)
+    if (
+        model.pattern == "block-causal"
+        and (len(before) + first) // model.block_size < (len(before) + len(ids) - 1) // model.block_size
+    ):
+        log.warning(f"A gap sees no text beyond its own block of {model.block_size}. --full-attention lets it see all.")
+    engine = Engine(model, token_budget=settings.token_budget, batch_size=settings.batch_size)
+    made = [
+        engine.add(before + ids[:first], settings, canvas=ids[first:], stream=(0, n)) for n in range(settings.samples)
+    ]
+    for error in filter(None, (update.generation.error for update in engine.run())):
+        raise error
+    return [_filled(model, parts, pieces, ids[:first], generation) for generation in made]
+
+
+def _parts(text: str | Sequence[str | int], mask_token: str) -> list[str | int]:
+    parts = list(text)
+    if isinstance(text, str):
+        split = re.split(rf"(<mask:\d{{1,9}}>|{re.escape(mask_token)})", text)
+        parts = [part if at % 2 == 0 else 1 if part == mask_token else int(part[6:-1]) for at, part in enumerate(split)]
+    gaps = [part for part in parts if not isinstance(part, str)]
+    if not gaps or not all(type(gap) is int and 0 < gap <= _LONGEST_GAP for gap in gaps):
+        raise LoraKitError(
+            f"The text needs gaps of 1 to {_LONGEST_GAP:,} tokens. Write <mask:3> for one of three, as in "
+            "'It opens on<mask:3>, 1999.'"
+        )
+    return [part for part in parts if part != ""]
+
+
+def _filled(model: Model, parts: list[str | int], pieces: list[list[int]], start: list[int], made: Generation) -> str:
+    """The user's own text is kept as it was typed, whatever tokenising would make of it."""
+    decode, ids, at, texts = model.chat.vocabulary.decode, start + made.ids, 0, []
+    for is_text, run in itertools.groupby(zip(parts, pieces, strict=True), lambda pair: isinstance(pair[0], str)):
+        own = list(run)
+        stop = at + sum(len(piece) for _, piece in own)
+        # A gap is decoded after what precedes it, which decides whether it begins with a space.
+        texts.append("".join(str(part) for part, _ in own) if is_text else decode(ids[:stop])[len(decode(ids[:at])) :])
+        at = stop
+    return "".join(texts)

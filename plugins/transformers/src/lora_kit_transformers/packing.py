@@ -1,0 +1,68 @@
+"""Runs a transformers model on a packed batch, so that it can decode with the engine's cache."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface
+
+from lora_kit.layers import Batch, PackedAttention
+
+# Their tokens meet only in plain softmax attention, and know their place only from `position_ids`.
+TYPES = (
+    "llama",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma",
+    "granite",
+    "olmo2",
+    "phi",
+    "gpt2",
+    "gpt_neox",
+)
+_NAME = "lora_kit_packed"
+_batch: ContextVar[Batch] = ContextVar("batch")
+_attentions: weakref.WeakKeyDictionary[nn.Module, PackedAttention] = weakref.WeakKeyDictionary()
+
+
+def can_pack(config: Any) -> bool:
+    """Not with a sliding window, or with rotary frequencies that change with the length."""
+    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    has_window = getattr(config, "sliding_window", None) or getattr(config, "add_cross_attention", False)
+    is_builtin = type(config).__module__.startswith("transformers.")
+    return is_builtin and config.model_type in TYPES and not has_window and rope_type not in ("dynamic", "longrope")
+
+
+@contextlib.contextmanager
+def packed_attention(config: Any, batch: Batch) -> Iterator[None]:
+    usual, token = config._attn_implementation, _batch.set(batch)
+    config._attn_implementation = _NAME  # for which transformers builds no mask
+    try:
+        yield
+    finally:
+        config._attn_implementation = usual
+        _batch.reset(token)
+
+
+def _attend(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """query, key, value [1, heads, tokens, size] -> [1, tokens, heads, size]"""
+    if layer not in _attentions:
+        _attentions[layer] = PackedAttention()
+    size = query.shape[-1]
+    if (scaling := options.get("scaling") or size**-0.5) != size**-0.5:
+        query = query * (scaling * size**0.5)
+    mixed = _attentions[layer](
+        *(part[0].transpose(0, 1) for part in (query, key, value)), _batch.get().to(query.device)
+    )
+    return mixed.unflatten(1, (-1, size))[None], None
+
+
+AttentionInterface.register(_NAME, _attend)

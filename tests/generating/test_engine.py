@@ -1,0 +1,134 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from generating.test_caches import counted
+from lora_kit import Engine, LoraKitError
+from lora_kit.decoding import CanvasDecoder
+from lora_kit.layers import products, projection
+from lora_kit.plugin import Method, register
+from support import FAMILIES, load, plugin_of, randomize
+
+
+def with_adapters(model, **plans):
+    for seed, (name, plan) in enumerate(plans.items()):
+        model.add_adapter(name, seed=seed, **plan)
+        randomize(model, seed=seed)
+    return model
+
+
+def alone(model, prompt, **options):
+    engine = Engine(model)
+    made = engine.add(prompt, **options)
+    list(engine.run())
+    return made
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+def test_an_answer_never_depends_on_who_comes_and_goes(family, toys):
+    plans = {"a": {"rank": 2}, "b": {"rank": 4, "targets": ["attention", "head"]}, "c": {"rank": 2, "dora": True}}
+    model, rng = with_adapters(load(toys(family)), **plans), np.random.default_rng(0)
+    engine, made = Engine(model, token_budget=160, batch_size=5), []
+    for seed in range(24):
+        prompt = [*range(20, 20 + rng.choice([0, 40])), *rng.integers(5, 300, rng.integers(1, 30))]
+        options = {"adapter": [None, *plans][rng.integers(4)], "seed": seed, "max_new_tokens": int(rng.integers(1, 12))}
+        options |= [{}, {"temperature": 1.0}, {"temperature": 0.7, "top_p": 0.8}][rng.integers(3)]
+        if model.backbone.is_diffusion:
+            options |= [{}, {"steps": 3}, {"guidance": 0.5, "steps": 4}, {"order": "random"}][rng.integers(4)]
+        if model.pattern == "full":
+            options["cache"] = ["none", "prefix", "dual"][rng.integers(3)]
+        made.append((engine.add(prompt, **options), prompt, options))
+        for _ in range(rng.integers(3)):
+            engine.step()
+        if seed % 7 == 6:
+            made.pop()[0].cancel()
+    list(engine.run())
+    assert [(each.ids, each.error) for each, *_ in made] == [(alone(model, p, **o).ids, None) for _, p, o in made]
+    assert engine._pool.cache.slots <= 8 * 160
+
+
+def test_adapters_share_the_bases_products(monkeypatch):
+    model, calls = with_adapters(load(), a={"rank": 2}, b={"rank": 4}), []
+    monkeypatch.setattr(projection, "multiply", lambda *given: calls.append(1) or products.multiply(*given))
+
+    def products_for(*adapters):
+        engine = Engine(model)
+        options = {"max_new_tokens": 16, "steps": 1, "temperature": 1.0, "end_penalty": 99}
+        made = [engine.add([5, 6, 7], adapter=name, **options) for name in adapters]
+        calls.clear()
+        list(engine.run())
+        return len(calls), len({tuple(each.ids) for each in made})
+
+    assert products_for("a", "b", None) == (products_for("a")[0], 3)
+
+
+def test_a_long_answer_holds_nobody_up_and_passes_keep_to_the_budget():
+    tokens = counted(model := load())
+    engine = Engine(model, token_budget=80, batch_size=3)
+    long = engine.add([5] * 8, max_new_tokens=32, steps=32, end_penalty=99)
+    short = [engine.add([6] * 12, max_new_tokens=8, steps=2, end_penalty=99) for _ in range(6)]
+    while not all(each.finish_reason for each in short):
+        engine.step()
+    assert tokens == [80] * 6 and long.passes == 6 and len(engine) == 1
+
+
+def test_slots_are_reused():
+    engine = Engine(load(), batch_size=2)
+    for _ in range(20):
+        engine.add([5] * 12, max_new_tokens=8, steps=2, cache="dual")
+    list(engine.run())
+    assert engine._pool.cache.slots == 40
+
+
+def test_updates_rebuild_the_canvas_and_the_text():
+    engine = Engine(model := load())
+    made = engine.add("hi", max_new_tokens=24, steps=8, temperature=1.0, end_penalty=99)
+    canvas, text = [model.mask_id] * 24, ""
+    for update in engine.run():
+        assert len(update.changes) == 3
+        canvas, text = [update.changes.get(at, token) for at, token in enumerate(canvas)], text + update.text
+    assert (canvas, text, made.passes, made.finish_reason) == (made.ids, model.chat.answer_text(made.ids), 8, "length")
+
+
+@pytest.mark.parametrize("steps", [1, 24])
+def test_a_stop_string_ends_the_text_and_is_never_streamed(steps):
+    model, options = load(), {"max_new_tokens": 24, "steps": steps, "order": "left-to-right", "end_penalty": 99}
+    model.allowed_tokens[:] = False
+    model.allowed_tokens[model.tokenizer.convert_tokens_to_ids(list("abcdefgh"))] = True
+    whole = alone(model, "hi", temperature=9.0, **options).text
+    engine, stop = Engine(model), whole[9:12]
+    made = engine.add("hi", stop=["never", stop], temperature=9.0, **options)
+    assert "".join(update.text for update in engine.run()) == made.text == whole[: whole.index(stop)]
+    assert made.finish_reason == "stop" and made.passes <= 12
+
+
+def test_one_requests_failure_harms_no_other(plugins):
+    class Broken(CanvasDecoder):
+        def update(self, choice):
+            raise ValueError("broken")
+
+    register(plugin_of(decoders=lambda: [Method("broken", Broken)]), "broken")
+    engine = Engine(model := with_adapters(load(), gone={}, nan={}))
+    with torch.no_grad():
+        list(model.adapter_tensors("nan").values())[-1].fill_(torch.nan)
+    requests = {"adapter": None, "decoder": "broken"}, {"adapter": "gone"}, {"adapter": "nan"}, {"adapter": None}
+    broken, gone, nan, fine = (engine.add([5, 6], max_new_tokens=4, **each) for each in requests)
+    model.remove_adapter("gone")
+    list(engine.run())
+    assert str(broken.error) == "broken" and "was removed" in str(gone.error) and "not finite" in str(nan.error)
+    assert fine.ids == alone(model, [5, 6], max_new_tokens=4, adapter=None).ids
+    with pytest.raises(LoraKitError, match="no adapter 'other'"):
+        engine.add([5], adapter="other")
+
+
+def test_nothing_sorts_the_vocabulary():
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+            names.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    model, names = load(), set()
+    with Recorder():
+        model.generate_ids([[5, 6]], max_new_tokens=4, temperature=1.0, top_p=0.9)
+    assert "searchsorted" in names and not names & {"sort", "argsort", "topk", "multinomial"}

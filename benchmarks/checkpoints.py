@@ -35,6 +35,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "dream-even": ("dream", _sizes(1024, 4736, 28, 8, 2, 38_016)),  # two processes can split its heads
     "dream-7b": ("dream", _sizes(3584, 18_944, 28, 28, 4, 152_064)),
     "llada-8b": ("llada", {**_LLADA, "vocab_size": 126_464, "embedding_size": 126_464}),
+    "sdar-8b": ("sdar", {**_sizes(4096, 12_288, 36, 32, 8, 151_936), "head_dim": 128}),
     "llada2-quarter": ("llada2", {**_sizes(512, 1280, 20, 4, 1, 39_296), **_ROUTING, "moe_intermediate_size": 128}),
     "llada2-even": ("llada2", {**_sizes(512, 1280, 20, 4, 2, 39_296), **_ROUTING, "moe_intermediate_size": 128}),
     "llada2-mini": ("llada2", {**_sizes(2048, 5120, 20, 16, 4, 157_184), **_ROUTING, "moe_intermediate_size": 512}),

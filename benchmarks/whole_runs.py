@@ -84,7 +84,7 @@ def split_memory(scratch: Path) -> None:
 
 
 def full_size(scratch: Path) -> None:
-    for name in ("dream-7b", "llada-8b", "llada2-mini"):
+    for name in ("dream-7b", "llada-8b", "llada2-mini", "sdar-8b"):
         if name == "dream-7b":
             train(scratch, name, 2, "--dtype", "bf16")
         train(scratch, name, 2, "--quantize", "nf4")

@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, settings
 
 from look_alikes import write_look_alike
 from lora_kit.plugin.registry import registry
-from support import FAMILIES, base, shared
-from toy_models import write_toy
+from support import FAMILIES, NEWER, base, shared
+from toy_models import write_toy, write_unmasked
 
 settings.register_profile(
     "quick", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -42,7 +42,13 @@ def pytest_runtest_setup(item):
 def toys(tmp_path_factory):
     """Folders of small random models by name: the reference ones, and transformers' architectures on demand."""
     root = tmp_path_factory.mktemp("toys")
-    return functools.cache(lambda name: base(name) if name in FAMILIES else write_toy(name, root / name))
+    return functools.cache(lambda name: base(name) if name in (*FAMILIES, *NEWER) else write_toy(name, root / name))
+
+
+@pytest.fixture(scope="session")
+def unmasked(toys, tmp_path_factory):
+    """Folders of causal toys with no mask token, by name and by whether they have spare rows."""
+    return functools.cache(lambda name, spare: write_unmasked(toys(name), tmp_path_factory.mktemp(name), spare))
 
 
 @pytest.fixture(params=["synthetic", "real"])

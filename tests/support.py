@@ -22,6 +22,7 @@ from lora_kit.plugin import hookimpl
 REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
 FAMILIES = ("dream", "llada", "llada2")
+NEWER = ("sdar", "sdar_moe", "llada_moe")  # which have reference values too, and run on the same layers
 COMMAND = [sys.executable, "-m", "lora_kit"]
 IDS = [[5, 17, 200, 31, 8, 99, 4], list(range(40, 110))]
 
@@ -55,7 +56,7 @@ def base(family):
 
 
 def load(family="dream", **options):
-    source = base(family) if family in FAMILIES else family
+    source = base(family) if family in (*FAMILIES, *NEWER) else family
     return lora_kit.load(source, **{"dtype": "fp32", "device": "cpu", **options})
 
 

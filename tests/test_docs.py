@@ -15,6 +15,7 @@ TOYS = {
     **dict.fromkeys(("MODEL", "dream", "Dream-org/Dream-v0-Instruct-7B"), "dream"),
     **dict.fromkeys(("llada2", "inclusionAI/LLaDA2.0-mini"), "llada2"),
     "GSAI-ML/LLaDA-8B-Instruct": "llada1",
+    "Qwen/Qwen3-0.6B": "diffusion",
 }
 
 

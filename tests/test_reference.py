@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from lora_kit.objectives import Example, Supervised
-from support import FAMILIES, close, expected, gradients, load, load_adapted, training_step
+from support import FAMILIES, NEWER, close, expected, gradients, load, load_adapted, training_step
 
-pytestmark = pytest.mark.parametrize("family", FAMILIES)
+pytestmark = pytest.mark.parametrize("family", [*FAMILIES, *NEWER])
 
 
 def sequences(family):
@@ -23,7 +23,7 @@ def test_hidden_states_and_logits(family, packed):
 
 
 def test_full_attention(family):
-    kind = "full_attention_hidden" if family == "llada2" else "hidden"
+    kind = "full_attention_hidden" if "full_attention_hidden.0" in expected(family) else "hidden"
     for n, actual in enumerate(load(family, full_attention=True).hidden(sequences(family))):
         close(actual, expected(family)[f"{kind}.{n}"])
 

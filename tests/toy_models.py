@@ -1,5 +1,8 @@
 """Small random models in transformers' own architectures."""
 
+import json
+
+import tokenizers
 import torch
 import transformers
 
@@ -47,6 +50,18 @@ def write_toy(name, folder):
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(base("llada2"))
     tokenizer.chat_template = None
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def write_unmasked(toy, folder, has_spare_rows):
+    """The toy with a tokenizer of 303 tokens, none of them a mask."""
+    module = transformers.AutoModelForCausalLM.from_pretrained(toy)
+    module.resize_token_embeddings(320 if has_spare_rows else 303)
+    module.save_pretrained(folder)
+    stored = json.loads((toy / "tokenizer.json").read_text())
+    stored["added_tokens"] = [token for token in stored["added_tokens"] if token["id"] < 303]
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(folder)
     return folder
 
 

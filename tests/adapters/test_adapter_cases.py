@@ -73,11 +73,6 @@ def test_default_targets_say_that_they_leave_experts_alone(toy, tmp_path):
         assert shown.err.count("--targets all,experts") == count
 
 
-def test_llada_moe_is_refused_by_name(toy):
-    shown = cli("inspect", CASES / "llada-moe-message/model", "--tokenizer", toy, succeeds=False)
-    assert "LLaDA-MoE" in shown.err and "not supported yet" in shown.err and "d_model" not in shown.err
-
-
 def test_a_merged_model_has_the_plain_template_and_keeps_it(toy, tmp_path):
     cli("train", toy, "--data", CASES / "merged-plain-template/rows.jsonl", "--output", tmp_path / "run", "--steps", 1)
     cli("merge", tmp_path / "run", "--output", tmp_path / "merged")

@@ -15,7 +15,7 @@ from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive, encode, index
 from support import cli, load, logits, randomize
 
-MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device")
+MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device", "backbone", "add_tokens")
 TRAINERS = {"train": lora_kit.train, "dpo": lora_kit.dpo, "spin": lora_kit.spin, "retrieval": contrastive.train}
 
 

@@ -41,7 +41,7 @@ def files(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def jobs(toys, files):
+def jobs(toys, unmasked, files):
     """By name: a job, and the modes to run it in."""
 
     def job(name, command="train", **options):
@@ -62,6 +62,10 @@ def jobs(toys, files):
             ],
         }
 
+    def converted(name, backbone):
+        """Its tables grow to an odd size, and the data has the new word."""
+        return job(name, source=str(unmasked(name, False)), backbone=backbone, add_tokens="is", steps=2), MODES[1:]
+
     adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
     tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
     return {
@@ -70,6 +74,10 @@ def jobs(toys, files):
             f"{name} logits": ({"do": "forward", "source": str(toys(name))}, MODES[1:])
             for name in (*FAMILIES, *MODEL_TYPES)
         },
+        "sdar": (job("sdar_moe", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
+        "llada-moe": (job("llada_moe", steps=2), MODES[1:]),
+        "diffusion": converted("llama", "diffusion"),
+        "block-diffusion": converted("qwen3", "block-diffusion"),
         "dpo": (job("dream", "dpo", eval_data=files["dpo"], eval_every=10, token_budget=200), MODES),
         "dpo experts": (
             job("llada2", "dpo", plan={"targets": "all,experts"}, checkpointing=True, batch_size=2),
@@ -168,6 +176,7 @@ def test_two_processes_train_as_one(two, alone, name, mode):
         "rare dropout",
         "whole head",
         "spin",
+        *("sdar", "llada-moe", "diffusion", "block-diffusion"),
     ],
 )
 def test_awkward_runs(two, alone, jobs, name):

@@ -133,7 +133,8 @@ class Layout(Frozen):
             raise LoraKitError("DoRA needs whole weights in each process. Leave it out, or use --parallel ddp.")
         tables = [n for n in self.modules if sites[n].kind == "embedding" and not sites[n].roles]
         in_place = (
-            *(*self.whole_parameters(sites), *self.base_copies, *(f"{name}.weight" for name in self.token_rows)),
+            *(*self.whole_parameters(sites), *self.base_copies),
+            *(f"{name}.weight" for name in self.token_rows if name not in sites.plain_tables),
             *(name for name in self.modules if sites[name].kind == "parameter"),
         )
         whole = [

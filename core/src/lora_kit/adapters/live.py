@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.adapters.modules import LoraExperts, with_lora
-from lora_kit.adapters.overlays import Change, Overlay
+from lora_kit.adapters.overlays import Change, Changes, Overlay
 from lora_kit.adapters.sites import SiteMap
+from lora_kit.adapters.token_rows import TokenRows
 from lora_kit.common import LoraKitError, named_seed
 
 
@@ -59,7 +60,7 @@ class Adapters:
                 wrapper.drop(name)
             if not wrapper.holds():
                 del self._wrappers[path]
-                if isinstance(wrapper, Overlay):
+                if isinstance(wrapper, Changes):
                     wrapper.uninstall()
                 else:
                     self.module.set_submodule(path, wrapper.base_layer)
@@ -106,11 +107,11 @@ class Adapters:
         """The live values, by key. A shared parameter is under each of its keys."""
         layout = self.layouts[name]
         changes = {
-            p: w.changes[name] for p, w in self._wrappers.items() if isinstance(w, Overlay) and name in w.holds()
+            p: w.changes[name] for p, w in self._wrappers.items() if isinstance(w, Changes) and name in w.holds()
         }
         found: dict[str, Any] = {key: changes[key].copy for key in layout.whole_parameters(self.sites)}
         found |= {layout.copy_key(key, self.sites): changes[key].copy for key in layout.base_copies}
-        found |= {layout.rows_key(module): changes[f"{module}.weight"].rows for module in layout.token_rows}
+        found |= {layout.rows_key(module): changes[self._rows_place(module)].rows for module in layout.token_rows}
         for module in layout.modules:
             if (site := self.sites[module]).kind == "parameter":
                 values = [changes[module].a, changes[module].b]
@@ -141,13 +142,13 @@ class Adapters:
         module, leaf = self.owner(parameter)
         return module.parametrizations[leaf].original if parameter in self._wrappers else getattr(module, leaf)
 
-    def fresh_tensors(self, layout: Layout, seed: int) -> dict[str, Tensor]:
+    def fresh_tensors(self, layout: Layout, seed: int, read_base: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Values that leave the model's outputs as they are. Each module's depend only on the seed and its name."""
         if self.base_tensor(f"{self.sites.embedding}.weight").is_meta:
             return {key: torch.empty(shape, device="meta") for key, (shape, _) in layout.tensors(self.sites).items()}
         values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.sites)}
         for name, ids in layout.token_rows.items():
-            values[layout.rows_key(name)] = self.base_tensor(f"{name}.weight")[list(ids)]
+            values[layout.rows_key(name)] = read_base(f"{name}.weight")[list(ids)]
         for name, module in layout.modules.items():
             site, keys = self.sites[name], layout.keys_of(name, self.sites)
             generator = torch.Generator().manual_seed(named_seed(seed, name))
@@ -200,10 +201,16 @@ class Adapters:
             self._change(name, key).put_copy(parameter(layout.copy_key(key, self.sites), own.device, own.dtype))
         for module, ids in layout.token_rows.items():
             rows = parameter(layout.rows_key(module), self.base_tensor(f"{module}.weight").device)
-            self._change(name, f"{module}.weight").put_rows(ids, rows)
+            place = self._rows_place(module)
+            if module in self.sites.plain_tables and place not in self._wrappers:
+                self._wrappers[place] = TokenRows(self.base_layer(module))
+            self._change(name, place).put_rows(ids, rows)
         for key, view in self.tensors(name).items():
             if firsts.get(key, key) not in made:  # a part of a stack of experts
                 view.copy_(tensors[key])
+
+    def _rows_place(self, module: str) -> str:
+        return f"{module}.token_rows" if module in self.sites.plain_tables else f"{module}.weight"
 
     def _change(self, name: str, parameter: str) -> Change:
         """What the adapter does to a base parameter, which at first is nothing."""

@@ -50,13 +50,32 @@ class Change(nn.Module):
         return weight
 
 
-class Overlay(nn.Module):
+class Changes(nn.Module):
+    """Each adapter's change to one parameter. A subclass applies the active one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.changes = nn.ModuleDict()
+        self._active: str | None = None
+
+    def select(self, name: str | None) -> None:
+        self._active = name if name in self.holds() else None
+
+    def holds(self) -> set[str]:
+        return set(self.changes)
+
+    def drop(self, name: str) -> None:
+        del self.changes[name]
+
+    def uninstall(self) -> None:
+        raise NotImplementedError
+
+
+class Overlay(Changes):
     """A parametrisation that applies the active adapter's change, in the base's dtype."""
 
     def __init__(self, owner: nn.Module, leaf: str) -> None:
         super().__init__()
-        self.changes = nn.ModuleDict()
-        self._active: str | None = None
         self._place, self._hooks = (owner, leaf), list[torch.utils.hooks.RemovableHandle]()
         parametrize.register_parametrization(owner, leaf, self, unsafe=True)
 
@@ -79,15 +98,6 @@ class Overlay(nn.Module):
         for hook in self._hooks:
             hook.remove()
         parametrize.remove_parametrizations(*self._place, leave_parametrized=False)
-
-    def select(self, name: str | None) -> None:
-        self._active = name if name in self.holds() else None
-
-    def holds(self) -> set[str]:
-        return set(self.changes)
-
-    def drop(self, name: str) -> None:
-        del self.changes[name]
 
     def forward(self, original: Tensor) -> Tensor:
         return original if self._active is None else self.changes[self._active](original)

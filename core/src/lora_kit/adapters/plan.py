@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+from collections.abc import Container
 from typing import Any
 
 from lora_kit.adapters.layout import AdaptedModule, Layout, scaling
@@ -32,11 +33,24 @@ def resolve_plan(plan: Plan, sites: SiteMap) -> Layout:
     layout = Layout(modules=modules, whole_modules=whole, rslora=plan.rslora, dora=plan.dora)
     trained = layout.whole_parameters(sites)
     shared = [tuple(name for name in names if name in trained) for names in sites.ties]
+    rows = _new_rows(sites, {*(f"{name}.weight" for name in modules), *trained}, trained)
+    shared += [tuple(layout.rows_key(name) for name in rows if f"{name}.weight" in names) for names in sites.ties]
     for index, selection in enumerate(selections):
         shared += _tied_factors(selection, [name for name in modules if owners[name] == index], layout, sites)
-    layout = layout.model_copy(update={"shared": tuple(group for group in shared if len(group) > 1)})
+    layout = layout.model_copy(update={"shared": tuple(g for g in shared if len(g) > 1), "token_rows": rows})
     layout.check(sites)
     return layout
+
+
+def _new_rows(sites: SiteMap, changed: Container[str], whole: Container[str]) -> dict[str, tuple[int, ...]]:
+    """The new tokens' rows in each table that the plan does not change already. As in PEFT, tied tables follow."""
+    predicted = [id for token, id in sites.new_tokens.items() if token != sites.input_only]
+    rows: dict[str, tuple[int, ...]] = {}
+    for table, ids in ((sites.embedding, list(sites.new_tokens.values())), (sites.head, predicted)):
+        tied = sites.tied_to(f"{table}.weight")
+        if ids and f"{table}.weight" not in changed and (table == sites.embedding or len(tied) == 1):
+            rows |= {name.removesuffix(".weight"): tuple(ids) for name in tied if name not in whole}
+    return rows
 
 
 def _every_site(sites: SiteMap) -> list[Site]:

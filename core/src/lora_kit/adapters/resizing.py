@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.sites import SiteMap
 from lora_kit.layers import PackedModel
+from lora_kit.layers.weights import stored_name
+from lora_kit.sources import Source, TensorInfo
 
 _SIZE_KEY = re.compile(r"(\w+_)?(vocab|embedding)_size")
 
@@ -26,6 +28,28 @@ def resized(name: str, values: Tensor, sites: SiteMap) -> Tensor:
         return values[:size]
     mean = values.mean(0, keepdim=True, dtype=torch.float32).to(values.dtype)
     return torch.cat([values, mean.expand(size - len(values), *values.shape[1:])])
+
+
+class ResizedSource(Source):
+    """A checkpoint's tensors at the vocabulary size that its module has been given."""
+
+    def __init__(self, source: Source, adapters: Adapters) -> None:
+        self.name, self.config, self._source, self._sites = source.name, source.config, source, adapters.sites
+        names = (*self._sites.token_tables, *self._sites.token_buffers)
+        self._own_names = {stored: name for name in names if (stored := stored_name(adapters.module, source, name))}
+        self._tensors = dict(source.tensors())
+        for stored, name in self._own_names.items():
+            shape = resized(name, torch.empty(self._tensors[stored].shape, device="meta"), self._sites).shape
+            self._tensors[stored] = self._tensors[stored]._replace(shape=tuple(shape))
+
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        return self._tensors
+
+    def read(self, name: str) -> Tensor:
+        return resized(self._own_names.get(name, name), self._source.read(name), self._sites)
+
+    def is_floating_point(self, name: str) -> bool:
+        return self._source.is_floating_point(name)
 
 
 def resized_config(config: Mapping[str, Any], sites: SiteMap) -> dict[str, Any]:

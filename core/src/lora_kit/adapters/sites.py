@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lora_kit.common import LoraKitError, log
 from lora_kit.layers.experts import GroupedLinear, expert_name
+from lora_kit.layers.linear import Linear
 from lora_kit.plugin import LoraTargets
 from lora_kit.plugin.records import ROLES
 
@@ -67,6 +68,10 @@ class SiteMap:
         by_token = [name for name in ends if self.parameter_shapes[name][:1] == (self.vocabulary_size,)]
         self.token_tables = list(dict.fromkeys(alias for name in by_token for alias in self.tied_to(name)))
         self.token_buffers = [n for n, b in module.named_buffers(recurse=False) if b.shape == (1, self.vocabulary_size)]
+        self.new_tokens: dict[str, int] = {}  # with their ids: those whose rows a new adapter trains
+        self.input_only: str | None = None  # the one of them that is never predicted
+        is_plain = type(embedding) is nn.Embedding and type(head) is Linear and head.bias is None
+        self.plain_tables = {self.embedding, self.head} if is_plain else set()  # that only look up, or multiply
         linear = [name for name, site in self.sites.items() if site.kind == "linear" and name != self.head]
         self.config: LoraConfig = targets.config if targets else LoraConfig(r=16, lora_alpha=32)
         self.plan_defaults = {"rank": self.config.r, "dropout": self.config.lora_dropout, **defaults}

@@ -46,6 +46,8 @@ def ranges(numbers: Sequence[int]) -> str:
 
 def print_run(run: "TrainResult") -> None:
     facts: dict[str, object] = {
+        "backbone": run.backbone,
+        "objective": run.objective,
         "examples": run.examples,
         "steps": run.steps,
         "trainable parameters": run.trainable_parameters,

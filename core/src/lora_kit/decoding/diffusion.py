@@ -65,10 +65,15 @@ class CanvasDecoder(Decoder):
         block = self.blocks[0]
         return block.start + np.flatnonzero(self.ids[block.start : block.stop] == self.model.mask_id)
 
+    @property
+    def predicted(self) -> NDArray[np.int64]:
+        """The positions whose tokens the next pass chooses."""
+        return self.masks
+
     def segments(self) -> list[Segment]:
         window, spans = self.window()
         positions = np.arange(window.start, window.stop)
-        rows = np.maximum(self.masks - self.model.backbone.shift, 0) - window.start
+        rows = np.maximum(self.predicted - self.model.backbone.shift, 0) - window.start
         copies = [self.ids]
         if self.request.settings.guidance:
             copies.append(np.where(self._is_given, self.model.mask_id or 0, self.ids))
@@ -80,14 +85,19 @@ class CanvasDecoder(Decoder):
             logits = without + (1 + weight) * (with_text - without)
         return self.sampler(logits)
 
-    def update(self, choice: Choice) -> None:
+    def fill(self, choice: Choice) -> bool:
+        """Write some of the tokens that were chosen for `predicted` into `ids`. Returns whether the block is done."""
         masks, settings = self.masks, self.request.settings
         quota = math.ceil(len(masks) / max(1, self._block_passes - self._passes_in_block)) if settings.steps else 1
         chosen = masks_to_fill(choice, settings, quota, self.request.rng)
         self.ids[masks[chosen]] = choice.tokens[chosen]
+        return bool(chosen.all())
+
+    def update(self, choice: Choice) -> None:
+        is_done = self.fill(choice)
         self._passes_in_block += 1
         self._passes_left -= 1
-        if chosen.all() and len(self.blocks) > 1:
+        if is_done and len(self.blocks) > 1:
             self.blocks.pop(0)
             self._open_block()
         canvas, final = self.progress()
@@ -124,8 +134,11 @@ class BlockDecoder(CanvasDecoder):
         return self.model.supports_cache
 
     def window(self) -> tuple[range, tuple[Span, ...]]:
-        start, stop = len(self.cached_ids), self.blocks[0].stop
-        return range(start, stop), block_spans(start, stop, self.model.block_size)
+        # A shifted model predicts a block's first token from a cached position, which is then run again.
+        start = min(len(self.cached_ids), max(int(self.predicted[0]) - self.model.backbone.shift, 0))
+        stop, skipped = self.blocks[0].stop, start % self.model.block_size
+        first, *others = (span.moved(-skipped, 0) for span in block_spans(start - skipped, stop, self.model.block_size))
+        return range(start, stop), (first._replace(queries=range(first.queries.stop)), *others)
 
     def update(self, choice: Choice) -> None:
         if self.cache_length:  # that pass stored the final keys of the blocks before the current one

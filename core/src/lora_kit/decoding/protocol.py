@@ -7,13 +7,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lora_kit.layers import KeyValueCache, Segment
-from lora_kit.plugin import Backbone
+from lora_kit.plugin import Backbone, Pattern
 
 
 class DecodingModel(Protocol):
     """`lora_kit.Model` is one, and documents these members."""
 
     backbone: Backbone
+    pattern: Pattern
     block_size: int
     mask_id: int | None
     max_length: int | None

@@ -6,6 +6,7 @@ from lora_kit.layers.config import ConfigReader
 from lora_kit.layers.experts import Experts
 from lora_kit.layers.linear import GatedMLP, Linear, NF4Linear
 from lora_kit.layers.llama import LlamaAttention, LlamaBlock, LlamaModel
+from lora_kit.layers.llama_shape import LlamaShape
 from lora_kit.layers.loading import load_packed
 from lora_kit.layers.loss import chunked_cross_entropy
 from lora_kit.layers.nf4 import NF4Weight
@@ -13,10 +14,11 @@ from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.packed_model import PackedModel, Parts, Shape
 from lora_kit.layers.projection import Projection, gated_mlp, project
 from lora_kit.layers.rotary import Rotary
+from lora_kit.layers.routing import SoftmaxMixture
 from lora_kit.layers.weights import check_tensor_problems
 
 __all__ = [
-    "PackedModel", "Parts", "Shape", "LlamaModel", "LlamaBlock", "LlamaAttention",
+    "PackedModel", "Parts", "Shape", "LlamaModel", "LlamaBlock", "LlamaAttention", "LlamaShape", "SoftmaxMixture",
     "ConfigReader", "load_packed", "check_tensor_problems",
     "Batch", "Segment", "Span", "KeyValueCache", "pack", "dense_mask",
     "PackedAttention", "Rotary", "RMSNorm", "Experts", "chunked_cross_entropy",

@@ -85,6 +85,13 @@ class ConfigReader:
             raise self.refusal(key_heads_key if heads else heads_key)
         return heads, key_heads
 
+    def experts(self, count_key: str, per_token_key: str) -> tuple[int, int]:
+        """The number of routed experts in a layer, and how many of them a token takes."""
+        count, per_token = self.get(count_key, int), self.get(per_token_key, int)
+        if not 0 < per_token <= count:
+            raise self.refusal(per_token_key)
+        return count, per_token
+
     def rope(self, *scalings: str) -> dict[str, Any]:
         """Rotary settings in any transformers version's spelling: `rope_theta`, `rope_type` and its values."""
         found = {"rope_theta": 10_000.0, "partial_rotary_factor": 1.0, "rope_type": "default"}
@@ -98,14 +105,14 @@ class ConfigReader:
                 found |= {**given, "rope_type": kind or "default"}
         return found
 
-    def shape(self, *scalings: str) -> Shape:
+    def shape(self, *scalings: str, inner_key: str = "intermediate_size") -> Shape:
         """The sizes, for a config that has them under Llama's keys. `scalings` are as for `rope`."""
         width = self.get("hidden_size", int)
         heads, key_heads = self.heads("num_attention_heads", "num_key_value_heads")
         return Shape(
             vocabulary=self.get("vocab_size", int),
             width=width,
-            inner=self.get("intermediate_size", int),
+            inner=self.get(inner_key, int),
             layers=self.get("num_hidden_layers", int),
             heads=heads,
             key_heads=key_heads,

@@ -13,14 +13,18 @@ if TYPE_CHECKING:
 def find_mask_token(model: Model) -> str | None:
     if not model.backbone.uses_mask:
         return None
-    vocabulary, mask_id = model.tokenizer.get_vocab(), model.source.config.get("mask_token_id")
-    if (chosen := model.settings.mask_token) and chosen not in vocabulary:
+    if (chosen := model.settings.mask_token) and chosen not in model.tokenizer.get_vocab():
         raise LoraKitError(f"The tokenizer of {model.source.name} has no token '{chosen}'. {_spare_tokens(model)}")
-    configured = next((token for token, id in vocabulary.items() if id == mask_id), None)
-    for token in (chosen, configured, model.backbone.mask_token, model.tokenizer.mask_token):
-        if token in vocabulary:
-            return str(token)
+    if token := chosen or own_mask_token(model):
+        return token
     raise LoraKitError(f"{model.source.name} has no mask token. {_spare_tokens(model)}")
+
+
+def own_mask_token(model: Model) -> str | None:
+    vocabulary, mask_id = model.tokenizer.get_vocab(), model.source.config.get("mask_token_id")
+    configured = next((token for token, id in vocabulary.items() if id == mask_id), None)
+    candidates = configured, model.backbone.mask_token, model.tokenizer.mask_token
+    return next((str(token) for token in candidates if token in vocabulary), None)
 
 
 def check_options(model: Model) -> None:
@@ -31,8 +35,6 @@ def check_options(model: Model) -> None:
         raise LoraKitError(f"{name} is not a diffusion backbone with masks. Leave out --mask-token, or see --backbone.")
     if model.mask_id in model.stop_ids:
         raise LoraKitError(f"{model._mask_token} ends answers, so it cannot be the mask. {_spare_tokens(model)}")
-    if has_blocks and model.backbone.shift:
-        raise LoraKitError(f"The {name} backbone is block-causal and shifted, which is not supported. Fix its plugin.")
 
 
 def check_vocabulary(model: Model, size: int) -> None:

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 def resolve_decoding(model: Model, adapter: str | None, options: Mapping[str, Any]) -> DecodeSettings:
     given = split_options(options, decoding_options())[0].given()
     defaults = decoding_options(GenerationSettings)().with_defaults(model.backbone.defaults).for_decoding()
-    defaults |= model.notes[None].decoding | model.notes[adapter].decoding
+    recorded = model.notes[None].decoding | model.notes[adapter].decoding
+    defaults |= recorded
     if given.keys() & {"steps", "factor", "entropy_threshold"} or given.get("order", "confidence") != "confidence":
         defaults.pop("threshold", None)  # the user has chosen another rule
     methods = decoders_of(model._installed, model.source, model.pattern)
@@ -34,6 +35,9 @@ def resolve_decoding(model: Model, adapter: str | None, options: Mapping[str, An
             and value != group.options()[option].default
         ):
             raise LoraKitError(f"{flag(option)} {_why_not(model, name, option)}. Leave it out.")
+    for option, core in DecodeSettings.options().items():
+        if group.options()[option].default != core.default and option not in recorded:
+            defaults.pop(option, None)  # the decoder has a default of its own, which comes before the backbone's
     settings = group(**given | {"decoder": name}).with_defaults(defaults)
     if settings.cache != "none" and "cache" in supported and not model.supports_cache:
         raise LoraKitError(f"The {model.backbone.name} backbone keeps no cache. Leave out --cache.")

@@ -40,19 +40,19 @@ class Sharded:
             fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=others)
 
         if self._table:
-            fill(module, model.source, lambda _: torch.device("cpu"), within=model._sites.embedding)
+            fill(module, model._weights, lambda _: torch.device("cpu"), within=model._sites.embedding)
             embedding: Any = module.get_submodule(model._sites.embedding)
             split = Split(mesh, "vocabulary", (len(embedding.weight),))
             embedding.weight = nn.Parameter(split.own(embedding.weight, 0).to(device), requires_grad=False)
             embedding.to(device)
             look_up_in_turn(embedding, split)
         for name in self._blocks:
-            fill(module, model.source, lambda _: device, within=name)
+            fill(module, model._weights, lambda _: device, within=name)
             block = module.get_submodule(name)
             for stack in (child for child in block.modules() if isinstance(child, GroupedLinear)):
                 shard(stack)  # nearly all of its block, and gathering takes several times a unit's size
             shard(block)
-        fill(module, model.source, lambda _: device)
+        fill(module, model._weights, lambda _: device)
         model._run_to_head = root = _Root(module, model._run_to_head)
         shard(root)
 

@@ -37,7 +37,10 @@ from lora_kit.sources.identity import earlier_reading
 from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
-_USAGE = ("mask_token", "template", "template_options", "parse_control_tokens", "block_size", "full_attention")
+_USAGE = (
+    *("mask_token", "add_tokens", "template", "template_options", "parse_control_tokens"),
+    *("block_size", "full_attention"),
+)
 
 
 def load(
@@ -227,12 +230,22 @@ def resolve(
     own = read_record(source.folder) if source.folder else None
     own = own if own and own.adapter is None else None
     record = (adapter.record if adapter else None) or own
+    if adapter and settings.add_tokens and not settings.no_adapter:
+        _check_has_tokens(adapter, settings.add_tokens)
     backbone = backbone or (record.backbone if record else None)
     installed = find_backbone(backbone) if backbone else registry().detect(source.config, source.name)
     check_defaults(installed)
     if record and installed.backbone.uses_mask == bool(record.usage.get("mask_token")):
         settings = settings.with_defaults(_recorded_usage(record, source, chosen, adapter))
     return ModelSpec(source, installed, settings, own, None if settings.no_adapter else adapter)
+
+
+def _check_has_tokens(adapter: StoredAdapter, tokens: tuple[str, ...]) -> None:
+    if list(tokens) != (adapter.record.usage.get("add_tokens") if adapter.record else None):
+        raise LoraKitError(
+            f"{adapter.name} was not trained with these --add-tokens, and keeps its own. To add tokens, merge it and "
+            "train a new adapter on the result."
+        )
 
 
 def _supplied_by(adapter: StoredAdapter, place: Repository | Path, settings: ModelSettings) -> dict[str, str]:

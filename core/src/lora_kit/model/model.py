@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
+from lora_kit.adapters.resizing import ResizedSource
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
 from lora_kit.common.devices import favour_memory
 from lora_kit.common.files import is_partial
@@ -32,6 +33,7 @@ from lora_kit.layers.weights import stored_name
 from lora_kit.model import checks, hook_defaults, infilling, records, stored_adapters
 from lora_kit.model.decoding_options import resolve_decoding
 from lora_kit.model.engine import chat_ids, generate_all
+from lora_kit.model.new_tokens import add_new_tokens
 from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
 from lora_kit.plugin.choices import make_objective
 from lora_kit.processes.dims import ParallelDims
@@ -71,7 +73,7 @@ class Model:
         self.module, self.tokenizer = loaded.module.eval().requires_grad_(False), loaded.tokenizer
         self.max_length: int | None = loaded.max_length or source.config.get("max_position_embeddings")
         self.pattern: Pattern = "full" if settings.full_attention else self.backbone.pattern
-        self.block_size = settings.block_size or self.backbone.block_size
+        self.block_size = settings.block_size or loaded.block_size or self.backbone.block_size
         self._mask_format: MaskFormat = installed.ask("mask_format", attention=loaded.attention) or "2d"
         check_choice(f"The mask format of the {self.backbone.name} backbone", self._mask_format, get_args(MaskFormat))
         self.supports_cache = self._mask_format == "packed" or bool(loaded.packed_attention)
@@ -82,6 +84,7 @@ class Model:
         self.dtype = self._adapters.base_tensor(f"{self._sites.embedding}.weight").dtype
         if record and record.eos_token and not source.given_tokenizer:
             self.tokenizer.eos_token = record.eos_token
+        add_new_tokens(self)
         self._use_tokenizer(self.tokenizer)
         hidden = installed.ask("hidden_hook", module=self.module)
         self._run_to_head: Callable[..., Tensor] = hidden or hook_defaults.capture_at_head(
@@ -234,7 +237,8 @@ class Model:
     def add_adapter(self, name: str = "default", *, seed: int = 0, **plan: Any) -> None:
         """Add a fresh, trainable adapter and make it active. `plan` takes `rank`, `targets`, `layers`, `select`, ..."""
         layout = resolve_plan(Plan(**plan), self._sites)
-        self._adapters.attach(name, layout, self._adapters.fresh_tensors(layout, seed), trainable=True)
+        tensors = self._adapters.fresh_tensors(layout, seed, self._whole_tensor)
+        self._adapters.attach(name, layout, tensors, trainable=True)
         self.notes[name] = Notes()
         self._adapters.select(name)
 
@@ -373,7 +377,12 @@ class Model:
         if parameter not in self._sites.split or self.device.type == "meta":
             return self._adapters.base_tensor(parameter)
         names = (stored_name(self.module, self.source, alias) for alias in self._sites.tied_to(parameter))
-        return self.source.read(next(filter(None, names)))
+        return self._weights.read(next(filter(None, names)))
+
+    @property
+    def _weights(self) -> Source:
+        """The checkpoint, with a row for each of the model's tokens."""
+        return ResizedSource(self.source, self._adapters) if self._sites.is_resized else self.source
 
     @functools.cached_property
     def _objective(self) -> Any:

@@ -25,7 +25,7 @@ class Splitter:
         model._sites.split = self._way.parameters
 
     def load(self, device: torch.device) -> None:
-        check_tensors(self._model.module, self._model.source, self._fillable.unused)
+        check_tensors(self._model.module, self._model._weights, self._fillable.unused)
         collectives.gather(None)  # every machine has downloaded, so no collective with a timeout waits for that
         self._way.load(device)
         collectives.gather(None)

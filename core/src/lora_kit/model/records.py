@@ -17,6 +17,7 @@ def usage_options(model: Model) -> dict[str, Any]:
     """The model options that an adapter must be used with as it was trained."""
     blocks = {"block_size": model.block_size, "full_attention": model.pattern != model.backbone.pattern}
     usage = {"mask_token": model._mask_token, "template": model.chat.template, **model.chat.options}
+    usage |= {"add_tokens": list(model.settings.add_tokens)} if model.settings.add_tokens else {}
     return usage | blocks if model.backbone.pattern == "block-causal" else usage
 
 

@@ -34,7 +34,8 @@ def attach(model: Model, stored: StoredAdapter, name: str, trainable: bool, allo
         resize_vocabulary(adapters, size)
         model._use_tokenizer(model.tokenizer)
     adapters.attach(name, layout, tensors, trainable)
-    if stored.folder == model.source.given_tokenizer != model.source.folder:
+    has_own_files = adapters.sites.new_tokens and adapters.tokenizer_files  # which hold tokens that the adapter's lack
+    if stored.folder == model.source.given_tokenizer != model.source.folder and not has_own_files:
         adapters.tokenizer_files = tokenizer_files(find_tokenizer(model.source))
 
 
@@ -54,7 +55,7 @@ def adopt_tokenizer(model: Model, stored: StoredAdapter) -> None:
     ours, its = ((each.get_vocab(), each.chat_template, each.eos_token) for each in (model.tokenizer, theirs))
     if ours == its:
         return
-    if model._adapters.layouts or model.settings.tokenizer:
+    if model._adapters.layouts or model.settings.tokenizer or not model._sites.new_tokens.items() <= its[0].items():
         log.warning(
             f"{stored.name} comes with another tokenizer or chat template, and the model keeps the one that it has. "
             "To use the adapter's, load the model with it as `adapter=`."
@@ -62,6 +63,7 @@ def adopt_tokenizer(model: Model, stored: StoredAdapter) -> None:
         return
     log.info(f"Using the tokenizer saved with {stored.name}.")
     model.source, model.settings = source, model.settings.replace(tokenizer=str(stored.folder))
+    model._adapters.tokenizer_files = []
     model._use_tokenizer(theirs)
     checks.check_options(model)
 

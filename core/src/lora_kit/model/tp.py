@@ -49,7 +49,7 @@ class TensorParallel:
         mesh = model._dims.mesh(device)["tensor"]
         parts: dict[tuple[str, ...], nn.Parameter] = {}  # so that tied weights stay tied
         for path, (site, kind, sizes) in self._splits.items():
-            fill(module, model.source, lambda _: _CPU, within=path)
+            fill(module, model._weights, lambda _: _CPU, within=path)
             layer: Any = module.get_submodule(path)
             split, names = Split(mesh, kind, sizes), model._sites.tied_to(f"{path}.weight")
             if names not in parts:
@@ -62,7 +62,7 @@ class TensorParallel:
                 layer.split = split
             elif kind == "vocabulary":
                 look_up_together(layer, split)
-        fill(module, model.source, lambda _: device)
+        fill(module, model._weights, lambda _: device)
         module.to(device)
         if self._plan.adjust:
             self._plan.adjust(model._dims.tp_size)

@@ -102,6 +102,10 @@ class Objective(ABC):
         """The settings that change the result. They are recorded, and a resumed run must have the same."""
         return {}
 
+    def describe(self, model: Model) -> str:
+        """The loss in a few words, which `train` prints."""
+        return type(self).__name__
+
     def prepare(self, model: Model) -> None:  # noqa: B027
         """Called once the model has the adapter that the run starts from, before any checkpoint is restored."""
 

@@ -46,22 +46,32 @@ def next_tokens(model: Model, example: Example) -> Scored:
     return Scored(segment, example.ids[wanted], np.ones(len(wanted)))
 
 
-def masked(model: Model, example: Example, mask: NDArray[np.bool_], weights: float | NDArray[np.float64]) -> Scored:
-    """The tokens under `mask` [length], given the rest. `weights` is one number, or one for each masked token."""
+def masked(
+    model: Model,
+    example: Example,
+    mask: NDArray[np.bool_],
+    weights: float | NDArray[np.float64],
+    noisy: NDArray[np.int64] | None = None,
+) -> Scored:
+    """The tokens under `mask` [length], given the rest. `weights` is one number, or one for each masked token.
+
+    `noisy` [length] is what the model is shown, if that is not the mask token at just those positions.
+    """
     if model.mask_id is None:
         raise LoraKitError(f"{model.backbone.name} has no mask token. Use `next_tokens`, or a backbone that has one.")
-    wanted, noisy = np.flatnonzero(mask), np.where(mask, model.mask_id, example.ids)
+    wanted, noisy = np.flatnonzero(mask), np.where(mask, model.mask_id, example.ids) if noisy is None else noisy
     if model.pattern == "block-causal" and len(wanted):
-        segment = _two_copies(example.ids, noisy, wanted, model.block_size)
+        segment = _two_copies(example.ids, noisy, wanted, model.block_size, model.backbone.shift)
     else:
         segment = model.segment(noisy, np.maximum(wanted - model.backbone.shift, 0))
     return Scored(segment, example.ids[wanted], np.ones(len(wanted)) * weights)
 
 
-def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int) -> Segment:
+def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int, shift: int) -> Segment:
     """Block diffusion: each noisy block sees itself and the clean blocks before it.
 
-    Noisy blocks with nothing to score are left out, and so are the clean blocks that no noisy block sees.
+    Noisy blocks with nothing to score are left out, and so are the clean blocks that no noisy block sees. A shift
+    that leads out of a token's block leads into the clean copy, since in decoding the earlier blocks are finished.
     """
     starts = (np.unique(wanted // size) * size).tolist()
     clean_length = starts[-1]
@@ -71,10 +81,12 @@ def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDAr
         first = clean_length + index * size
         own = range(first, first + min(size, len(noisy) - start))
         spans.append(Span(own, (range(start), own)))
+    read_at = np.maximum(wanted - shift, 0)
+    in_noisy = clean_length + np.searchsorted(noisy_positions, read_at)
     return Segment(
         ids=np.concatenate([clean[:clean_length], noisy[noisy_positions]]),
         positions=np.concatenate([np.arange(clean_length), noisy_positions]),
-        rows=clean_length + np.searchsorted(noisy_positions, wanted),
+        rows=np.where(read_at // size == wanted // size, in_noisy, read_at),
         spans=tuple(spans),
     )
 

@@ -49,6 +49,13 @@ class Supervised(Objective):
     def options(self) -> dict[str, Any]:
         return self._options
 
+    def describe(self, model: Model) -> str:
+        if type(self) is not Supervised:  # which may have any noise
+            return super().describe(model)
+        if not model.backbone.is_diffusion:
+            return "next-token prediction"
+        return "masked diffusion" if model.pattern == "full" else f"block diffusion in blocks of {model.block_size}"
+
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         items, counts = self._score(model, step)
         loss, plain = Mean(), Mean()

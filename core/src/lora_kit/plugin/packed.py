@@ -4,7 +4,19 @@ from typing import Any
 
 from lora_kit.plugin.hookspecs import hookimpl
 
-__all__ = ["checkpointing", "hidden_hook", "mask_format"]
+__all__ = ["LLAMA_ROLES", "checkpointing", "hidden_hook", "mask_format"]
+
+LLAMA_ROLES = {
+    r"experts\.\d+\.\w+": "experts",
+    "q_proj": "query",
+    "k_proj": "key",
+    "v_proj": "value",
+    "o_proj": "output",
+    "gate_proj": "gate",
+    "up_proj": "up",
+    "down_proj": "down",
+}
+"""The roles in a `lora_kit.layers.LlamaModel`, for `LoraTargets` and `ParallelPlan.from_roles`."""
 
 
 @hookimpl

@@ -33,6 +33,12 @@ class Backbone:
     """The checkpoint that the name alone stands for."""
     model_types: tuple[str, ...] = ()
     """The `model_type`s in config.json that it claims."""
+    only_if: Callable[[Mapping[str, Any]], bool] | None = None
+    """Given a config of one of those types, whether it takes it: for a type that several families share."""
+    converts: tuple[str, ...] = ()
+    """The `model_type`s of causal models that it teaches diffusion. Core adds `mask_token` to a tokenizer that has no
+    mask, and adapters train the mask's row.
+    """
     fallback_for: Callable[[Mapping[str, Any]], bool] | None = None
     """Given a config that no backbone claims by type, whether this one takes it."""
     pattern: Pattern = "full"
@@ -60,6 +66,8 @@ class Backbone:
     def __post_init__(self) -> None:
         check_choice(f"The pattern of the {self.name} backbone", self.pattern, DEFAULTS)
         check_choice(f"The noise of the {self.name} backbone", self.noise or "mask", get_args(Noise))
+        if self.converts and not (self.uses_mask and self.mask_token):
+            raise LoraKitError(f"The {self.name} backbone converts models, so it needs mask noise and a mask_token.")
         if self.noise and not DEFAULTS[self.pattern].noise:
             raise LoraKitError(f"The {self.name} backbone has noise, which needs the full or block-causal pattern.")
 
@@ -115,6 +123,8 @@ class Loaded:
     """The config values that change the maths, for the base's identity. Default: all but bookkeeping."""
     max_length: int | None = None
     """The longest sequence that the model takes. Default: the config's `max_position_embeddings`."""
+    block_size: int | None = None
+    """This checkpoint's, if it is not the backbone's."""
     adjust_logits: Callable[[torch.Tensor], torch.Tensor] | None = None
     """Whatever the model does to its head's output, such as capping."""
     fillable: Fillable | None = None

@@ -91,7 +91,8 @@ class Registry:
     def detect(self, config: Mapping[str, Any], source_name: str) -> InstalledBackbone:
         model_type = config.get("model_type")
         everything = [entry for claims in self.claims.values() for entry in claims]
-        takers = [entry for entry in everything if model_type in entry.backbone.model_types] or [
+        typed = [entry for entry in everything if model_type in entry.backbone.model_types]
+        takers = [entry for entry in typed if not entry.backbone.only_if or entry.backbone.only_if(config)] or [
             entry for entry in everything if entry.backbone.fallback_for and entry.backbone.fallback_for(config)
         ]
         takers = [entry for entry in takers if entry.backbone.hub_id == source_name] or takers

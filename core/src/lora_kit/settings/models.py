@@ -57,6 +57,9 @@ class SourceSettings(Settings):
     mask_token: str | None = Field(
         default=None, description="Token to use as the mask, for a checkpoint that has none."
     )
+    add_tokens: Words = Field(
+        default=(), description="Tokens to add to the vocabulary. A new adapter trains their rows, and keeps them."
+    )
     block_size: int | None = Field(default=None, ge=1, description="Block size of a block-causal backbone.")
     full_attention: bool = Field(default=False, description="Let a block-causal backbone see every token.")
     template: Literal["auto", "plain", "raw"] = Field(

@@ -40,7 +40,7 @@ def init(backbone: str, output: str | os.PathLike[str], **options: Any) -> Path:
             model = resolve(folder, chosen).meta_model()
         except LoraKitError as error:
             raise LoraKitError(str(error).replace(str(folder.resolve()), settings.config_file or "the toy")) from error
-        if (tokens := len(model.tokenizer)) > model.vocabulary_size:
+        if (tokens := len(model.tokenizer)) > model._sites.checkpoint_vocabulary:
             raise LoraKitError(f"The config's vocabulary is smaller than the tokenizer's {tokens:,}. Enlarge it.")
         if settings.tokenizer:
             copy_tokenizer(model.source, folder)

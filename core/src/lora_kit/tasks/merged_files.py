@@ -17,7 +17,7 @@ from lora_kit.layers.weights import check_floats, stored_name
 from lora_kit.model import Model, usage_record
 from lora_kit.sources.folder import CONFIG, WEIGHTS
 from lora_kit.sources.identity import config_changes
-from lora_kit.sources.tokenizer import copy_tokenizer, is_tokenizer_file
+from lora_kit.sources.tokenizer import find_tokenizer, is_tokenizer_file, tokenizer_files
 from lora_kit.sources.writing import write_checkpoint
 from lora_kit.tasks.merged_chat import end_ids, write_chat_settings
 
@@ -54,7 +54,8 @@ def write_small_files(folder: Path, model: Model, unties: bool, dtype: torch.dty
         is_runs_card = file.name == "README.md" and file.with_name(saving.CONFIG).exists()
         if file.is_file() and not (is_runs_card or is_tokenizer_file(file) or any(map(file.match, _NOT_COPIED))):
             shutil.copyfile(file, folder / file.name)
-    copy_tokenizer(source, folder)
+    for file in model._adapters.tokenizer_files or tokenizer_files(find_tokenizer(source)):
+        shutil.copyfile(file, folder / file.name)
     adapter = model.notes[model.active_adapter].folder
     for file in adapter.glob("*_config.json") if adapter else ():  # how other tools say that it is to be used
         if not (file.name == saving.CONFIG or is_tokenizer_file(file) or (folder / file.name).exists()):

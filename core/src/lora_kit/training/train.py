@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common import LoraKitError, log
+from lora_kit.common import LoraKitError, log, name_some
 from lora_kit.data.reading.locations import Data
 from lora_kit.model import Model, verify_base
 from lora_kit.objectives import Objective
+from lora_kit.plugin import installed_backbones
 from lora_kit.processes import is_leader, lead, together
 from lora_kit.processes.collectives import agree
 from lora_kit.training import reports
@@ -28,6 +29,9 @@ class TrainResult:
     """A dry run has no model and no metrics."""
 
     output: Path
+    backbone: str = ""
+    objective: str = ""
+    """The loss, in a few words."""
     examples: int
     steps: int
     trainable_parameters: int
@@ -57,10 +61,13 @@ def train(
     """
     check_callbacks(callbacks)
     spec = resolve_run(model, data, eval_data, RunFolder(output), objective, options)
+    _announce(spec)
     workload = Workload.of(spec)
     _check_before_loading(spec, workload)
     result = TrainResult(
         output=spec.folder.path,
+        backbone=spec.model.backbone.name,
+        objective=spec.objective.describe(spec.model),
         examples=len(spec.examples),
         steps=spec.schedule.steps * (objective.rounds if isinstance(objective, Rounds) else 1),
         trainable_parameters=spec.layout.parameter_count(spec.model._sites),
@@ -76,6 +83,18 @@ def train(
     return replace(
         result, model=trained, metrics=metrics, steps=len(metrics) if isinstance(objective, Rounds) else result.steps
     )
+
+
+def _announce(spec: RunSpec) -> None:
+    model, tokens = spec.model, list(spec.model._sites.new_tokens)
+    log.info(f"Backbone: {model.backbone.name}. Loss: {spec.objective.describe(model)}.")
+    if tokens and spec.layout.token_rows:
+        log.info(f"The adapter also trains the rows of {name_some(tokens)}.")
+    if model.pattern == "causal":
+        kind = model.source.config.get("model_type")
+        choices = [f"--backbone {each.backbone.name}" for each in installed_backbones() if kind in each.backbone.converts]
+        advice = f"For a diffusion model, give {' or '.join(choices)}."
+        log.info(f"This trains a causal model. {advice if choices else f'No installed backbone converts {kind}.'}")
 
 
 def _check_before_loading(spec: RunSpec, workload: Workload) -> None:

@@ -51,8 +51,7 @@ def backbones() -> list[Backbone]:
 @hookimpl
 def load(request: LoadRequest) -> Loaded:
     from lora_kit.layers import ConfigReader, load_packed
-    from lora_kit_dream.model import Dream
-    from lora_kit_dream.shape import read_shape
+    from lora_kit_dream.model import Dream, read_shape
 
     shape = read_shape(ConfigReader(request.source, DREAM.name))
     return load_packed(lambda: Dream(shape), request, tokenizer_stand_ins={"DreamTokenizer": "Qwen2Tokenizer"})

@@ -27,7 +27,7 @@ _HARMLESS = (  # for features that are off, for initialising, or for choosing a 
 
 
 def read_shape(config: ConfigReader) -> Shape:
-    config.require(model_type=("llada",), block_type=("llama",), layer_norm_type=("rms",), activation_type=("silu",))
+    config.require(block_type=("llama",), layer_norm_type=("rms",), activation_type=("silu",))
     config.require(rope=(True,), layer_norm_with_affine=(True,), rope_full_precision=(True,), block_group_size=(1,))
     config.require(clip_qkv=(), quantization_config=(), **dict.fromkeys(_MUST_BE_OFF, (False,)))
     width = config.get("d_model", int)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, Method, ParallelPlan, hookimpl
 from lora_kit.plugin.packed import checkpointing, hidden_hook, mask_format  # noqa: F401
 
 if TYPE_CHECKING:
     from lora_kit.layers import PackedModel
+    from lora_kit.sources import Source
 
 LLADA2 = Backbone(
     name="llada2",
@@ -72,6 +73,18 @@ def lora_config() -> LoraTargets:
 
     unrouted = r".*\.(query_key_value|dense|(mlp|shared_experts)\.(gate|up|down)_proj)"
     return LoraTargets(config=LoraConfig(r=16, lora_alpha=32, target_modules=unrouted), roles=ROLES)
+
+
+@hookimpl
+def objective() -> Method:
+    # Checkpoints know it by the name of core's loss, which it is without --corruption.
+    return Method("Supervised", f"{__name__}.corruption:WithCorruption", f"{__name__}.options:CorruptionSettings")
+
+
+@hookimpl
+def decoders(source: Source | None) -> list[Method]:
+    edits = bool(source and source.name.lower().startswith("inclusionai/llada2.1-"))  # its config is LLaDA2.0's
+    return [Method("editing", f"{__name__}.editing:EditingDecoder", f"{__name__}.options:EditingSettings", edits)]
 
 
 @hookimpl

@@ -1,0 +1,26 @@
+"""Options for decoding with edits, and for teaching it."""
+
+from pydantic import Field
+
+from lora_kit.commands import DecodeSettings, NoiseSettings
+
+
+class EditingSettings(DecodeSettings):
+    """The defaults are those that LLaDA2.1's makers advise for quality."""
+
+    threshold: float | None = Field(default=0.7, gt=0, le=1)
+    editing_threshold: float = Field(
+        default=0.5, ge=0, le=1, description="--decoder editing: replace a token if another is more probable than this."
+    )
+    max_post_steps: int = Field(
+        default=16, ge=0, description="--decoder editing: most passes over a block once it has no masks."
+    )
+
+
+class CorruptionSettings(NoiseSettings):
+    corruption: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="LLaDA2: also make this share of the unmasked answer tokens wrong, to teach editing.",
+    )

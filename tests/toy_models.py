@@ -58,7 +58,7 @@ def write_unmasked(toy, folder, has_spare_rows):
     module = transformers.AutoModelForCausalLM.from_pretrained(toy)
     module.resize_token_embeddings(320 if has_spare_rows else 303)
     module.save_pretrained(folder)
-    stored = json.loads((toy / "tokenizer.json").read_text())
+    stored = json.loads((toy / "tokenizer.json").read_text().replace("<|mask|>", "<|other|>"))
     stored["added_tokens"] = [token for token in stored["added_tokens"] if token["id"] < 303]
     backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>").save_pretrained(folder)

@@ -33,7 +33,7 @@ class DecodeSettings(Settings):
         gt=0,
         le=1,
         description="Diffusion: also fill every mask whose token is more probable than this. "
-        "Default, unless another rule is given: the backbone's (bundled: 0.9 or 0.95).",
+        "Default, unless another rule is given: the backbone's (bundled: 0.85 to 0.95).",
     )
     factor: float | None = Field(
         default=None,

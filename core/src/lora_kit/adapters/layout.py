@@ -55,9 +55,9 @@ class Layout(Frozen):
         """The keys of a module's A, B and, with DoRA, magnitude."""
         if sites[module].kind == "embedding":
             return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
-        if sites[module].kind == "parameter":  # PEFT wraps a module once for each, with its last parameter outermost
-            adapted = self._adapted_parameters(sites[module].path, sites)
-            module = sites[module].path + ".base_layer" * adapted[::-1].index(module)
+        if sites[module].is_parameter:  # PEFT wraps a module once for each, with its last parameter outermost
+            owner = module.rpartition(".")[0]
+            module = owner + ".base_layer" * self._adapted_parameters(owner, sites)[::-1].index(module)
         factors = f"{module}.lora_A.weight", f"{module}.lora_B.weight"
         return (*factors, f"{module}.lora_magnitude_vector") if self.dora else factors
 
@@ -74,7 +74,7 @@ class Layout(Frozen):
         return f"{module}.token_adapter.trainable_tokens_delta"
 
     def _adapted_parameters(self, module: str, sites: SiteMap) -> list[str]:
-        return [name for name, site in sites.parameter_sites.items() if site.path == module and name in self.modules]
+        return [name for name in sites.parameters_by_owner.get(module, ()) if name in self.modules]
 
     def whole_parameters(self, sites: SiteMap) -> dict[str, DtypeName]:
         return {name: dtype for module, dtype in self.whole_modules.items() for name in sites.parameters_in(module)}

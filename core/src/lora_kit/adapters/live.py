@@ -189,6 +189,10 @@ class Adapters:
                 stacks.setdefault(site.path, {})[site.expert] = adapted
                 continue
             base = self.base_layer(module)
+            if site.kind == "expert":
+                a, b = (parameter(key, base.weight.device) for key in layout.keys_of(module, self.sites))
+                self._wrap(module, self._wrappers.get(module) or LoraExperts(base)).put(name, adapted, a, b)
+                continue
             device = next(iter((*base.parameters(), *base.buffers()))).device
             wrapper = self._wrap(module, with_lora(self.module.get_submodule(module), name, adapted, layout))
             wrapper.put(name, [parameter(key, device) for key in layout.keys_of(module, self.sites)])

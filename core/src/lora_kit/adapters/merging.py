@@ -81,7 +81,7 @@ class Merger:
         a, b, *magnitude = self._factors(module, base.device)
         result = torch.empty(base.shape, dtype=dtype, device=base.device)
         self._drifts[parameter] = Drift()
-        if site.kind == "parameter":
+        if site.is_parameter:
             olds, news = (each.reshape(-1, *base.shape[-2:]) for each in (base, result))  # [count, rows, columns]
             for old, new, left, right in zip(olds, news, *stacked_factors(site, a, b), strict=True):
                 new.copy_(self.rounded(parameter, old, torch.addmm(old.float(), left, right, alpha=scaling), dtype))
@@ -127,12 +127,9 @@ def merge_in_place(adapters: Adapters, name: str) -> None:
 
     def base(parameter: str) -> Tensor:
         site = sites.sites.get(parameter.removesuffix(".weight"))
-        is_expert = site and site.expert is not None
-        return (
-            adapters.base_layer(site.path).weight[site.expert]
-            if site and is_expert
-            else adapters.base_tensor(parameter)
-        )
+        if not site or site.kind != "expert":
+            return adapters.base_tensor(parameter)
+        return adapters.base_layer(site.path).weight[... if site.expert is None else site.expert]
 
     for parameter in merger.changed:  # a trial, so that an overflow is refused while the model is still whole
         merger.merged(parameter, base(parameter), base(parameter).dtype)
@@ -140,7 +137,7 @@ def merge_in_place(adapters: Adapters, name: str) -> None:
     adapters.remove(name)
     for parameter in sorted(merger.changed):
         merged = merger.merged(parameter, old := base(parameter), old.dtype)
-        if not isinstance(old, nn.Parameter):  # one expert of a stack
+        if not isinstance(old, nn.Parameter):  # a view of a stack of experts
             old.copy_(merged)
             continue
         new = nn.Parameter(merged, requires_grad=False)

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lora_kit.adapters import mixing
 from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.adapters.overlays import by_expert
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import Projection
 from lora_kit.layers.experts import GroupedLinear, grouped_product
@@ -120,11 +121,29 @@ class _ExpertFactors(nn.Module):
         scalings = [experts[expert].scaling if expert in experts else 0.0 for expert in range(count)]
         self.register_buffer("scaling", torch.tensor(scalings, device=device)[:, None, None], persistent=False)
 
+    def stacks(self) -> tuple[Tensor, Tensor]:
+        """A [experts, rank, inputs] and B [experts, outputs, rank]."""
+        return self.a, self.b
+
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         dtype, spare = product_dtype(x), -self.a.shape[1] % 8  # grouped products want a multiple of 8
-        a, b = self._split.factors(self.a, self.b) if self._split else (self.a, self.b)
+        a, b = self._split.factors(*self.stacks()) if self._split else self.stacks()
         a, b = F.pad(a * self.scaling, (0, 0, 0, spare)).to(dtype), F.pad(b, (0, spare)).to(dtype)
         return grouped_product(grouped_product(self.dropout(x).to(dtype), a.mT, ends), b.mT, ends).to(x.dtype)
+
+
+class _FusedFactors(_ExpertFactors):
+    """The same for a stack that is adapted as one parameter, in PEFT's layout."""
+
+    def __init__(self, base: GroupedLinear, module: AdaptedModule, a: nn.Parameter, b: nn.Parameter) -> None:
+        nn.Module.__init__(self)
+        self._count, self._split, self.a, self.b = base.shape[0], base.split, a, b
+        self.dropout = nn.Dropout(module.dropout)
+        self.scaling = nn.Buffer(torch.tensor(module.scaling, device=a.device), persistent=False)
+
+    def stacks(self) -> tuple[Tensor, Tensor]:
+        a, b = by_expert(self.a, self.b, self._count)
+        return a, b.contiguous()
 
 
 class LoraExperts(nn.Module):
@@ -138,9 +157,14 @@ class LoraExperts(nn.Module):
     def add(self, name: str, experts: Mapping[int, AdaptedModule]) -> None:
         self.lora[name] = _ExpertFactors(self.base_layer, experts)
 
-    def get(self, name: str, expert: int) -> list[Tensor]:
-        """Views of one expert's A and B."""
+    def put(self, name: str, module: AdaptedModule, a: nn.Parameter, b: nn.Parameter) -> None:
+        self.lora[name] = _FusedFactors(self.base_layer, module, a, b)
+
+    def get(self, name: str, expert: int | None = None) -> list[Tensor]:
+        """Views of one expert's A and B, or those that were `put`."""
         factors: Any = self.lora[name]
+        if expert is None:
+            return [factors.a, factors.b]
         rank = factors.ranks[expert]
         return [factors.a.detach()[expert, :rank], factors.b.detach()[expert, :, :rank]]
 

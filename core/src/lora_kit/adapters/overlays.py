@@ -7,11 +7,14 @@ from torch.nn.utils import parametrize
 from lora_kit.adapters.sites import Site
 
 
+def by_expert(a: Tensor, b: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """PEFT's A [count * rank, inputs], B [outputs, rank * count] -> [count, rank, inputs], [count, outputs, rank]"""
+    return a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
+
+
 def stacked_factors(site: Site, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """PEFT's A [count * rank, inputs] and B [outputs, rank * count] -> two stacks whose product is laid out as the
-    site's parameter is.
-    """
-    a, b = a.unflatten(0, (site.count, -1)), b.unflatten(1, (-1, site.count)).permute(2, 0, 1)
+    """PEFT's A and B -> two stacks whose product is laid out as the site's parameter is."""
+    a, b = by_expert(a, b, site.count)
     return (a.mT, b.mT) if site.transposed else (b, a)
 
 

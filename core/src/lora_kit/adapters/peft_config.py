@@ -14,6 +14,7 @@ from peft.utils.other import get_pattern_key
 
 from lora_kit.adapters.layout import AdaptedModule, Layout, scaling
 from lora_kit.adapters.sites import SiteMap
+from lora_kit.adapters.twins import with_twins
 from lora_kit.common import LoraKitError
 
 _MATCHING = (
@@ -36,10 +37,11 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal",
 
 def to_peft_config(layout: Layout, sites: SiteMap, base: str, revision: str | None) -> dict[str, Any]:
     """Where it can, only keys that every recent PEFT knows, so that servers pinned to an older one can load it."""
+    named = with_twins(layout.modules, sites)
     modules = layout.modules.values()
     rank, alpha, dropout = collections.Counter((m.rank, m.alpha, m.dropout) for m in modules).most_common(1)[0][0]
     task = sites.config.task_type
-    parameters = [name for name in layout.modules if name in sites.parameter_sites]
+    parameters = list(with_twins({name: None for name in layout.modules if sites[name].is_parameter}, sites))
     newer = {"target_parameters": parameters, "trainable_token_indices": _token_indices(layout, sites)}
     return {key: value for key, value in newer.items() if value} | {
         "peft_type": "LORA",
@@ -53,11 +55,11 @@ def to_peft_config(layout: Layout, sites: SiteMap, base: str, revision: str | No
         "bias": "none",
         "fan_in_fan_out": any(sites[n].transposed and sites[n].kind == "linear" for n in layout.modules),
         "target_modules": _targets(layout, sites),
-        "rank_pattern": _patterns({name: m.rank for name, m in layout.modules.items()}, rank),
-        "alpha_pattern": _patterns({name: _tidy(m.alpha) for name, m in layout.modules.items()}, alpha),
+        "rank_pattern": _patterns({name: m.rank for name, m in named.items()}, rank),
+        "alpha_pattern": _patterns({name: _tidy(m.alpha) for name, m in named.items()}, alpha),
         "use_rslora": layout.rslora,
         "use_dora": layout.dora,
-        "modules_to_save": list(layout.whole_modules) or None,
+        "modules_to_save": list(with_twins(layout.whole_modules, sites)) or None,
     }
 
 
@@ -74,7 +76,9 @@ def _token_indices(layout: Layout, sites: SiteMap) -> Any:
 
 def _targets(layout: Layout, sites: SiteMap) -> list[str] | str:
     """The shortest spelling that matches exactly the adapted modules."""
-    names, modules = {*sites.module_names, *sites.sites}, [name for name in layout.modules if name in sites.sites]
+    names, modules = {*sites.module_names, *sites.sites}, [name for name in layout.modules if not sites[name].is_parameter]
+    if sites.twins and modules:  # then transformers' model has modules that this one lacks, which an ending could match
+        return "|".join(map(re.escape, with_twins(dict.fromkeys(modules), sites)))
     for kept in (1, 2, 3, 99):
         endings = {".".join(name.split(".")[-kept:]) for name in modules}
         matched = {
@@ -132,7 +136,7 @@ def _layout(config: Mapping[str, Any], sites: SiteMap, keys: Container[str], pre
         is_parameter = site.kind != "embedding" and f".{site.weight}".endswith(parameters)
         theirs = (site.weight if is_parameter else name).removeprefix(prefix)
         is_module = (
-            site.kind != "parameter" and matching.target_modules and check_target_module_exists(matching, theirs)
+            not site.is_parameter and matching.target_modules and check_target_module_exists(matching, theirs)
         )
         if name.startswith(prefix) and (is_parameter or is_module):
             rank = ranks.get(get_pattern_key(ranks, theirs), config.get("r", LoraConfig.r))

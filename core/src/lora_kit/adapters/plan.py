@@ -139,7 +139,7 @@ def _match(target: str, asked: list[str], inside: list[Site], sites: SiteMap) ->
     pattern = re.compile(rf"(.*\.)?{fnmatch.translate(target)}")
     found = [site for site in inside if pattern.match(site.name) and (site.name != sites.head or target == site.name)]
     # Fused experts end as a dense MLP's projections do, and are far larger, so their name must say "expert".
-    return [site for site in found if site.kind != "parameter" or "expert" in target]
+    return [site for site in found if not site.is_parameter or "expert" in target]
 
 
 def _no_match(target: str, layer: int | None, sites: SiteMap) -> LoraKitError:

@@ -13,6 +13,7 @@ from lora_kit.adapters.names import PREFIX
 from lora_kit.adapters.peft_config import to_peft_config
 from lora_kit.adapters.record import RECORD, Record, checksum
 from lora_kit.adapters.stored import CONFIG, WEIGHTS
+from lora_kit.adapters.twins import with_twins
 from lora_kit.common import LoraKitError, name_some, write_json
 from lora_kit.common.devices import dtype_name
 from lora_kit.sources.folder import open_safetensors
@@ -60,6 +61,8 @@ def check_nothing_is_left_out(adapters: Adapters, name: str) -> None:
 def write_adapter(folder: Path, adapters: Adapters, record: Record, tensors: dict[str, Tensor]) -> None:
     """Fill a new folder, and read the weights back to check them."""
     assert record.adapter and record.base
+    both = with_twins(tensors, adapters.sites)
+    tensors = {key: tensor if key in tensors else tensor.clone() for key, tensor in both.items()}  # no shared storage
     save_file({PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS, metadata={"format": "pt"})
     written = open_safetensors(folder / WEIGHTS)
     if not all(torch.equal(written.get_tensor(PREFIX + key), tensor) for key, tensor in tensors.items()):

@@ -1,6 +1,7 @@
 """The weight matrices of a base model that can take an adapter (its sites), under the checkpoint's names."""
 
 import copy
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -27,16 +28,21 @@ class Site:
     shape: tuple[int, int]  # outputs, inputs
     transposed: bool  # stored as [inputs, outputs]
     path: str  # of the live module, which for an expert holds the whole stack
-    expert: int | None
+    expert: int | None  # None for a stack that is one tensor in the checkpoint, and so one site
     roles: tuple[str, ...]
     layer: int | None
     stack: str | None  # encoder or decoder
     count: int = 1  # matrices in a parameter that fuses experts
 
     @property
+    def is_parameter(self) -> bool:
+        """Whether PEFT sees no layer here, but one of a module's parameters."""
+        return self.kind == "parameter" or (self.kind == "expert" and self.expert is None)
+
+    @property
     def weight(self) -> str:
         """The name of the parameter."""
-        return self.name if self.kind == "parameter" else f"{self.name}.weight"
+        return self.name if self.is_parameter else f"{self.name}.weight"
 
 
 class SiteMap:
@@ -59,6 +65,7 @@ class SiteMap:
         self._roles = [
             (re.compile(rf"(.*\.)?({end})"), roles) for end, roles in (targets.roles if targets else {}).items()
         ]
+        self.twins = targets.twins if targets else {}
         self.sites = {site.name: site for site in self._find(module)}
         self.parameter_sites = {site.name: site for site in self._find_parameters(module)}
         self.unused: tuple[str, ...] = ()  # patterns for the checkpoint's tensors that the model has no use for
@@ -109,6 +116,14 @@ class SiteMap:
         """Every name of a tied parameter but its first."""
         return {name for names in self.ties for name in names[1:]}
 
+    @functools.cached_property
+    def parameters_by_owner(self) -> dict[str, list[str]]:
+        """The sites for which `is_parameter` holds, in order, by the module that has them in PEFT's view."""
+        found: dict[str, list[str]] = {}
+        for name in (name for name, site in (self.sites | self.parameter_sites).items() if site.is_parameter):
+            found.setdefault(name.rpartition(".")[0], []).append(name)
+        return found
+
     def say(self, notice: str) -> None:
         """Warn once, though plans and adapters are checked on the meta device first."""
         if notice not in self.said:
@@ -125,7 +140,10 @@ class SiteMap:
     def _find(self, module: nn.Module) -> Iterator[Site]:
         for path, child in module.named_modules():
             layer, stack = self._place(path)
-            if isinstance(child, GroupedLinear):
+            if isinstance(child, GroupedLinear) and child.is_fused:
+                count, outputs, inputs = child.shape
+                yield Site(path, "expert", (outputs, inputs), False, path, None, ("experts",), layer, stack, count)
+            elif isinstance(child, GroupedLinear):
                 count, outputs, inputs = child.weight.shape
                 roles = self._roles_of(expert_name(path, 0))
                 for expert in range(count):

@@ -16,6 +16,7 @@ from lora_kit.adapters.peft_config import from_peft_config, unknown_keys
 from lora_kit.adapters.record import RECORD, BaseRecord, checksum, read_record
 from lora_kit.adapters.resizing import resized
 from lora_kit.adapters.sites import SiteMap
+from lora_kit.adapters.twins import without_twins
 from lora_kit.common import LoraKitError, name_some, read_json
 from lora_kit.sources.folder import open_safetensors
 from lora_kit.sources.hub import Repository
@@ -148,12 +149,13 @@ class StoredAdapter:
     def _naming(self, adapters: Adapters) -> Naming:
         """The first way to take its names that gives all its LoRA factors a place, or else the names as they are."""
         sites = adapters.sites
-        for naming in () if self.record else namings(self.config, self.plain_tensors, adapters.module):
+        tensors = without_twins(self.plain_tensors, sites, self.name)
+        for naming in () if self.record else namings(self.config, tensors, adapters.module):
             factors = {key for key in naming.tensors if ".lora_" in key and not _is_unused(key, sites)}
             layout = from_peft_config(naming.config, sites, naming.tensors, self.name, naming.prefix)
             if factors <= layout.tensors(sites).keys():
                 return naming
-        return Naming(self.config, self.plain_tensors)
+        return Naming(self.config, tensors)
 
     def _with_copies(
         self, layout: Layout, tensors: dict[str, Tensor], sites: SiteMap, read_base: Callable[[str], Tensor]

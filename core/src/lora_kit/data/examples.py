@@ -38,11 +38,12 @@ EMPTY = Example(np.empty(0, dtype=np.int64), np.empty(0, dtype=np.bool_))
 class Encoder:
     chat: ChatFormat
     is_causal: bool  # so no answer can see the turns after it
-    block_size: int | None  # of block-causal attention
+    block_size: int | None  # if attention has blocks
     is_diffusion: bool
     mask_id: int | None
     max_length: int
     settings: DataSettings
+    blocks_from_answer: bool = False
 
     @property
     def enough(self) -> int:
@@ -143,7 +144,8 @@ class Encoder:
     def _tail(self, example: Example) -> int:
         """How many end tokens follow the answer, to teach the model what fills the rest of a canvas."""
         if self.block_size:
-            return -len(example) % self.block_size
+            origin = int(example.answer.argmax()) * self.blocks_from_answer
+            return (origin - len(example)) % self.block_size
         # It varies, or the canvas's length would give the answer's away; by content, so that neighbours change nothing.
         most = self.settings.end_tail
         return 1 + zlib.crc32(example.ids.astype("<i8").tobytes()) % most if most else 0

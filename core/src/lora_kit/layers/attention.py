@@ -49,19 +49,25 @@ class _AttendByCalls(torch.autograd.Function):
 
 
 class PackedAttention(nn.Module):
-    """softmax(q k / sqrt(size)) v within each span of a batch. Key heads may be fewer than query heads."""
+    """softmax(q k scale) v within each span of a batch. Key heads may be fewer than query heads.
 
-    def __init__(self, kernel: str = "sdpa") -> None:
+    `scale` is 1 / sqrt(size) unless given. With a `window`, a causal query sees that many keys, its own included, and
+    the queries of any other span see one another and the `window` - 1 keys before them.
+    """
+
+    def __init__(self, kernel: str = "sdpa", *, window: int | None = None, scale: float | None = None) -> None:
         super().__init__()
-        self.kernel = kernel
+        self.kernel, self.window, self.scale = kernel, window, scale
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """query [tokens, heads, size]; key, value [tokens, key heads, size] -> [tokens, heads * size]"""
         if batch.cache:
             key, value = batch.cache.update(self, batch.slots, key, value)
-        if self.kernel not in batch.memo:
-            batch.memo[self.kernel] = plan_calls(batch.spans, self.kernel, query.device)
-        calls = batch.memo[self.kernel]
+        if self.scale is not None:
+            query = query * (self.scale * query.shape[-1] ** 0.5)  # every kernel divides by that root
+        if (plan := self.window or self.kernel) not in batch.memo:
+            batch.memo[plan] = plan_calls(batch.spans, self.kernel, query.device, self.window)
+        calls = batch.memo[plan]
         if len(calls) == 1 and isinstance(calls[0], VariableLengthCall) and isinstance(calls[0].keys, slice):
             return calls[0](query, key[calls[0].keys], value[calls[0].keys]).flatten(1)
         return _AttendByCalls.apply(query, key, value, calls).flatten(1)

@@ -1,7 +1,7 @@
 """Splits a batch's spans among kernel calls."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -28,7 +28,10 @@ class Call(Protocol):
         """Given its own `queries` and `keys` of each, [count, heads, size], the output for those queries."""
 
 
-def plan_calls(spans: Sequence[Span], kernel: str, device: torch.device) -> list[Call]:
+def plan_calls(spans: Sequence[Span], kernel: str, device: torch.device, window: int | None = None) -> list[Call]:
+    """Only sdpa takes a `window`."""
+    assert kernel == "sdpa" or not window
+    spans = [piece for span in spans for piece in _within(span, window)] if window else spans
     groups = [[spans[0]]]
     if kernel != "sdpa" and all(span.keys == (span.queries,) and span.causal == spans[0].causal for span in spans):
         return [VariableLengthCall(spans, kernel, device)]  # nothing to copy, so no limit
@@ -38,8 +41,20 @@ def plan_calls(spans: Sequence[Span], kernel: str, device: torch.device) -> list
         else:
             groups.append([span])
     return [
-        PaddedCall(group, device) if kernel == "sdpa" else VariableLengthCall(group, kernel, device) for group in groups
+        PaddedCall(group, device, window) if kernel == "sdpa" else VariableLengthCall(group, kernel, device)
+        for group in groups
     ]
+
+
+def _within(span: Span, window: int) -> Iterator[Span]:
+    """The span, or pieces of a causal one, without the keys that the window hides from all of their queries."""
+    count, before = len(span.queries), span.key_count - len(span.queries)
+    step = window if span.causal else count
+    offsets = list(itertools.accumulate(map(len, span.keys), initial=0))
+    for first in range(0, count, step):
+        start, stop = before + first - (window - 1), before + min(first + step, count)
+        keys = (part[max(start - at, 0) : max(stop - at, 0)] for part, at in zip(span.keys, offsets, strict=False))
+        yield Span(span.queries[first : first + step], tuple(filter(None, keys)), span.causal)
 
 
 def _gathers_well(spans: list[Span]) -> bool:
@@ -77,7 +92,7 @@ class VariableLengthCall:
 class PaddedCall:
     """One span, or several short ones of about one size, for PyTorch's fixed-length attention."""
 
-    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+    def __init__(self, spans: Sequence[Span], device: torch.device, window: int | None = None) -> None:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
         self._count = len(spans)
         queries, keys = torch.tensor([[len(span.queries), span.key_count] for span in spans]).T[..., None, None]
@@ -90,10 +105,11 @@ class PaddedCall:
             self._unpad = (rows < queries).flatten().nonzero()[:, 0].to(device)
         causal = torch.tensor([span.causal for span in spans])[:, None, None]
         # PyTorch's causal flag aligns the first query with the first key, and a span's aligns the last.
-        self._is_causal = bool((causal & (queries == keys)).all())
+        self._is_causal = bool((causal & (queries == keys)).all()) and len(columns) <= (window or len(columns))
         if not self._is_causal and (causal.any() or (keys < len(columns)).any()):
             limit = torch.where(causal, rows + keys - queries + 1, keys).minimum(keys) if causal.any() else keys
-            self._mask = (columns < limit)[:, None].to(device)  # [spans, 1, queries or 1, keys]
+            seen = (columns < limit) & (~causal | (columns >= limit - window)) if window else columns < limit
+            self._mask = seen[:, None].to(device)  # [spans, 1, queries or 1, keys]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._pad is not None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 
@@ -43,6 +43,7 @@ class Segment:
     spans: tuple[Span, ...]  # their queries cover the tokens in order
     source: NDArray[np.int64] | None = None  # an encoder's input
     cache_start: int = 0  # with a cache, keys are positions, and position p lives in slot cache_start + p
+    vectors: Tensor | None = None  # [n, width]: a further input for each of its last n tokens, if the model takes one
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.source is None else len(self.source))
@@ -52,6 +53,38 @@ def block_spans(start: int, stop: int, block_size: int) -> tuple[Span, ...]:
     """Block-causal attention for the tokens at positions `start` (a block's first) to `stop`, with keys by position."""
     ends = [(first, min(first + block_size, stop)) for first in range(start, stop, block_size)]
     return tuple(Span(range(first - start, end - start), (range(end),)) for first, end in ends)
+
+
+def open_blocks(
+    clean: NDArray[np.int64],
+    blocks: Mapping[int, NDArray[np.int64]],
+    *,
+    clean_rows: ArrayLike = (),
+    open_rows: ArrayLike = (),
+    cached: int = 0,
+    vectors: Tensor | None = None,
+) -> Segment:
+    """Causal text, and blocks that each see themselves and the text before them. The model can tell them by `causal`.
+
+    `blocks` go by their first positions, in order, and rows are given as positions too. A cache can hold the first
+    `cached` tokens of the text, if any block starts at the text's end.
+    """
+    spans = [Span(range(len(clean) - cached), (range(len(clean)),), causal=True)] if len(clean) > cached else []
+    first, places = len(clean), [np.arange(0)]
+    for start, ids in blocks.items():
+        own = range(first, first + len(ids))
+        spans.append(Span(own, (range(start), own)).moved(-cached, 0))
+        places.append(start + np.arange(len(ids)))
+        first = own.stop
+    positions = np.concatenate(places)
+    rows = np.concatenate([np.asarray(clean_rows), len(clean) + np.searchsorted(positions, np.asarray(open_rows))])
+    return Segment(
+        ids=np.concatenate([clean[cached:], *blocks.values()]),
+        positions=np.concatenate([np.arange(cached, len(clean)), positions]),
+        rows=rows.astype(np.int64) - cached,
+        spans=tuple(spans),
+        vectors=vectors,
+    )
 
 
 def pattern_spans(pattern: str, length: int, block_size: int) -> tuple[Span, ...]:
@@ -95,6 +128,7 @@ class Batch:
     slots: Tensor  # [tokens]: where the cache, if any, keeps each token
     cache: KeyValueCache | None = None
     memo: dict[object, Any] = field(default_factory=dict, repr=False)  # what the layers derive once a pass
+    vectors: Tensor | None = None  # [tokens, width], with zeros for the tokens that were given none
 
     def to(self, device: torch.device) -> Batch:
         if self.ids.device == device:
@@ -122,7 +156,16 @@ def pack(segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Bat
         ),
         slots=_join([segment.positions + segment.cache_start for segment in segments]),
         cache=cache,
+        vectors=_join_vectors(segments),
     )
+
+
+def _join_vectors(segments: Sequence[Segment]) -> Tensor | None:
+    none = next((segment.vectors[:0] for segment in segments if segment.vectors is not None), None)
+    if none is None:
+        return None
+    given = [(none if segment.vectors is None else segment.vectors, len(segment.ids)) for segment in segments]
+    return torch.cat([F.pad(vectors, (0, 0, length - len(vectors), 0)) for vectors, length in given])
 
 
 def _join(parts: list[NDArray[np.int64]]) -> Tensor:

@@ -1,10 +1,11 @@
 """Reads a checkpoint's config.json, refusing by name what a model has not built."""
 
+import copy
 import math
 import re
 import weakref
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from lora_kit.common import LoraKitError, log, name_some
 from lora_kit.layers.packed_model import Shape
@@ -12,7 +13,8 @@ from lora_kit.sources import Source
 from lora_kit.sources.identity import config_values
 
 Value = TypeVar("Value", int, float, bool)
-_reported: weakref.WeakSet[Source] = weakref.WeakSet()  # a model is built twice: on the meta device, and for real
+# A model is built twice: on the meta device, and for real.
+_reported: weakref.WeakKeyDictionary[Source, set[str]] = weakref.WeakKeyDictionary()
 # Far above any real model. Beyond them, merely describing the model would take minutes.
 _LIMITS = {r"layers?$": 1000, r"experts$": 10_000, r"(size|dim|heads?|d_model|d_ff|d_kv|n_embd|n_inner)$": 1 << 24}
 _MOST_EXPERTS = 100_000  # in all layers
@@ -53,6 +55,16 @@ class ConfigReader:
             )
         return kind(value)
 
+    def section(self, key: str) -> Self:
+        """A reader of the table under a key, which is empty if the key is absent or null."""
+        self._read.add(key)
+        inner = copy.copy(self)
+        inner.values, inner._where = self.values.get(key) or {}, f"{self._where.removesuffix(',')}, in {key},"
+        inner._read = {"model_type"}
+        if not isinstance(inner.values, dict):
+            raise self.refusal(key)
+        return inner
+
     def require(self, **allowed: tuple[Any, ...]) -> None:
         """Refuse each key unless it is absent, null or one of the given values."""
         self._read.update(allowed)
@@ -64,8 +76,8 @@ class ConfigReader:
         """Call it last, to warn of keys that are set, were not read, and may change the maths."""
         known = {*self._read, *harmless, *(key for key in self.values if key.endswith(("_version", "_token_id")))}
         unread = [key for key, value in config_values(self.values).items() if value and key not in known]
-        if unread and self._source not in _reported:
-            _reported.add(self._source)
+        if unread and self._where not in _reported.setdefault(self._source, set()):
+            _reported[self._source].add(self._where)
             log.warning(
                 f"{self._where} has {name_some(unread)}, which the {self._backbone} backbone does not read. If that "
                 "changes the model's maths, its outputs here are wrong."

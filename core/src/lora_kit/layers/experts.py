@@ -1,5 +1,7 @@
 """Routed experts as grouped matrix products over stacked weights."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,6 +72,7 @@ class GroupedLinear(nn.Module):
 
     weight: Weight  # [experts, outputs, inputs]
     split: Split | None = None  # if that is one process's part of each matrix
+    is_fused = False  # whether checkpoints hold the stack as one tensor, under this module's name
 
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -101,7 +104,7 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x [tokens, width]; each token's experts and their weights [tokens, k] -> the sum [tokens, width]"""
-        if split := self.gate_proj.split:
+        if split := next(self.children()).split:
             x, weights = split.enter(x), split.enter(weights)
         experts, order = chosen.flatten().sort(stable=True)  # [tokens * k]
         # Not bincount, which would wait for the device to learn its output's size.
@@ -110,11 +113,29 @@ class Experts(nn.Module):
         routes = order // self.per_token, inverse.view(-1, self.per_token)
         rows = _Route.apply(x, *routes, False)  # [tokens * k, width]
         # Weighting before the down projection is the same sum, and leaves nothing as wide as the model to store.
-        inner = _WeightedGate.apply(
-            self.gate_proj(rows, ends), self.up_proj(rows, ends), weights.flatten()[order, None]
-        )
+        inner = self._gated(rows, ends, weights.flatten()[order, None])
         total = _Route.apply(self.down_proj(inner, ends), *routes, True)
         return split.summed(total) if split else total
+
+    def _gated(self, rows: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+        return _WeightedGate.apply(self.gate_proj(rows, ends), self.up_proj(rows, ends), weights)
+
+
+class FusedExperts(Experts):
+    """The same with any activation, for checkpoints that hold `gate_up_proj`, gate first, and `down_proj` as stacks."""
+
+    def __init__(self, count: int, per_token: int, width: int, inner: int, activation: Callable[[Tensor], Tensor]) -> None:
+        nn.Module.__init__(self)
+        self.count, self.per_token, self.activation = count, per_token, activation
+        self.gate_up_proj = GroupedLinear(count, width, 2 * inner)
+        self.down_proj = GroupedLinear(count, inner, width)
+        self.gate_up_proj.is_fused = self.down_proj.is_fused = True
+        self.register_state_dict_post_hook(functools.partial(_rename, ".weight", ""))
+        self.register_load_state_dict_pre_hook(functools.partial(_rename, "", ".weight"))
+
+    def _gated(self, rows: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(rows, ends).chunk(2, dim=1)
+        return (self.activation(gate) * up * weights).to(rows.dtype)
 
 
 class _Route(torch.autograd.Function):
@@ -132,6 +153,12 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return _Route.apply(grad.contiguous(), *ctx.saved_tensors, not ctx.back), None, None, None
+
+
+def _rename(old: str, new: str, module: Experts, state: dict[str, Tensor], prefix: str, *_: object) -> None:
+    for name, _child in module.named_children():
+        if prefix + name + old in state:
+            state[prefix + name + new] = state.pop(prefix + name + old)
 
 
 def _unstack(module: Experts, state: dict[str, Tensor], prefix: str, _: object) -> None:

@@ -1,7 +1,7 @@
 """Loads a `PackedModel`: its dtype, quantisation, attention kernel and devices."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -26,11 +26,12 @@ def load_packed(
     *,
     max_length: int | None = None,
     tokenizer_stand_ins: dict[str, str] | None = None,
+    unused: Sequence[str] = (),
 ) -> Loaded:
     """Answer the `load` hook with the model that `build` makes.
 
     Parameters take the requested dtype and buffers keep their own. Quantising covers the blocks' `Linear` layers
-    and experts.
+    and experts. `unused` is as in `Fillable`.
     """
     tokenizer = load_tokenizer(request.source, tokenizer_stand_ins)
     with torch.device("meta"):
@@ -44,25 +45,27 @@ def load_packed(
     model.config.name_or_path = model.name_or_path = request.source.name
     model._source_config = request.source.config
     device, reads_weights = request.runs_on or request.device, request.device.type != "meta"
-    kernel = "sdpa"
-    if device.type != "meta":
+    attention = [module for module in model.modules() if isinstance(module, PackedAttention)]
+    kernel, has_window, unused = "sdpa", any(module.window for module in attention), (*_UNUSED, *unused)
+    if has_window and request.attention not in ("auto", "sdpa"):
+        raise LoraKitError(f"{request.source.name} has a window, which only sdpa takes. Leave out --attention.")
+    if device.type != "meta" and not has_window:
         kernel = choose_kernel(request.attention, device, request.dtype, model.shape.head_size)
     if reads_weights:
-        check_tensors(model, request.source, _UNUSED)
+        check_tensors(model, request.source, unused)
     if request.quantize:
         _quantize(blocks)
     if reads_weights:
         fill(model, request.source, _placement(model, request))
-    for module in model.modules():
-        if isinstance(module, PackedAttention):
-            module.kernel = kernel
+    for module in attention:
+        module.kernel = kernel
     return Loaded(
         module=model,
         tokenizer=tokenizer,
         attention=kernel,
         config_values=dataclasses.asdict(model.shape),
         max_length=max_length,
-        fillable=Fillable(unused=_UNUSED),
+        fillable=Fillable(unused=unused),
     )
 
 

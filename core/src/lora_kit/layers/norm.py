@@ -24,6 +24,11 @@ class _FrozenNorm(torch.autograd.Function):
         return ctx.kernels.rms_norm_gradient(grad, x, weight, ctx.eps), None, None
 
 
+def bare_norm(x: Tensor, eps: float) -> Tensor:
+    """`RMSNorm` with no weight."""
+    return _FrozenNorm.apply(x, x.new_ones(x.shape[-1]), eps)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, width: int, eps: float) -> None:
         super().__init__()

@@ -83,11 +83,15 @@ class PackedModel(PreTrainedModel):
         self._checkpoint_options = options
         return True
 
+    def embed(self, batch: Batch) -> Tensor:
+        """The first block's input, [tokens, width]. A model that takes `batch.vectors` overrides this."""
+        return self.parts().embedding(batch.ids)
+
     def hidden_states(self, batch: Batch) -> Tensor:
         """The state after the final norm at the batch's rows, [rows, width]. The answer to `hidden_hook`."""
         embedding, stack, norm, _ = self.parts()
         blocks = list(stack.children())
-        x = embedding(batch.ids.to(_device(embedding)))  # [tokens, width]
+        x = self.embed(batch.to(_device(embedding)))  # [tokens, width]
         for block in blocks:
             here = batch.to(_device(block))
             arguments = x.to(here.ids.device), here, here.rows if block is blocks[-1] else None

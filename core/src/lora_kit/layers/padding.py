@@ -15,6 +15,8 @@ from lora_kit.plugin import Backbone, MaskFormat
 def padded_inputs(
     segments: Sequence[Segment], mask_format: MaskFormat, backbone: Backbone, pad_id: int, dtype: torch.dtype
 ) -> dict[str, Tensor]:
+    if any(segment.vectors is not None for segment in segments):
+        raise LoraKitError(f"Padded batches have no place for `vectors`. {backbone.name} must use the packed format.")
     ids, real = pad([segment.ids for segment in segments], pad_id)
     if mask_format == "4d":
         return {

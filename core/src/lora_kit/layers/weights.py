@@ -106,8 +106,9 @@ def _fill_experts(module: GroupedLinear, name: str, source: Source, device: torc
     if module.weight.device.type != "meta":
         return
     weight = module.to_empty(device=device).weight
+    stack = source.read(name) if module.is_fused else None
     for expert in range(weight.shape[0]):
-        matrix = source.read(f"{expert_name(name, expert)}.weight")
+        matrix = source.read(f"{expert_name(name, expert)}.weight") if stack is None else stack[expert]
         if isinstance(weight, NF4Weight):
             weight.store(matrix, expert)
         else:

@@ -28,9 +28,11 @@ def own_mask_token(model: Model) -> str | None:
 
 
 def check_options(model: Model) -> None:
-    name, settings, has_blocks = model.backbone.name, model.settings, model.backbone.pattern == "block-causal"
+    name, settings, has_blocks = model.backbone.name, model.settings, model.backbone.has_blocks
     if not has_blocks and (settings.block_size or (settings.full_attention and not model.backbone.is_diffusion)):
         raise LoraKitError(f"--block-size and --full-attention are for block-causal backbones, not {name}. Omit them.")
+    if settings.full_attention and model.backbone.pattern == "open-block" and model.mask_id is None:
+        raise LoraKitError(f"{name} tells noise from text by its attention, so it has no --full-attention. Omit it.")
     if settings.mask_token and model.mask_id is None:
         raise LoraKitError(f"{name} is not a diffusion backbone with masks. Leave out --mask-token, or see --backbone.")
     if model.mask_id in model.stop_ids:

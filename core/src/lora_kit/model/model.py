@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
 from lora_kit.adapters.resizing import ResizedSource
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
-from lora_kit.common.devices import favour_memory
+from lora_kit.common.devices import favour_memory, product_dtype
 from lora_kit.common.files import is_partial
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
@@ -43,6 +43,7 @@ from lora_kit.sources.hub import locate
 from lora_kit.sources.identity import config_values
 
 _TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
+_EMBEDDING_ROWS = 1 << 14  # that `soft_embeddings` copies at a time
 
 
 @dataclass(eq=False)
@@ -123,10 +124,15 @@ class Model:
     def segment(
         self, ids: ArrayLike, rows: ArrayLike | None = None, *, pattern: Pattern | None = None, source: Any = None
     ) -> Segment:
-        """One sequence under the model's attention pattern, or another. `rows` defaults to every position."""
+        """One sequence under the model's attention pattern, or another. `rows` defaults to every position.
+
+        Under open-block it is one open block if the model has a mask token, and else clean text.
+        """
+        if (pattern := pattern or self.pattern) == "open-block":
+            pattern = "causal" if self.mask_id is None else "full"
         tokens = np.asarray(ids, dtype=np.int64)
         positions = np.arange(len(tokens))
-        spans = pattern_spans(pattern or self.pattern, len(tokens), self.block_size)
+        spans = pattern_spans(pattern, len(tokens), self.block_size)
         return Segment(
             tokens, positions, positions if rows is None else np.asarray(rows, dtype=np.int64), spans, source
         )
@@ -164,6 +170,16 @@ class Model:
         """[rows, width] -> logits [rows, vocabulary]"""
         logits = self.module.get_submodule(self._sites.head)(states.to(self._head_device))
         return self._loaded.adjust_logits(logits) if self._loaded.adjust_logits else logits
+
+    def soft_embeddings(self, probabilities: Tensor) -> Tensor:
+        """[rows, vocabulary] -> each row's mean embedding, [rows, width], as a `Segment` takes for its `vectors`."""
+        embedding = self.module.get_submodule(self._sites.embedding)  # called, so that any adapter or split applies
+        total = torch.zeros(len(probabilities), self.width, device=self.device)
+        for ids in torch.arange(self.vocabulary_size, device=self.device).split(_EMBEDDING_ROWS):
+            table = embedding(ids)
+            dtype = product_dtype(table)
+            total += probabilities.to(self.device).index_select(1, ids).to(dtype) @ table.to(dtype)
+        return total.to(self.dtype)
 
     def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
         """[rows, width] -> the logits of some tokens, [rows, tokens]. A plain head computes no others."""
@@ -390,8 +406,9 @@ class Model:
 
     def _encoder(self, settings: DataSettings) -> Encoder:
         limit = min(settings.max_length, self.max_length or settings.max_length)
-        causal, block_size = self.pattern == "causal", self.block_size if self.pattern == "block-causal" else None
-        return Encoder(self.chat, causal, block_size, self.backbone.is_diffusion, self.mask_id, limit, settings)
+        backbone, causal = self.backbone, self.pattern == "causal"
+        size = self.block_size if backbone.has_blocks and self.pattern != "full" else None
+        return Encoder(self.chat, causal, size, backbone.is_diffusion, self.mask_id, limit, settings, backbone.blocks_from_answer)
 
     def _checked_ids(self, ids: ArrayLike) -> np.ndarray:
         tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)

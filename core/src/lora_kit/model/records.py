@@ -18,7 +18,7 @@ def usage_options(model: Model) -> dict[str, Any]:
     blocks = {"block_size": model.block_size, "full_attention": model.pattern != model.backbone.pattern}
     usage = {"mask_token": model._mask_token, "template": model.chat.template, **model.chat.options}
     usage |= {"add_tokens": list(model.settings.add_tokens)} if model.settings.add_tokens else {}
-    return usage | blocks if model.backbone.pattern == "block-causal" else usage
+    return usage | blocks if model.backbone.has_blocks else usage
 
 
 def usage_record(model: Model, name: str | None) -> Record:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora_kit.common import LoraKitError
 from lora_kit.data.examples import Example
-from lora_kit.layers import Segment, Span
+from lora_kit.layers import Segment, Span, open_blocks
 from lora_kit.layers.batch import block_spans
 from lora_kit.model import Model
 
@@ -62,6 +62,11 @@ def masked(
     wanted, noisy = np.flatnonzero(mask), np.where(mask, model.mask_id, example.ids) if noisy is None else noisy
     if model.pattern == "block-causal" and len(wanted):
         segment = _two_copies(example.ids, noisy, wanted, model.block_size, model.backbone.shift)
+    elif model.pattern == "open-block" and len(wanted):
+        size, origin = model.block_size, int(example.answer.argmax()) * model.backbone.blocks_from_answer
+        starts = np.unique(wanted - (wanted - origin) % size).tolist()
+        blocks = {start: noisy[start : start + size] for start in starts}
+        segment = open_blocks(example.ids[: starts[-1]], blocks, open_rows=wanted)
     else:
         segment = model.segment(noisy, np.maximum(wanted - model.backbone.shift, 0))
     return Scored(segment, example.ids[wanted], np.ones(len(wanted)) * weights)

@@ -54,8 +54,9 @@ def decoders_of(installed: InstalledBackbone, source: Any = None, pattern: str |
     """By name, with the default first. `pattern` is the model's, if the user has changed it."""
     backbone, implied = installed.backbone, DEFAULTS[pattern or installed.backbone.pattern]
     own = _checked(installed.ask("decoders", source=source) or [], "decoders", installed.package)
-    default = [implied.decoder] if backbone.noise in (None, implied.noise) else []
-    if not (found := [*(method for method in own if method.default), *default, *own]):
+    default = [implied.decoder] if implied.decoder and backbone.noise in (None, implied.noise) else []
+    preferred = [method for method in own if method.default and pattern in (None, backbone.pattern)]
+    if not (found := [*preferred, *default, *own]):
         raise _needs_hook(installed, "decoders")
     for plugin in (plugin for plugin in registry().plugins if not plugin.backbones):
         found += _checked(plugin.hooks.decoders(backbone=backbone, source=source) or [], "decoders", plugin.package)
@@ -91,8 +92,9 @@ def check_defaults(installed: InstalledBackbone) -> None:
 
 
 def _needs_hook(installed: InstalledBackbone, hook: str) -> LoraKitError:
-    name, noise = installed.backbone.name, installed.backbone.noise
-    return LoraKitError(f"The {name} backbone sets noise='{noise}', so {installed.package} needs the `{hook}` hook.")
+    backbone = installed.backbone
+    cause = f"noise='{backbone.noise}'" if backbone.noise else f"pattern='{backbone.pattern}'"
+    return LoraKitError(f"The {backbone.name} backbone sets {cause}, so {installed.package} needs the `{hook}` hook.")
 
 
 def _checked(methods: Any, hook: str, package: str) -> list[Method]:

@@ -85,8 +85,8 @@ def parallel_plan(backbone: Backbone, module: nn.Module) -> ParallelPlan | None:
 def objective(backbone: Backbone) -> Method | None:
     """Name the supervised objective, which `train` optimises, `eval` reports and `dpo` takes its likelihood from.
 
-    Also called to list options, so import nothing heavy. Default: masked diffusion for the full and block-causal
-    patterns, and next-token prediction for the others.
+    Also called to list options, so import nothing heavy. Default: next-token prediction for the causal and
+    encoder-decoder patterns, and masked diffusion for the others.
     """
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from lora_kit.common import LoraKitError
 
-Pattern = Literal["full", "causal", "block-causal", "encoder-decoder"]
+Pattern = Literal["full", "causal", "block-causal", "open-block", "encoder-decoder"]
 Noise = Literal["mask", "tokens"]
 
 
@@ -34,7 +34,7 @@ def imported(target: str | type) -> Any:
 class Defaults(NamedTuple):
     noise: Noise | None
     objective: Method
-    decoder: Method
+    decoder: Method | None
 
 
 _NEXT_TOKEN = Method("Supervised", "lora_kit.objectives:Supervised")
@@ -43,6 +43,7 @@ _AUTOREGRESSIVE = Method("autoregressive", "lora_kit.decoding:AutoregressiveDeco
 DEFAULTS: dict[str, Defaults] = {
     "full": Defaults("mask", _MASKED, Method("confidence", "lora_kit.decoding:CanvasDecoder")),
     "block-causal": Defaults("mask", _MASKED, Method("confidence", "lora_kit.decoding:BlockDecoder")),
+    "open-block": Defaults("mask", _MASKED, None),
     "causal": Defaults(None, _NEXT_TOKEN, _AUTOREGRESSIVE),
     "encoder-decoder": Defaults(None, _NEXT_TOKEN, _AUTOREGRESSIVE),
 }

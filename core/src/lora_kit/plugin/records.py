@@ -42,9 +42,15 @@ class Backbone:
     fallback_for: Callable[[Mapping[str, Any]], bool] | None = None
     """Given a config that no backbone claims by type, whether this one takes it."""
     pattern: Pattern = "full"
-    """Which tokens a token attends to. It also picks the default objective and decoder."""
+    """Which tokens a token attends to. It also picks the default objective and decoder.
+
+    In `open-block`, clean text is causal and a noisy block sees itself and the text before it, as in
+    `lora_kit.layers.open_blocks`. It needs the `decoders` hook.
+    """
     block_size: int = 32
-    """Tokens in a block of the block-causal pattern."""
+    """Tokens in a block of the block-causal and open-block patterns."""
+    blocks_from_answer: bool = False
+    """Whether open blocks count from the answer's first token in training, and not from position 0."""
     shift: int = 0
     """Token i is predicted at position i - shift, or 0 if that is less."""
     mask_token: str | None = None
@@ -59,8 +65,8 @@ class Backbone:
     `steps`, `batch_size`, `seed` and `token_budget` are training's. Decoding's have the prefix `generation_`.
     """
     noise: Noise | None = None
-    """Whether training corrupts text with a `mask` token or with other `tokens`. Default: `mask` for the full and
-    block-causal patterns. The others have no noise. `tokens` needs the `objective` and `decoders` hooks.
+    """Whether training corrupts text with a `mask` token or with other `tokens`. The causal and encoder-decoder
+    patterns have no noise, and the others `mask` by default. `tokens` needs the `objective` and `decoders` hooks.
     """
 
     def __post_init__(self) -> None:
@@ -69,11 +75,17 @@ class Backbone:
         if self.converts and not (self.uses_mask and self.mask_token):
             raise LoraKitError(f"The {self.name} backbone converts models, so it needs mask noise and a mask_token.")
         if self.noise and not DEFAULTS[self.pattern].noise:
-            raise LoraKitError(f"The {self.name} backbone has noise, which needs the full or block-causal pattern.")
+            raise LoraKitError(f"The {self.name} backbone has noise, which needs the full or block-causal pattern, or open-block.")
+        if (self.pattern == "open-block" and self.shift) or (self.pattern != "open-block" and self.blocks_from_answer):
+            raise LoraKitError(f"Fix the {self.name} backbone: only open-block has blocks_from_answer, and it has no shift.")
 
     @property
     def is_diffusion(self) -> bool:
         return bool(self.noise or DEFAULTS[self.pattern].noise)
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.pattern in ("block-causal", "open-block")
 
     @property
     def uses_mask(self) -> bool:
@@ -145,6 +157,11 @@ class LoraTargets:
     """A role, or several for a fused matrix, for each module-name ending (a regular expression). The first match wins.
 
     A module's layer is its place in the list of blocks that holds it. Core finds the head and the embedding itself.
+    """
+    twins: Mapping[str, str] = field(default_factory=dict)
+    """For a model that transformers builds twice on the same weights: a module's name here, and its second name there.
+
+    Adapter files hold what is in such a module under both names, and load only if the two are equal.
     """
 
 

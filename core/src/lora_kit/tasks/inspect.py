@@ -63,6 +63,8 @@ def _describe_adapter(stored: StoredAdapter, model: Model | None) -> dict[str, A
     roles = {name: {"roles": list(model._sites[name].roles)} if model else {} for name in facts}
     shared = (key for group in (layout.shared if layout else ()) for key in group[1:])
     repeats = sum(stored.plain_tensors[key].numel() for key in shared if key in stored.plain_tensors)
+    twins = tuple(f"{name}." for name in model._sites.twins.values()) if model else ()
+    repeats += sum(tensor.numel() for key, tensor in stored.plain_tensors.items() if key.startswith(twins))
     return {
         "source": stored.name,
         "base": stored.base[0],

@@ -40,7 +40,7 @@ _FREE_KEYS = ("tie_word_embeddings", "tied_head", "vocabulary")  # that a merge 
 def stored_names(model: Model) -> dict[str, str]:
     """Each parameter's name in the checkpoint, which may hold it under a tied name."""
     found = {}
-    for name in (*model._sites.parameter_shapes, *(f"{site}.weight" for site in model._sites.sites)):
+    for name in (*model._sites.parameter_shapes, *(site.weight for site in model._sites.sites.values())):
         spellings = (stored_name(model.module, model.source, alias) for alias in (name, *model._sites.tied_to(name)))
         if match := next(filter(None, spellings), None):
             found[name] = match

@@ -1,6 +1,7 @@
 """`check_backbone`: tests a backbone's toy model. Each check's docstring says what it requires."""
 
 import copy
+import dataclasses
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from lora_kit import Engine, LoraKitError, Model, init, load, merge, train
 from lora_kit.commands import quiet
-from lora_kit.layers import Segment, dense_mask
+from lora_kit.layers import Segment, dense_mask, open_blocks
 from lora_kit.objectives import Example
 from lora_kit.plugin import find_backbone
 
@@ -49,10 +50,12 @@ def _attention(model: Model) -> None:
     """The declared attention pattern is the real one."""
     length = 2 * model.block_size + 3 if model.pattern == "block-causal" else 12
     plain = _segment(model, length)
+    if model.pattern == "open-block":
+        plain = open_blocks(plain.ids[:8], {5: plain.ids[8:]}, clean_rows=np.arange(8), open_rows=np.arange(5, 9))
     before = model.states([plain])  # [length, width]
 
     def moved(ids: Any, source: Any) -> Tensor:
-        return (model.states([model.segment(ids, source=source)]) - before).abs().amax(1) / before.abs().max()
+        return (model.states([dataclasses.replace(plain, ids=ids, source=source)]) - before).abs().amax(1) / before.abs().max()
 
     steps = np.eye(length, dtype=np.int64)
     effects = torch.stack([moved(plain.ids + step, plain.source) for step in steps], 1)  # [queries, keys]

@@ -82,5 +82,7 @@ def test_only_training_with_corruption_teaches_repairs(tmp_path):
     assert repaired("with", corruption=0.3) == 4 > repaired("without")
     assert load(tmp_path / "with").decoding().decoder == "editing" != load(tmp_path / "without").decoding().decoder
     data = toy_data(tmp_path / "rows.jsonl", 2)
-    refused = cli("train", base("dream"), "--data", data, "--output", tmp_path / "x", "--corruption", 0.1, succeeds=False)
+    refused = cli(
+        "train", base("dream"), "--data", data, "--output", tmp_path / "x", "--corruption", 0.1, succeeds=False
+    )
     assert "--corruption does not apply" in refused.err

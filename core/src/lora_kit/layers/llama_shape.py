@@ -54,6 +54,8 @@ class LlamaShape(Shape):
         return cls(**vars(config.shape("llama3", inner_key=inner_key)), llama3_scaling=scaling, **found | own)
 
     def block(self, *, qk_norm: bool = False, mlp: nn.Module | None = None) -> LlamaBlock:
-        rotary = (Llama3Rotary if self.llama3_scaling else Rotary)(self.head_size, self.rope_theta, *self.llama3_scaling)
+        rotary = (Llama3Rotary if self.llama3_scaling else Rotary)(
+            self.head_size, self.rope_theta, *self.llama3_scaling
+        )
         attention = LlamaAttention(self, rotary, qk_norm=qk_norm, biases="qkv" * self.qkv_bias + "o" * self.output_bias)
         return LlamaBlock(self, attention, mlp or GatedMLP(self.width, self.inner, self.mlp_bias))

@@ -21,7 +21,11 @@ def add_new_tokens(model: Model) -> None:
     tokenizer, backbone, words = model.tokenizer, model.backbone, model.settings.add_tokens
     if not (words or backbone.converts):
         return
-    mask = (model.settings.mask_token or checks.own_mask_token(model) or backbone.mask_token) if backbone.converts else None
+    mask = (
+        (model.settings.mask_token or checks.own_mask_token(model) or backbone.mask_token)
+        if backbone.converts
+        else None
+    )
     known = tokenizer.get_vocab()
     if special := [word for word in words if word in (mask, *tokenizer.all_special_tokens)]:
         raise LoraKitError(f"--add-tokens names {name_some(special)}, which is a control token already. Leave it out.")
@@ -36,7 +40,9 @@ def add_new_tokens(model: Model) -> None:
     ids = {token: tokenizer.convert_tokens_to_ids(token) for token in wanted}
     size, rows = max(ids.values()) + 1, model._sites.vocabulary_size
     if size > rows + len(ids):
-        raise LoraKitError(f"The tokenizer of {model.source.name} has tokens that its model lacks. Use the model's own.")
+        raise LoraKitError(
+            f"The tokenizer of {model.source.name} has tokens that its model lacks. Use the model's own."
+        )
     if size > rows:
         resize_vocabulary(model._adapters, size)
     model._sites.new_tokens, model._sites.input_only = ids, mask

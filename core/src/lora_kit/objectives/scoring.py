@@ -67,7 +67,9 @@ def masked(
     return Scored(segment, example.ids[wanted], np.ones(len(wanted)) * weights)
 
 
-def _two_copies(clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int, shift: int) -> Segment:
+def _two_copies(
+    clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int, shift: int
+) -> Segment:
     """Block diffusion: each noisy block sees itself and the clean blocks before it.
 
     Noisy blocks with nothing to score are left out, and so are the clean blocks that no noisy block sees. A shift

@@ -92,7 +92,9 @@ def _announce(spec: RunSpec) -> None:
         log.info(f"The adapter also trains the rows of {name_some(tokens)}.")
     if model.pattern == "causal":
         kind = model.source.config.get("model_type")
-        choices = [f"--backbone {each.backbone.name}" for each in installed_backbones() if kind in each.backbone.converts]
+        choices = [
+            f"--backbone {each.backbone.name}" for each in installed_backbones() if kind in each.backbone.converts
+        ]
         advice = f"For a diffusion model, give {' or '.join(choices)}."
         log.info(f"This trains a causal model. {advice if choices else f'No installed backbone converts {kind}.'}")
 

@@ -86,7 +86,9 @@ def load(backbone: Backbone, request: LoadRequest) -> Loaded:
         moe_shape = read_moe_shape(config)
         return load_packed(lambda: LLaDAMoE(moe_shape), request)
     if config.values.get("num_experts"):
-        raise LoraKitError(f"{request.source.name} has experts, which {backbone.name} lacks. Use --backbone {MOE.name}.")
+        raise LoraKitError(
+            f"{request.source.name} has experts, which {backbone.name} lacks. Use --backbone {MOE.name}."
+        )
     shape = read_shape(config)
     return load_packed(lambda: LLaDA(shape), request, max_length=request.source.config.get("max_sequence_length"))
 

@@ -43,5 +43,7 @@ class WithCorruption(Supervised):
 
     def check(self, model: Model) -> dict[str, Any]:
         if self._share and model.pattern != "block-causal":
-            raise LoraKitError("--corruption teaches the editing decoder, which works in blocks. Omit --full-attention.")
+            raise LoraKitError(
+                "--corruption teaches the editing decoder, which works in blocks. Omit --full-attention."
+            )
         return {}

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_kit import LoraKitError
-from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, pack
+from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, open_blocks, pack
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.batch import dense_mask
 from lora_kit.layers.padding import pattern_spans
@@ -102,6 +102,25 @@ PATTERNS = ["full", "causal", "block-causal", "two-copies", "late-causal"]
 @given(shapes=st.lists(st.tuples(st.sampled_from(PATTERNS), st.integers(2, 100)), min_size=1, max_size=4))
 def test_outputs_and_gradients(kernel, shapes, stand_ins):
     compare(kernel, shapes)
+
+
+@settings(max_examples=30)
+@given(window=st.integers(1, 12), lengths=st.lists(st.integers(0, 40), min_size=1, max_size=3))
+def test_open_blocks_with_a_window_and_a_scale(window, lengths):
+    parts = [open_blocks(np.arange(n), dict.fromkeys([max(n - 9, 0), n * (n > 5)], np.full(5, -1))) for n in lengths]
+    batch, example = pack(parts), torch.arange(len(parts)).repeat_interleave(torch.tensor(list(map(len, parts))))
+    at, is_open = batch.positions, batch.ids < 0
+    block = (is_open.cumsum(0) - 1) // 5
+    start = at - is_open * ((is_open.cumsum(0) - 1) % 5)  # a clean token's position, or a block's first
+    behind = start[:, None] - at
+    clean = (example[:, None] == example) & ~is_open & (behind >= is_open[:, None].long()) & (behind < window)
+    seen = clean | (is_open[:, None] & is_open & (block[:, None] == block))
+    torch.manual_seed(0)
+    query, key, value = inputs = [torch.randn(len(at), heads, 16, requires_grad=True) for heads in (4, 2, 2)]
+    ours = PackedAttention(window=window, scale=0.5)(*inputs, batch)
+    close(ours, wanted := dense_attention(2 * query, key, value, seen).flatten(1), 1e-5)
+    grad = torch.randn_like(ours)
+    close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(wanted, inputs, grad), 5e-5)
 
 
 def test_variable_lengths_take_one_call_until_the_keys_to_copy_are_too_many(stand_ins, monkeypatch):

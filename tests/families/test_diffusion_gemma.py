@@ -128,7 +128,7 @@ def test_loss_and_gradients(folder, tmp_path):
 
 def test_examples_fill_canvases_from_the_answers_start_and_noise_is_uniform(folder, tmp_path):
     model, objective = load(folder), CanvasLoss(CanvasOptions())
-    examples = list(objective.read(model, [str(toy_data(tmp_path / "rows.jsonl", 5))], DataSettings()))
+    examples = list(objective.read(model, [str(toy_data(tmp_path / "rows.jsonl", 12))], DataSettings()))
     assert {each.answer.sum() % 4 for each in examples} == {0} != {len(each) % 4 for each in examples}
     rng, one = np.random.default_rng(0), Example(np.arange(11), np.arange(11) >= 3)
     draws = [objective.draw(model, one, rng) for _ in range(1000)]
@@ -137,7 +137,7 @@ def test_examples_fill_canvases_from_the_answers_start_and_noise_is_uniform(fold
     assert replaced == pytest.approx([200] * 5, abs=45)
 
 
-@pytest.mark.parametrize(("bound", "settled"), [(0.1, 0.005), (6.0, 99.0)])
+@pytest.mark.parametrize(("bound", "settled"), [(0.1, 0.005), (6.0, 0.005), (99.0, 99.0)])
 def test_decoding(folder, monkeypatch, bound, settled):
     """Both sides get the same noise, which depends only on the pass, and take the likeliest token for their sample."""
     from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
@@ -205,6 +205,19 @@ def test_our_adapter_loads_in_peft_comes_back_and_merges(folder, tmp_path, plan)
     close(their_logits(theirs(merged)), wanted)
     model.merge_adapter()
     close(our_logits(model), wanted)
+
+
+@torch.no_grad()
+def test_a_new_token_is_kept_by_peft_and_by_merging(folder, tmp_path):
+    model, previous = load(folder, add_tokens="<new>"), torch.zeros(4, 321).index_fill(1, torch.tensor(320), 5)
+    model.add_adapter(rank=2)
+    randomize(model).save_adapter(tmp_path / "adapter")
+    wanted = our_logits(model, clean := np.append(CLEAN, 320), previous)
+    close(our_logits(load(tmp_path / "adapter"), clean, previous), wanted, 0)
+    merged = lora_kit.merge(tmp_path / "adapter", tmp_path / "merged").output
+    close(their_logits(theirs(merged), clean, previous=previous), wanted)
+    (module := theirs(folder)).resize_token_embeddings(321, mean_resizing=False)
+    close(their_logits(peft.PeftModel.from_pretrained(module, tmp_path / "adapter"), clean, previous=previous), wanted)
 
 
 @torch.no_grad()

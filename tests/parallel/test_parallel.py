@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+import lora_kit
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
 from parallel.launching import HERE, accelerate_launch, torchrun, unsupervised
@@ -67,6 +68,7 @@ def jobs(toys, unmasked, files):
         return job(name, source=str(unmasked(name, False)), backbone=backbone, add_tokens="is", steps=2), MODES[1:]
 
     adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
+    gemma = str(lora_kit.init("diffusion-gemma", files["root"] / "gemma"))
     tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
     return {
         **{name: (job(name, plan=EVERYWHERE if name in ("llada", "t5", "bart") else {}), MODES) for name in BACKBONES},
@@ -76,6 +78,8 @@ def jobs(toys, unmasked, files):
         },
         "sdar": (job("sdar_moe", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "llada-moe": (job("llada_moe", steps=2), MODES[1:]),
+        "nemotron": (job("dream", source=str(base("nemotron")), steps=2), MODES[1:]),
+        "diffusion-gemma": (job("dream", source=gemma, plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "diffusion": converted("llama", "diffusion"),
         "block-diffusion": converted("qwen3", "block-diffusion"),
         "dpo": (job("dream", "dpo", eval_data=files["dpo"], eval_every=10, token_budget=200), MODES),
@@ -176,7 +180,7 @@ def test_two_processes_train_as_one(two, alone, name, mode):
         "rare dropout",
         "whole head",
         "spin",
-        *("sdar", "llada-moe", "diffusion", "block-diffusion"),
+        *("sdar", "llada-moe", "nemotron", "diffusion-gemma", "diffusion", "block-diffusion"),
     ],
 )
 def test_awkward_runs(two, alone, jobs, name):

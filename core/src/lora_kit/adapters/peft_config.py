@@ -76,7 +76,10 @@ def _token_indices(layout: Layout, sites: SiteMap) -> Any:
 
 def _targets(layout: Layout, sites: SiteMap) -> list[str] | str:
     """The shortest spelling that matches exactly the adapted modules."""
-    names, modules = {*sites.module_names, *sites.sites}, [name for name in layout.modules if not sites[name].is_parameter]
+    names, modules = (
+        {*sites.module_names, *sites.sites},
+        [name for name in layout.modules if not sites[name].is_parameter],
+    )
     if sites.twins and modules:  # then transformers' model has modules that this one lacks, which an ending could match
         return "|".join(map(re.escape, with_twins(dict.fromkeys(modules), sites)))
     for kept in (1, 2, 3, 99):
@@ -135,9 +138,7 @@ def _layout(config: Mapping[str, Any], sites: SiteMap, keys: Container[str], pre
     for name, site in (sites.sites | sites.parameter_sites).items():
         is_parameter = site.kind != "embedding" and f".{site.weight}".endswith(parameters)
         theirs = (site.weight if is_parameter else name).removeprefix(prefix)
-        is_module = (
-            not site.is_parameter and matching.target_modules and check_target_module_exists(matching, theirs)
-        )
+        is_module = not site.is_parameter and matching.target_modules and check_target_module_exists(matching, theirs)
         if name.startswith(prefix) and (is_parameter or is_module):
             rank = ranks.get(get_pattern_key(ranks, theirs), config.get("r", LoraConfig.r))
             alpha = alphas.get(get_pattern_key(alphas, theirs), config.get("lora_alpha", LoraConfig.lora_alpha))

@@ -39,4 +39,6 @@ def without_twins(tensors: Mapping[str, Tensor], sites: SiteMap, where: str) -> 
 
 
 def _renamed(name: str, modules: Mapping[str, str]) -> str:
-    return next((new + name.removeprefix(old) for old, new in modules.items() if f"{name}.".startswith(f"{old}.")), name)
+    return next(
+        (new + name.removeprefix(old) for old, new in modules.items() if f"{name}.".startswith(f"{old}.")), name
+    )

@@ -18,6 +18,7 @@ _reported: weakref.WeakKeyDictionary[Source, set[str]] = weakref.WeakKeyDictiona
 # Far above any real model. Beyond them, merely describing the model would take minutes.
 _LIMITS = {r"layers?$": 1000, r"experts$": 10_000, r"(size|dim|heads?|d_model|d_ff|d_kv|n_embd|n_inner)$": 1 << 24}
 _MOST_EXPERTS = 100_000  # in all layers
+_ALWAYS_READ = ("model_type", "max_position_embeddings")
 
 
 def check_sizes(config: Mapping[str, Any], name: str) -> None:
@@ -38,7 +39,7 @@ class ConfigReader:
     def __init__(self, source: Source, backbone: str) -> None:
         self.values: Mapping[str, Any] = source.config
         self._where, self._backbone = f"The config of {source.name}", backbone
-        self._source, self._read = source, {"model_type", "max_position_embeddings"}
+        self._source, self._read = source, set(_ALWAYS_READ)
 
     def get(self, key: str, kind: type[Value], default: Value | None = None) -> Value:
         """A value that is not negative. It is required unless there is a default, which also stands for null."""
@@ -60,7 +61,7 @@ class ConfigReader:
         self._read.add(key)
         inner = copy.copy(self)
         inner.values, inner._where = self.values.get(key) or {}, f"{self._where.removesuffix(',')}, in {key},"
-        inner._read = {"model_type"}
+        inner._read = set(_ALWAYS_READ)
         if not isinstance(inner.values, dict):
             raise self.refusal(key)
         return inner

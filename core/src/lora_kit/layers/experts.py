@@ -124,7 +124,9 @@ class Experts(nn.Module):
 class FusedExperts(Experts):
     """The same with any activation, for checkpoints that hold `gate_up_proj`, gate first, and `down_proj` as stacks."""
 
-    def __init__(self, count: int, per_token: int, width: int, inner: int, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(
+        self, count: int, per_token: int, width: int, inner: int, activation: Callable[[Tensor], Tensor]
+    ) -> None:
         nn.Module.__init__(self)
         self.count, self.per_token, self.activation = count, per_token, activation
         self.gate_up_proj = GroupedLinear(count, width, 2 * inner)

@@ -408,7 +408,9 @@ class Model:
         limit = min(settings.max_length, self.max_length or settings.max_length)
         backbone, causal = self.backbone, self.pattern == "causal"
         size = self.block_size if backbone.has_blocks and self.pattern != "full" else None
-        return Encoder(self.chat, causal, size, backbone.is_diffusion, self.mask_id, limit, settings, backbone.blocks_from_answer)
+        return Encoder(
+            self.chat, causal, size, backbone.is_diffusion, self.mask_id, limit, settings, backbone.blocks_from_answer
+        )
 
     def _checked_ids(self, ids: ArrayLike) -> np.ndarray:
         tokens = np.asarray(ids.cpu() if isinstance(ids, Tensor) else ids)

@@ -75,9 +75,13 @@ class Backbone:
         if self.converts and not (self.uses_mask and self.mask_token):
             raise LoraKitError(f"The {self.name} backbone converts models, so it needs mask noise and a mask_token.")
         if self.noise and not DEFAULTS[self.pattern].noise:
-            raise LoraKitError(f"The {self.name} backbone has noise, which needs the full or block-causal pattern, or open-block.")
+            raise LoraKitError(
+                f"The {self.name} backbone has noise, which needs the full or block-causal pattern, or open-block."
+            )
         if (self.pattern == "open-block" and self.shift) or (self.pattern != "open-block" and self.blocks_from_answer):
-            raise LoraKitError(f"Fix the {self.name} backbone: only open-block has blocks_from_answer, and it has no shift.")
+            raise LoraKitError(
+                f"Fix the {self.name} backbone: only open-block has blocks_from_answer, and it has no shift."
+            )
 
     @property
     def is_diffusion(self) -> bool:

@@ -25,7 +25,7 @@ class JointLoss(Supervised):
     def describe(self, model: Model) -> str:
         if model.pattern == "full":
             return "masked diffusion"
-        return f"next-token prediction, plus {self.diffusion_weight:g} times block diffusion in blocks of {model.block_size}"
+        return f"block diffusion in blocks of {model.block_size}, plus next-token prediction"
 
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         if not step.training or model.pattern == "full":

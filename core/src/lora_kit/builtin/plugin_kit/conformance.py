@@ -1,5 +1,6 @@
 """`check_backbone`: tests a backbone's toy model. Each check's docstring says what it requires."""
 
+import contextlib
 import copy
 import dataclasses
 import tempfile
@@ -55,7 +56,9 @@ def _attention(model: Model) -> None:
     before = model.states([plain])  # [length, width]
 
     def moved(ids: Any, source: Any) -> Tensor:
-        return (model.states([dataclasses.replace(plain, ids=ids, source=source)]) - before).abs().amax(1) / before.abs().max()
+        return (model.states([dataclasses.replace(plain, ids=ids, source=source)]) - before).abs().amax(
+            1
+        ) / before.abs().max()
 
     steps = np.eye(length, dtype=np.int64)
     effects = torch.stack([moved(plain.ids + step, plain.source) for step in steps], 1)  # [queries, keys]
@@ -161,13 +164,15 @@ def _decoding(model: Model) -> None:
     _adapt(model)
     prompts = [_segment(model, length).ids for length in (40, 9, 3)]
     requests = [(prompt, adapter) for prompt in [*prompts, prompts[0]] for adapter in (model.active_adapter, None)]
+    options: dict[str, Any] = {"max_new_tokens": 6, "end_penalty": 99}
+    with contextlib.suppress(LoraKitError):  # a decoder that has no steps
+        if model.mask_id is None:  # then it may go on rewriting, and on random weights each pass amplifies rounding
+            model.decoding(steps=3)
+            options["steps"] = 3
 
     def answers(batch_size: int, **more: Any) -> list[list[int]]:
         engine = Engine(model, batch_size=batch_size)
-        made = [
-            engine.add(prompt, adapter=adapter, max_new_tokens=6, end_penalty=99, **more)
-            for prompt, adapter in requests
-        ]
+        made = [engine.add(prompt, adapter=adapter, **options, **more) for prompt, adapter in requests]
         for error in filter(None, (update.generation.error for update in engine.run())):
             raise error
         return [generation.ids for generation in made]

@@ -12,7 +12,19 @@ from lora_kit.common.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
-SLOW = ("growth", "estimate", "preparation", "dpo", "caches", "sharing", "adapters", "split", "table", "full-size")
+SLOW = (
+    "growth",
+    "estimate",
+    "preparation",
+    "dpo",
+    "caches",
+    "sharing",
+    "adapters",
+    "split",
+    "table",
+    "full-size",
+    "on-demand",
+)
 
 
 def main() -> None:
@@ -47,6 +59,7 @@ def main() -> None:
             "split": lambda: whole_runs.split_memory(scratch),
             "table": lambda: estimates.table(scratch),
             "full-size": lambda: whole_runs.full_size(scratch),
+            "on-demand": lambda: whole_runs.on_demand(scratch),
         }
         if unknown := set(options.parts) - parts.keys():
             parser.error(f"no part is called {unknown.pop()}")

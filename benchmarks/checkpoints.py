@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lora_kit
+from lora_kit_diffusion_gemma import DIFFUSION_GEMMA
 
 TOYS = Path(__file__).parents[1] / "tests/reference"
 
@@ -48,6 +49,17 @@ def write_config(name: str, parent: Path) -> tuple[Path, Path]:
     toy, config = TOYS / family / "model", parent / f"{name}.json"
     config.write_text(json.dumps(json.loads((toy / "config.json").read_text()) | sizes))
     return toy, config
+
+
+def write_gemma_config(parent: Path) -> tuple[Path, Path]:
+    """The same for DiffusionGemma, which has no toy checkpoint and borrows a tokenizer."""
+    toy, config = DIFFUSION_GEMMA.toy_config or {}, parent / "diffusion-gemma.json"
+    text = toy["text_config"] | _sizes(2816, 2112, 30, 16, 8, 262_144)
+    text |= {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2, "sliding_window": 1024}
+    text |= {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+    text |= {"layer_types": (["sliding_attention"] * 5 + ["full_attention"]) * 5}
+    config.write_text(json.dumps({**toy, "canvas_length": 256, "text_config": text}))
+    return TOYS / "nemotron/model", config
 
 
 def write_random(name: str, parent: Path) -> Path:

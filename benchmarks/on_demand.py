@@ -1,6 +1,7 @@
 """python -m benchmarks.on_demand ARGUMENTS: `lora-kit`, for which a config file is a MODEL with random weights.
 
-Each tensor is made when it is read, so a model can be measured that the disk has no room for.
+Each tensor is made when it is read, so a model can be measured that the disk has no room for. Its values repeat,
+so NF4 quantises one period and repeats that: the same codes in the same memory, in a small part of the time.
 """
 
 import functools
@@ -15,17 +16,19 @@ from torch import Tensor
 
 from lora_kit.cli.app import main
 from lora_kit.common import named_seed, read_json
+from lora_kit.layers.nf4 import BLOCK, NF4Weight
 from lora_kit.plugin import LoadRequest, hookimpl, register
 from lora_kit.plugin.registry import registry
 from lora_kit.sources import Source, TensorInfo
 
-_POOL = 1_000_003  # values that every matrix repeats, since drawing them all would take longer than the steps
+_PERIOD = 1009 * BLOCK  # a prime number of blocks, so that neighbouring rows differ
+_store = NF4Weight.store
 
 
 class RandomSource(Source):
     def __init__(self, path: Path) -> None:
         self.name, self.config, self._path = str(path), read_json(path), path
-        self._pool = torch.randn(_POOL, generator=torch.Generator().manual_seed(0))
+        self._pool = torch.randn(_PERIOD, generator=torch.Generator().manual_seed(0))
 
     def tensors(self) -> Mapping[str, TensorInfo]:
         return self._tensors
@@ -45,8 +48,22 @@ class RandomSource(Source):
         shape = self._tensors[name].shape
         if len(shape) < 2:
             return torch.ones(shape, dtype=torch.bfloat16)
-        pool = (self._pool.roll(named_seed(0, name) % _POOL) * shape[-1] ** -0.5).bfloat16()
-        return pool.repeat(math.prod(shape) // _POOL + 1)[: math.prod(shape)].view(shape)
+        pool = (self._pool.roll(named_seed(0, name) % _PERIOD) * shape[-1] ** -0.5).bfloat16()
+        return _repeated(pool, math.prod(shape)).view(shape)
+
+
+def _repeated(values: Tensor, count: int) -> Tensor:
+    return values.repeat(-(-count // len(values)))[:count]
+
+
+def store_repeating(weight: NF4Weight, matrix: Tensor, index: int = 0) -> None:
+    first = matrix.flatten()[:_PERIOD].view(-1, BLOCK)
+    _store(period := NF4Weight(tuple(first.shape), weight.dtype, weight.device), first)
+    for whole, part, count in (
+        (weight.packed, period.packed, matrix.numel() // 2),
+        (weight.scales, period.scales, matrix.numel() // BLOCK),
+    ):
+        whole[index * count : (index + 1) * count] = _repeated(part, count)
 
 
 @hookimpl
@@ -55,5 +72,6 @@ def sources(path: Path, config: Mapping[str, Any]) -> Source | None:
 
 
 if __name__ == "__main__":
+    NF4Weight.store = store_repeating  # type: ignore[method-assign,assignment]
     register(sys.modules[__name__], "on-demand")
     main(sys.argv[1:])

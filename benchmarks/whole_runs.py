@@ -9,11 +9,11 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.checkpoints import TOYS, write_random
+from benchmarks.checkpoints import TOYS, write_config, write_gemma_config, write_random
 from benchmarks.measure import GIB
 
 
-def run(scratch: Path, *arguments: object, processes: int = 1) -> tuple[float, float, str]:
+def run(scratch: Path, *arguments: object, processes: int = 1, module: str = "lora_kit") -> tuple[float, float, str]:
     """The command's peak resident GiB, its seconds, and what it printed."""
     # A child inherits its parent's peak, so a small process in between starts it.
     launcher = (
@@ -21,7 +21,7 @@ def run(scratch: Path, *arguments: object, processes: int = 1) -> tuple[float, f
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
     )
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={processes}"] if processes > 1 else []
-    command = [sys.executable, "-c", launcher, sys.executable, *torchrun, "-m", "lora_kit", *map(str, arguments)]
+    command = [sys.executable, "-c", launcher, sys.executable, *torchrun, "-m", module, *map(str, arguments)]
     started = time.perf_counter()
     done = subprocess.run(
         command, env=os.environ | {"LORA_KIT_CACHE": str(scratch / "cache")}, capture_output=True, text=True
@@ -46,9 +46,17 @@ def train(scratch: Path, name: str, examples: int, *options: str) -> None:
     """Two real steps, of examples of about 260 tokens, beside the dry run's estimate."""
     data = _write_rows(scratch / "rows.jsonl", 2 * examples, 240)
     command = "train", write_random(name, scratch), "--data", data, "--output", scratch / "run", "--overwrite"
-    command += ("--batch-size", examples, *options)
-    estimate = next(line for line in run(scratch, *command, "--dry-run")[2].splitlines() if "estimated" in line)
-    peak, seconds, _ = run(scratch, *command)
+    _report(scratch, name, (*command, "--batch-size", examples), options)
+
+
+def _report(
+    scratch: Path, name: str, command: tuple[object, ...], options: tuple[str, ...], module: str = "lora_kit"
+) -> None:
+    command += options
+    estimate = next(
+        line for line in run(scratch, *command, "--dry-run", module=module)[2].splitlines() if "estimated" in line
+    )
+    peak, seconds, _ = run(scratch, *command, module=module)
     lines = [json.loads(line) for line in (scratch / "run/metrics.jsonl").read_text().splitlines()]
     steps = "; ".join(f"{line['tokens']} tokens in {line['seconds']:.0f} s, loss {line['loss']:.2f}" for line in lines)
     print(
@@ -84,11 +92,20 @@ def split_memory(scratch: Path) -> None:
 
 
 def full_size(scratch: Path) -> None:
-    for name in ("dream-7b", "llada-8b", "llada2-mini", "sdar-8b"):
+    for name in ("dream-7b", "llada-8b", "llada2-mini"):
         if name == "dream-7b":
             train(scratch, name, 2, "--dtype", "bf16")
         train(scratch, name, 2, "--quantize", "nf4")
         shutil.rmtree(scratch / name)
+
+
+def on_demand(scratch: Path) -> None:
+    """Two steps in NF4 at full size, of one short example each, on weights that never touch the disk."""
+    data = _write_rows(scratch / "rows.jsonl", 2, 40)
+    for tokenizer, config in (write_config("sdar-8b", scratch), write_gemma_config(scratch)):
+        command = "train", config, "--tokenizer", tokenizer, "--data", data, "--batch-size", 1
+        command += ("--output", scratch / "run", "--overwrite")
+        _report(scratch, config.stem, command, ("--quantize", "nf4"), "benchmarks.on_demand")
 
 
 def preparation(scratch: Path) -> None:

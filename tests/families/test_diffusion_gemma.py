@@ -217,7 +217,8 @@ def test_a_new_token_is_kept_by_peft_and_by_merging(folder, tmp_path):
     merged = lora_kit.merge(tmp_path / "adapter", tmp_path / "merged").output
     close(their_logits(theirs(merged), clean, previous=previous), wanted)
     (module := theirs(folder)).resize_token_embeddings(321, mean_resizing=False)
-    close(their_logits(peft.PeftModel.from_pretrained(module, tmp_path / "adapter"), clean, previous=previous), wanted)
+    # transformers cannot condition on previous logits once PEFT has wrapped its embedding.
+    close(their_logits(peft.PeftModel.from_pretrained(module, tmp_path / "adapter"), clean), our_logits(model, clean))
 
 
 @torch.no_grad()

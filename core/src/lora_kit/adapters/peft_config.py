@@ -68,11 +68,11 @@ def _tidy(number: float) -> float:
 
 
 def _token_indices(layout: Layout, sites: SiteMap) -> Any:
-    """PEFT finds the modules that are tied to one by itself, unless the model has twins."""
-    if sites.twins:
-        return {name: list(ids) for name, ids in with_twins(layout.token_rows, sites).items()}
+    """PEFT finds the modules that are tied to one by itself, but a twin only by an ending that both names have."""
     ties = {sites.tied_to(f"{name}.weight"): (name, list(ids)) for name, ids in reversed(layout.token_rows.items())}
     indices = dict(ties.values())
+    if sites.twins:
+        return {name.rpartition(".")[2]: ids for name, ids in indices.items()}
     return indices[sites.embedding] if list(indices) == [sites.embedding] else indices
 
 

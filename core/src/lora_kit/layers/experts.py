@@ -104,7 +104,8 @@ class Experts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """x [tokens, width]; each token's experts and their weights [tokens, k] -> the sum [tokens, width]"""
-        if split := next(self.children()).split:
+        first: Any = next(self.children())
+        if split := first.split:
             x, weights = split.enter(x), split.enter(weights)
         experts, order = chosen.flatten().sort(stable=True)  # [tokens * k]
         # Not bincount, which would wait for the device to learn its output's size.

@@ -1,6 +1,7 @@
 """Estimates a run's peak memory from a model's structure, and stops a run that clearly cannot fit."""
 
 import collections
+import math
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class Workload:
             longest = int(spec.examples.lengths()[0].max())
         totals, batch = np.array([sum(lengths) for lengths in sample]), spec.settings.batch_size
         step_tokens = min(batch * totals.max(), batch * totals.mean() + 2 * batch**0.5 * totals.std())
-        copies = 1.5 if spec.model.pattern == "block-causal" else 1  # between a short answer's 1 and a long one's 2
+        has_blocks = spec.model.backbone.has_blocks and spec.model.pattern != "full"
+        copies = 1.5 if has_blocks else 1  # between a short answer's 1 and a long one's 2
         source = spec.model_spec or spec.model
         return cls(
             meta_model=spec.model,
@@ -85,7 +87,7 @@ class Workload:
         for site in sites.sites.values():
             if f"{site.name}.weight" not in repeats:
                 shrinks = self.quantized and site.layer is not None
-                whole = site.shape[0] * site.shape[1] * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
+                whole = site.count * math.prod(site.shape) * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
                 size += whole / dims.shards if f"{site.path}.weight" in sites.split else whole
                 blocks[site.stack, site.layer] += whole * (site.layer is not None)
         # FSDP runs one block while it gathers the next, which arrives in a buffer of its own.

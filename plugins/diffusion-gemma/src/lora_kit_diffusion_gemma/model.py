@@ -5,6 +5,7 @@ Its encoder and decoder share their weights, so one pass runs both: the tokens o
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -144,7 +145,7 @@ class DiffusionGemma(PackedModel):
         super().__init__(shape)
         scalars = [LayerScalar() for _ in range(shape.layers)]
         blocks = (Block(shape, layer, own.get_scalar) for layer, own in enumerate(scalars))
-        decoder = {
+        decoder: dict[str, nn.Module] = {
             "embed_tokens": nn.Embedding(shape.vocabulary, shape.width),
             "self_conditioning": SelfConditioning(shape),
             "layers": nn.ModuleList(blocks),
@@ -158,7 +159,7 @@ class DiffusionGemma(PackedModel):
         self.lm_head = Linear(shape.width, shape.vocabulary)
 
     def parts(self) -> Parts:
-        embedding, blocks, norm = (self.model["decoder"][name] for name in ("embed_tokens", "layers", "norm"))
+        embedding, blocks, norm = (self.get_submodule(f"model.decoder.{name}") for name in ("embed_tokens", "layers", "norm"))
         return Parts(embedding, blocks, norm, self.lm_head)
 
     def embed(self, batch: Batch) -> Tensor:
@@ -166,7 +167,7 @@ class DiffusionGemma(PackedModel):
         x = super().embed(batch)
         scale = torch.tensor(self.shape.width**0.5, dtype=x.dtype)  # rounded, as it was in training
         x = canvas = x * scale
-        conditioning = self.model["decoder"]["self_conditioning"]
+        conditioning: Any = self.get_submodule("model.decoder.self_conditioning")
         if batch.vectors is not None:  # else they are zeros, and so is what they add
             vectors = (batch.vectors * scale).to(conditioning.pre_norm.weight.device)
             canvas = x + conditioning(vectors, conditioning.pre_norm).to(x.device)

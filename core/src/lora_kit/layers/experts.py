@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import elementwise
@@ -137,8 +138,11 @@ class FusedExperts(Experts):
         self.register_load_state_dict_pre_hook(functools.partial(_rename, "", ".weight"))
 
     def _gated(self, rows: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj(rows, ends).chunk(2, dim=1)
-        return (self.activation(gate) * up * weights).to(rows.dtype)
+        def gated(gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
+            return (self.activation(gate) * up * weights).to(gate.dtype)
+
+        halves = self.gate_up_proj(rows, ends).chunk(2, dim=1)
+        return checkpoint(gated, *halves, weights, use_reentrant=False, preserve_rng_state=False)  # half the memory
 
 
 class _Route(torch.autograd.Function):

@@ -19,7 +19,7 @@ _LONGEST_GAP = 1 << 16
 
 def infill(model: Model, text: str | Sequence[str | int], prompt: Any, options: dict[str, Any]) -> list[str]:
     if model.mask_id is None:
-        raise LoraKitError(f"{model.backbone.name} has no mask token to fill gaps with. Use a diffusion backbone.")
+        raise LoraKitError(f"{model.backbone.name} has no mask token to fill gaps with. Use a masked-diffusion one.")
     for name in (name for name in ("max_new_tokens", "stop", "end_penalty") if options.get(name)):
         raise LoraKitError(f"--{name.replace('_', '-')} does not apply: each gap has its own length. Leave it out.")
     parts, settings = _parts(text, str(model._mask_token)), model.decoding(**options)

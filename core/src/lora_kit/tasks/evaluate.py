@@ -26,7 +26,7 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\
 
 @together()
 def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) -> dict[str, Any]:
-    """Return `loss` (per answer token; for diffusion its bound), `exact_match` (0 to 1) and `examples`.
+    """Return `loss` (per answer token; for masked diffusion its bound), `exact_match` (0 to 1) and `examples`.
 
     With them come `exact_match_stderr`, the mean `passes` of an answer, the share `cut_off`, and `decoding`.
 

@@ -48,7 +48,7 @@ class Encoder:
             raise LoraKitError("Encoder takes a loaded model. For a name or a folder, use Encoder.load.")
         if model.mask_id is None:
             raise LoraKitError(
-                f"Retrieval fills masks, and {model.backbone.name} has none. Use a diffusion --backbone."
+                f"Retrieval fills masks, and {model.backbone.name} has none. Use a masked-diffusion --backbone."
             )
         self.model, self.settings = model, complete(model, EncoderSettings(**options))
         closing = [*model.chat.vocabulary.encode_text('"')[-1:], model.chat.turn_end_id, model.chat.end_id]

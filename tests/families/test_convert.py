@@ -1,6 +1,5 @@
 """Causal checkpoints as diffusion models, and tokens that a base lacks."""
 
-import itertools
 import json
 
 import numpy as np
@@ -86,6 +85,7 @@ def test_shifted_decoding_equals_plain_passes_with_and_without_shared_keys(toys)
         assert made.ids == ids[length:].tolist()
 
 
+@pytest.mark.filterwarnings("error:Found (missing|unexpected) adapter keys")
 @pytest.mark.parametrize(("kind", "spare"), [("llama", False), ("qwen3", False), ("qwen3", True)])
 def test_the_mask_and_added_tokens_are_trained_and_kept(kind, spare, unmasked, tmp_path):
     folder = unmasked(kind, spare)
@@ -132,17 +132,31 @@ def test_rows_have_the_gradients_of_a_whole_table(unmasked):
 
 @pytest.mark.parametrize(
     ("kind", "plan"),
-    list(itertools.product(["llama", "qwen3"], [{"targets": "query,head"}, {"modules_to_save": "embedding"}])),
+    [
+        ("llama", {"targets": "query,head"}),
+        ("llama", {"modules_to_save": "embedding,head"}),
+        ("qwen3", {"targets": "query,head"}),
+        ("qwen3", {"modules_to_save": "embedding"}),
+    ],
     ids=str,
 )
 def test_new_rows_go_with_other_plans(kind, plan, unmasked, tmp_path):
-    model = load(unmasked(kind, False), backbone="diffusion", add_tokens=WORDS)
+    model = load(unmasked(kind, False), backbone="block-diffusion", block_size=1, add_tokens=WORDS)
     model.add_adapter(**plan)
     randomize(model).save_adapter(tmp_path / "adapter")
     sequences = [[303, 304, 305]]
     lora_kit.merge(tmp_path / "adapter", tmp_path / "merged")
     for name in ("adapter", "merged"):
         close(load(tmp_path / name).logits(sequences), model.logits(sequences))
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    close(stock_logits(theirs, sequences), model.logits(sequences)[0])
+
+
+def test_a_plan_may_not_leave_new_rows_of_a_tied_table_untrained(unmasked):
+    model = load(unmasked("llama", False), backbone="diffusion", add_tokens=WORDS)
+    for plan in ({"targets": "embedding"}, {"modules_to_save": "embedding"}, {"modules_to_save": "head"}):
+        with pytest.raises(LoraKitError, match="Name both embedding and head"):
+            model.add_adapter(**plan)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llada2"])

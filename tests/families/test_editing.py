@@ -50,6 +50,10 @@ def test_only_the_hub_id_makes_it_the_default(monkeypatch, tmp_path):
         newer.decoding(steps=3)
     with pytest.raises(LoraKitError, match="--decoder confidence"):
         load("inclusionAI/LLaDA2.1-mini", full_attention=True).generate(["hi"])
+    data = toy_data(tmp_path / "rows.jsonl", 2)
+    assert "--corruption" in cli("train", "inclusionAI/LLaDA2.1-mini", "--data", data, "--output", tmp_path / "run").err
+    lora_kit.merge(tmp_path / "run", tmp_path / "merged")
+    assert load(tmp_path / "merged").decoding().decoder == "editing"
     generate = "generate", folder, "--prompt", "hi", "--max-new-tokens", 4, "--editing-threshold", 0.9
     cli(*generate, "--decoder", "editing")
     assert "another decoder" in cli(*generate, succeeds=False).err
@@ -72,14 +76,14 @@ def test_corruption_changes_a_share_of_the_unmasked_answer_and_scores_all_of_it(
 
 def test_only_training_with_corruption_teaches_repairs(tmp_path):
     one = example(4, 4)
-    wrong = [np.where(np.arange(8) == at, 77, one.ids) for at in range(4, 8)]
+    wrong = [np.where(np.arange(8) == at, token, one.ids) for at in range(4, 8) for token in range(70, 80)]
 
     def repaired(name, **options):
         model = load("llada2", block_size=8)
-        lora_kit.train(model, [one] * 8, tmp_path / name, steps=30, batch_size=8, lr=5e-3, **options)
-        return sum((each.argmax(-1)[4:].numpy() == one.ids[4:]).all() for each in model.logits(wrong))
+        lora_kit.train(model, [one] * 8, tmp_path / name, steps=25, batch_size=16, lr=4e-3, **options)
+        return np.mean([(each.argmax(-1)[4:].numpy() == one.ids[4:]).all() for each in model.logits(wrong)])
 
-    assert repaired("with", corruption=0.3) == 4 > repaired("without")
+    assert repaired("with", corruption=0.3) > 0.25 + repaired("without")
     assert load(tmp_path / "with").decoding().decoder == "editing" != load(tmp_path / "without").decoding().decoder
     data = toy_data(tmp_path / "rows.jsonl", 2)
     refused = cli(

@@ -104,7 +104,7 @@ def test_experts_are_adapted_on_request_quantised_and_merged(family, tmp_path):
     assert torch.cosine_similarity(logits(small), logits(model)).median() > 0.9
 
 
-@pytest.mark.parametrize("name", [*NEWER, "diffusion", "block-diffusion"])
+@pytest.mark.parametrize("name", ["sdar_moe", "llada_moe", "diffusion", "block-diffusion"])
 def test_every_kind_of_training(name, unmasked, tmp_path):
     source, options = (base(name), {}) if name in NEWER else (unmasked("qwen3", False), {"backbone": name})
     options |= {"steps": 2, "lr": 2e-3, "schedule": "constant", "warmup": 0, "quantize": "nf4", "checkpointing": True}

@@ -48,8 +48,14 @@ def _new_rows(sites: SiteMap, changed: Container[str], whole: Container[str]) ->
     rows: dict[str, tuple[int, ...]] = {}
     for table, ids in ((sites.embedding, list(sites.new_tokens.values())), (sites.head, predicted)):
         tied = sites.tied_to(f"{table}.weight")
-        if ids and f"{table}.weight" not in changed and (table == sites.embedding or len(tied) == 1):
-            rows |= {name.removesuffix(".weight"): tuple(ids) for name in tied if name not in whole}
+        if not ids or table in rows or f"{table}.weight" in changed:
+            continue
+        if any(name in whole for name in tied) or (table == sites.head and len(tied) > 1):
+            raise LoraKitError(
+                f"The embedding and the head are tied, and the plan trains only one, which leaves the rows of "
+                f"{name_some(list(sites.new_tokens))} in {table} untrained. Name both embedding and head, or neither."
+            )
+        rows |= {name.removesuffix(".weight"): tuple(ids) for name in tied}
     return rows
 
 

@@ -60,6 +60,9 @@ def check_nothing_is_left_out(adapters: Adapters, name: str) -> None:
 def write_adapter(folder: Path, adapters: Adapters, record: Record, tensors: dict[str, Tensor]) -> None:
     """Fill a new folder, and read the weights back to check them."""
     assert record.adapter and record.base
+    rows = set(map(record.adapter.rows_key, record.adapter.token_rows))
+    tied_rows = {key for group in record.adapter.shared for key in group[1:] if key in rows}  # PEFT saves them once
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in tied_rows}
     save_file({PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS, metadata={"format": "pt"})
     written = open_safetensors(folder / WEIGHTS)
     if not all(torch.equal(written.get_tensor(PREFIX + key), tensor) for key, tensor in tensors.items()):

@@ -11,6 +11,7 @@ from lora_kit.sources.identity import earlier_reading, weights_digest
 
 if TYPE_CHECKING:
     from lora_kit.model.model import Model
+    from lora_kit.sources import Source
 
 
 def usage_options(model: Model) -> dict[str, Any]:
@@ -24,10 +25,17 @@ def usage_options(model: Model) -> dict[str, Any]:
 def usage_record(model: Model, name: str | None) -> Record:
     """How the model is to be used with this adapter."""
     decoding, training = model.notes[None].decoding | model.notes[name].decoding, model.notes[name].training
+    own, usual = (_default_decoders(model, source) for source in (model.source, None))
+    if own and own != usual:  # it came from the checkpoint's name, which a merge or a copy lacks
+        decoding = {"decoder": own[0]} | decoding
     usage = usage_options(model)
     if name is None and not model._merged:  # nothing was trained on a template, so any tokenizer's own will do
         del usage["template"]
     return Record(backbone=model.backbone.name, usage=usage, decoding=decoding, training=training)
+
+
+def _default_decoders(model: Model, source: Source | None) -> list[str]:
+    return [method.name for method in model._installed.ask("decoders", source=source) or () if method.default]
 
 
 def base_identity(model: Model) -> BaseRecord:

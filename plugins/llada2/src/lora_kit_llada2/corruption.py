@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from lora_kit import LoraKitError, Model
+from lora_kit.commands import log
 from lora_kit.objectives import Scored, Step, Supervised, masked
 from lora_kit_llada2.options import CorruptionSettings
 
@@ -46,4 +47,6 @@ class WithCorruption(Supervised):
             raise LoraKitError(
                 "--corruption teaches the editing decoder, which works in blocks. Omit --full-attention."
             )
+        if not self._share and model.pattern == "block-causal" and model.decoding().decoder == "editing":
+            log.info("This model decodes by editing, which masked training may erode. --corruption 0.1 trains it too.")
         return {}

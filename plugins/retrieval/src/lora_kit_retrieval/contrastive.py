@@ -64,6 +64,9 @@ class Contrastive(Objective):
     def options(self) -> dict[str, Any]:
         return self._encoding.plain() | self._settings.plain()
 
+    def describe(self, model: Model) -> str:
+        return "contrastive retrieval"
+
     def lengths(self, example: Query) -> Sequence[int]:
         (query,) = self._encoder.inputs([example.text], is_query=True)
         (passage,) = self._encoder.inputs(example.positives[:1], is_query=False)

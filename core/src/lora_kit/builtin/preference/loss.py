@@ -48,6 +48,9 @@ class Preference(Objective):
     def options(self) -> dict[str, Any]:
         return self.settings.plain()
 
+    def describe(self, model: Model) -> str:
+        return f"DPO on {'the likelihood bound' if model.backbone.is_diffusion else 'the likelihood'}"
+
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         pairs, draws = len(step.examples), self.settings.draws if model.backbone.is_diffusion else 1
         items: list[Scored] = []

@@ -36,6 +36,9 @@ class SelfPlay(Rounds):
             | self._generation.model_dump(mode="json", exclude_unset=True)
         )
 
+    def describe(self, model: Model) -> str:
+        return "DPO against the model's own answers (SPIN)"
+
     def check(self, model: Model) -> dict[str, Any]:
         if model.active_adapter is None:
             raise LoraKitError("Self-play starts from an adapter. Give one from `lora-kit train` as MODEL.")

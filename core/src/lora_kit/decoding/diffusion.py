@@ -119,7 +119,7 @@ class CanvasDecoder(Decoder):
 class BlockDecoder(CanvasDecoder):
     """For block-causal attention. Finished blocks never change, so caching them is exact."""
 
-    supported_options = _RULES
+    supported_options: ClassVar[tuple[str, ...]] = _RULES
 
     def plan_blocks(self) -> list[range]:
         # The model's blocks count from position 0, and it was trained on whole ones.

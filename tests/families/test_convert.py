@@ -187,3 +187,7 @@ def test_a_run_says_which_backbone_and_loss_it_took(toys, unmasked, tmp_path):
     assert "Backbone: block-diffusion. Loss: block diffusion in blocks of 8" in shown.err
     assert "rows of <|mask|>" in shown.err and "causal model" not in shown.err
     assert json.loads((tmp_path / "run/adapter_config.json").read_text())["trainable_token_indices"] == [303]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(unmasked("qwen3", True))
+    peft.get_peft_model(theirs, peft.LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "theirs")
+    continued = train(tmp_path / "theirs", "--backbone", "block-diffusion", "--dry-run", "--overwrite")
+    assert "has no rows for <|mask|>" in continued.err

@@ -90,6 +90,8 @@ def _announce(spec: RunSpec) -> None:
     log.info(f"Backbone: {model.backbone.name}. Loss: {spec.objective.describe(model)}.")
     if tokens and spec.layout.token_rows:
         log.info(f"The adapter also trains the rows of {name_some(tokens)}.")
+    elif tokens and model._sites.embedding not in {*spec.layout.modules, *spec.layout.whole_modules}:
+        log.warning(f"This adapter has no rows for {name_some(tokens)}. To train them, merge it and start a new one.")
     if model.pattern == "causal":
         kind = model.source.config.get("model_type")
         choices = [

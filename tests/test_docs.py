@@ -16,6 +16,7 @@ TOYS = {
     **dict.fromkeys(("llada2", "inclusionAI/LLaDA2.0-mini"), "llada2"),
     "GSAI-ML/LLaDA-8B-Instruct": "llada1",
     "Qwen/Qwen3-0.6B": "diffusion",
+    "diffusion-gemma": "diffusion-gemma",
 }
 
 

@@ -61,6 +61,9 @@ def check_nothing_is_left_out(adapters: Adapters, name: str) -> None:
 def write_adapter(folder: Path, adapters: Adapters, record: Record, tensors: dict[str, Tensor]) -> None:
     """Fill a new folder, and read the weights back to check them."""
     assert record.adapter and record.base
+    rows = set(map(record.adapter.rows_key, record.adapter.token_rows))
+    tied_rows = {key for group in record.adapter.shared for key in group[1:] if key in rows}  # PEFT saves them once
+    tensors = {key: tensor for key, tensor in tensors.items() if key not in tied_rows}
     both = with_twins(tensors, adapters.sites)
     tensors = {key: tensor if key in tensors else tensor.clone() for key, tensor in both.items()}  # no shared storage
     save_file({PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS, metadata={"format": "pt"})

@@ -51,7 +51,7 @@ def make_objective(installed: InstalledBackbone, given: Mapping[str, Any]) -> tu
 
 
 def decoders_of(installed: InstalledBackbone, source: Any = None, pattern: str | None = None) -> dict[str, Method]:
-    """By name, with the default first. `pattern` is the model's, if the user has changed it."""
+    """By name, with the default first. If the user has changed the `pattern`, the default is the one it implies."""
     backbone, implied = installed.backbone, DEFAULTS[pattern or installed.backbone.pattern]
     own = _checked(installed.ask("decoders", source=source) or [], "decoders", installed.package)
     default = [implied.decoder] if implied.decoder and backbone.noise in (None, implied.noise) else []

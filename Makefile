@@ -3,14 +3,19 @@ BIN := .venv/bin
 READY := .venv/ready
 SOURCES := core/src $(wildcard plugins/*/src) examples/uniform-diffusion
 
-.PHONY: test lint format docs dist wheel-check demo bench
+.PHONY: test lint format docs dist wheel-check demo bench gpu-check
 
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt
 	touch $@
 
-test: $(READY)
+# Apart from the other packages, since PyTorch would import it in every test. Its interpreter needs no GPU.
+.venv/triton: $(READY)
+	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --quiet --no-compile --no-deps --upgrade -c constraints.txt --target $@ triton; fi
+	mkdir -p $@ && touch $@
+
+test: $(READY) .venv/triton
 	$(BIN)/pytest -q -n 2 --dist loadgroup $(TESTS)
 
 lint: $(READY)
@@ -35,6 +40,9 @@ wheel-check: dist
 
 demo: $(READY)
 	PATH="$(CURDIR)/$(BIN):$$PATH" sh examples/demo.sh
+
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(CHECK)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(BENCH)

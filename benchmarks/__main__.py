@@ -7,12 +7,24 @@ from pathlib import Path
 import torch
 
 from benchmarks import decoding, engine, estimates, retrieval, training, whole_runs
-from benchmarks.checkpoints import write_random
+from benchmarks.checkpoints import SIZES, write_random
 from lora_kit.common.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
-SLOW = ("growth", "estimate", "preparation", "dpo", "caches", "sharing", "adapters", "split", "table", "full-size")
+SLOW = (
+    "growth",
+    "estimate",
+    "preparation",
+    "dpo",
+    "dropout",
+    "caches",
+    "sharing",
+    "adapters",
+    "split",
+    "table",
+    "full-size",
+)
 
 
 def main() -> None:
@@ -20,6 +32,8 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", help=f"Default: {' '.join(USUAL)}. Also: {' '.join(SLOW)}.")
     parser.add_argument("--dtype", default="auto", help="Of both sides, when timing. auto: the one that is fast here.")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--size", choices=SIZES, default="quarter", help="Of the random models.")
+    parser.add_argument("--models", type=Path, help="Folder to keep them in, for later runs.")
     options = parser.parse_args()
     device = choose_device("auto")
     dtype = choose_dtype(ModelSettings(dtype=options.dtype).dtype, device)
@@ -27,20 +41,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
 
-        def quarter(family: str) -> Path:
-            return write_random(f"{family}-quarter", scratch)
+        def sized(family: str) -> Path:
+            return write_random(SIZES[options.size][family], options.models or scratch)
 
         parts = {
-            "dream": lambda: training.speed(quarter("dream"), ("mixed", "equal"), dtype, device, options.steps),
-            "llada2": lambda: training.speed(quarter("llada2"), ("equal",), dtype, device, options.steps),
-            "memory": lambda: training.memory(quarter("dream"), device),
+            "dream": lambda: training.speed(sized("dream"), ("mixed", "equal"), dtype, device, options.steps),
+            "llada2": lambda: training.speed(sized("llada2"), ("equal",), dtype, device, options.steps),
+            "dropout": lambda: training.dropout(sized("dream"), dtype, device, options.steps),
+            "write-dream": lambda: sized("dream"),
+            "write-llada2": lambda: sized("llada2"),
+            "memory": lambda: training.memory(sized("dream"), device),
             "decoding": lambda: decoding.decoding(Path("runs/demo"), Path("runs/dates/test.jsonl"), device),
-            "caches": lambda: engine.caches(quarter("dream"), dtype, device),
-            "sharing": lambda: engine.sharing(quarter("llada2"), dtype, device),
-            "adapters": lambda: engine.adapters(quarter("dream"), dtype, device),
-            "encoding": lambda: retrieval.encoding(quarter("dream"), dtype, device, options.steps),
+            "caches": lambda: engine.caches(sized("dream"), dtype, device),
+            "sharing": lambda: engine.sharing(sized("llada2"), dtype, device),
+            "adapters": lambda: engine.adapters(sized("dream"), dtype, device),
+            "encoding": lambda: retrieval.encoding(sized("dream"), dtype, device, options.steps),
             "search": lambda: retrieval.searching(scratch),
-            "growth": lambda: [training.growth(quarter(family), device) for family in ("dream", "llada2")],
+            "growth": lambda: [training.growth(sized(family), device) for family in ("dream", "llada2")],
             "estimate": lambda: [whole_runs.train(scratch, f"{family}-quarter", 4) for family in ("dream", "llada2")],
             "preparation": lambda: whole_runs.preparation(scratch),
             "dpo": lambda: whole_runs.preference_memory(scratch),

@@ -38,6 +38,12 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llada2-quarter": ("llada2", {**_sizes(512, 1280, 20, 4, 1, 39_296), **_ROUTING, "moe_intermediate_size": 128}),
     "llada2-even": ("llada2", {**_sizes(512, 1280, 20, 4, 2, 39_296), **_ROUTING, "moe_intermediate_size": 128}),
     "llada2-mini": ("llada2", {**_sizes(2048, 5120, 20, 16, 4, 157_184), **_ROUTING, "moe_intermediate_size": 512}),
+    "dream-toy": ("dream", _sizes(64, 128, 2, 4, 2, 30_016)),
+    "llada2-toy": ("llada2", {"vocab_size": 30_016, "max_position_embeddings": 4096}),
+}
+SIZES = {
+    "full": {"dream": "dream-7b", "llada2": "llada2-mini"},
+    **{size: {family: f"{family}-{size}" for family in ("dream", "llada2")} for size in ("quarter", "toy")},
 }
 
 
@@ -45,6 +51,7 @@ def write_config(name: str, parent: Path) -> tuple[Path, Path]:
     """The family's toy checkpoint, whose tokenizer serves, and this size's config."""
     family, sizes = MODELS[name]
     toy, config = TOYS / family / "model", parent / f"{name}.json"
+    parent.mkdir(parents=True, exist_ok=True)
     config.write_text(json.dumps(json.loads((toy / "config.json").read_text()) | sizes))
     return toy, config
 

@@ -110,6 +110,27 @@ def speed(folder: Path, kinds: Sequence[str], dtype: torch.dtype, device: torch.
         )
 
 
+def dropout(folder: Path, dtype: torch.dtype, device: torch.device, steps: int) -> None:
+    """A step with LoRA dropout against one without, on one base."""
+    trainer, examples = Ours(folder, dtype, device), synthetic([EQUAL] * 4, np.random.default_rng(0))
+    trainer.model.add_adapter("dropping", dropout=0.05)
+    seconds: dict[str, list[float]] = {"default": [], "dropping": []}
+    saved: dict[str, dict[int, int]] = {}
+
+    def count(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        saved[name][tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    for name in [*seconds] * steps:
+        saved[name], step = {}, _step(examples, trainer.model)
+        hooks = torch.autograd.graph.saved_tensors_hooks(functools.partial(count, name), lambda tensor: tensor)
+        with trainer.model.using_adapter(name, dropout=True), hooks:
+            seconds[name].append(timed(device, functools.partial(Supervised().run, trainer.model, step))[0])
+    plain, dropping = map(statistics.median, seconds.values())
+    sizes = [sum(each.values()) / GIB for each in saved.values()]
+    print(f"{folder.name}, dropout: {dropping / plain:.2f}x the time; saved GiB {sizes[1]:.2f} against {sizes[0]:.2f}")
+
+
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_kit import LoraKitError
-from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, pack
+from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, attention_kernels, pack
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.batch import dense_mask
 from lora_kit.layers.padding import pattern_spans
@@ -57,8 +57,14 @@ def flash3(
     return documented(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal)
 
 
+def flash4(q, k, v, qv=None, cu_seqlens_q=None, cu_seqlens_k=None, max_seqlen_q=None, max_seqlen_k=None, causal=False):
+    assert qv is None
+    return documented(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal), None
+
+
 def varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size=(-1, -1)):
     assert query.shape[1] == key.shape[1]
+    assert window_size == (-1, 0) or min(window_size) >= max(max_q, max_k), "(-1, -1) would take torch 2.14 to cuDNN"
     return documented(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size == (-1, 0))
 
 
@@ -66,6 +72,7 @@ def varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, window_size=(
 def stand_ins(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=flash2))
     monkeypatch.setitem(sys.modules, "flash_attn_interface", SimpleNamespace(flash_attn_varlen_func=flash3))
+    monkeypatch.setitem(sys.modules, "flash_attn.cute", SimpleNamespace(flash_attn_varlen_func=flash4))
     monkeypatch.setitem(sys.modules, "flash_attn_3.flash_attn_interface", None)
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
 
@@ -97,7 +104,7 @@ def compare(kernel, shapes, device="cpu", dtype=torch.float32, tolerance=1e-5):
 PATTERNS = ["full", "causal", "block-causal", "two-copies", "late-causal"]
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "flash2", "flash3", "varlen"])
+@pytest.mark.parametrize("kernel", ["sdpa", "flash2", "flash3", "flash4", "varlen"])
 @settings(max_examples=30)
 @given(shapes=st.lists(st.tuples(st.sampled_from(PATTERNS), st.integers(2, 100)), min_size=1, max_size=4))
 def test_outputs_and_gradients(kernel, shapes, stand_ins):
@@ -111,6 +118,25 @@ def test_variable_lengths_take_one_call_until_the_keys_to_copy_are_too_many(stan
     assert len(compare("flash2", [("full", 90), ("full", 40), ("full", 7)])) == 1
 
 
+@pytest.mark.parametrize("kernel", ["sdpa", "flash2"])
+def test_a_long_block_diffusion_example_is_not_gathered_block_by_block(kernel, stand_ins):
+    ids = np.arange(2048)
+    spans = _two_copies(ids, ids, ids, 32).spans
+    calls = attention_calls.plan_calls(spans, kernel, torch.device("meta"))  # as on any GPU
+    copied = sum(len(call.keys) for call in calls if not isinstance(call.keys, slice))
+    assert copied < sum(span.key_count for span in spans) / 16 and len(calls) < 10
+    compare(kernel, [("full", 9), ("two-copies", 600), ("two-copies", 30)])
+
+
+def test_a_band_of_causal_and_open_spans():
+    spans = Span(range(5), (range(5),), True), Span(range(5, 8), (range(2), range(5, 8)), True)
+    ids, last = np.arange(10), Span(range(8, 10), (range(1), range(8, 10), range(3, 5)), True)
+    batch, inputs = pack([Segment(ids, ids, ids, (*spans, last))]), torch.randn(3, 10, 2, 8)
+    wanted = dense_attention(*inputs, dense_mask(batch.spans, 10, 10)).flatten(1)
+    close(PackedAttention()(*inputs, batch), wanted)
+    assert [type(call) for call in batch.memo["sdpa"]] == [attention_calls.BandCall]
+
+
 def test_two_copies_follow_the_block_diffusion_rule():
     ids = np.arange(30)
     part = _two_copies(ids, -ids - 1, np.array([9, 26]), 8)
@@ -122,27 +148,54 @@ def test_two_copies_follow_the_block_diffusion_rule():
     assert part.positions[part.rows].tolist() == [9, 26]
 
 
-def test_choice_of_kernel(stand_ins, monkeypatch):
-    def choice(wanted="auto", generation=9, dtype=torch.bfloat16):
+@pytest.fixture
+def choice(stand_ins, monkeypatch):
+    """Chooses as on a GPU, with the trial calls on the CPU."""
+    trial = attention_kernels.try_kernel
+    monkeypatch.setattr(attention_kernels, "try_kernel", lambda name, *_: trial(name, "cpu", torch.float32, 16))
+
+    def choose(wanted="auto", generation=9, dtype=torch.bfloat16):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
         return choose_kernel(wanted, torch.device("cuda"), dtype, 128)
 
-    assert [choice(), choice(generation=8), choice(generation=7), choice(dtype=torch.float32)] == [
-        "flash3",
-        "flash2",
-        "sdpa",
-        "sdpa",
-    ]
-    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
-    assert choice() == "flash2"
-    monkeypatch.setitem(sys.modules, "flash_attn", None)
-    assert choice() == "varlen"
+    return choose
+
+
+def test_choice_of_kernel(choice, monkeypatch, caplog):
+    assert [choice(generation=number) for number in (7, 8, 9, 10)] == ["sdpa", "flash2", "flash3", "flash4"]
+    assert choice(dtype=torch.float32) == "sdpa"
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.version, "hip", "7.0")  # where an MI300 says 9.4
+        assert choice() == "flash2"
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace())  # as flash-attn 4 alone leaves it
+    assert choice(generation=8) == "varlen" and not caplog.text
     with pytest.raises(LoraKitError, match="flash2 is unavailable: it is not installed"):
         choice("flash2")
 
 
+def unbuilt(*_, **__):
+    raise RuntimeError("USE_FLASH_ATTENTION was not enabled for build.")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "reason"),
+    [
+        (unbuilt, "not enabled for build"),
+        (lambda *inputs, window_size: varlen(*inputs, window_size=(-1, 0)), "its output was off"),
+        (lambda q, *rest, **more: varlen(q.detach() + 0 * q, *rest, **more), "its gradient was off"),
+        (lambda *inputs, **more: varlen(*inputs, **more) * torch.nan, "its output was off by nan"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_not_taken(kernel, reason, choice, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", kernel)
+    assert choice(generation=8) == "sdpa" and reason in caplog.text
+    with pytest.raises(LoraKitError, match=reason):
+        choice("varlen")
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", ["sdpa", "varlen", "flash2", "flash3"])
+@pytest.mark.parametrize("kernel", ["sdpa", "varlen", "flash2", "flash3", "flash4"])
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_real_kernels(kernel, pattern):
     try:

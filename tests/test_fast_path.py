@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from lora_kit import LoraKitError
+from lora_kit.adapters.modules import LoraLinear
 from lora_kit.common import devices
-from lora_kit.layers import Experts, NF4Linear, NF4Weight, elementwise, products
+from lora_kit.layers import Experts, NF4Linear, NF4Weight, elementwise, factors, grouped_products, products
 from lora_kit.objectives import likelihood_draw, token_losses
 from support import FAMILIES, IDS, close, example, gradients, load, load_adapted, logits, randomize
 
@@ -120,6 +121,58 @@ def test_nf4_equals_its_dequantised_weights_before_and_after_evaluating(family, 
     close(loss_and_gradients(quantized), before, 0)
 
 
+def test_nf4_converts_only_the_experts_that_were_chosen(monkeypatch):
+    experts, rows, dequantize = (
+        load("llada2", quantize="nf4").module.model.layers[1].mlp.experts,
+        [],
+        NF4Weight.dequantize,
+    )
+    monkeypatch.setattr(NF4Weight, "dequantize", lambda *given: rows.append(given[2]) or dequantize(*given))
+    experts(torch.ones(2, 64), torch.tensor([[1, 2, 5], [5, 2, 1]]), torch.ones(2, 3))
+    assert rows == [slice(1, 3), slice(5, 6)] * 3
+
+
+def test_an_empty_groups_matrix_has_no_gradient_whatever_the_kernel_leaves(monkeypatch):
+    grouped_mm = F.grouped_mm
+
+    def as_on_a_b200(x, matrices, offs):
+        matrices = matrices.clone().requires_grad_()
+        matrices.register_hook(lambda grad: grad.index_fill(0, torch.tensor([0, 2]), torch.nan))
+        return grouped_mm(x, matrices, offs=offs)
+
+    monkeypatch.setattr(F, "grouped_mm", as_on_a_b200)
+    assert grouped_products.try_kernel(grouped_products.TORCH, "cpu", torch.float32, quantized=True) is None
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_dropout_is_that_of_plain_layers_and_stores_no_more(checkpointing, monkeypatch):
+    model, masks = load(), []
+    model.add_adapter(dropout=0.25, rank=3)
+    if checkpointing:
+        model.enable_checkpointing()
+
+    def run(dropout):
+        sizes = []
+        torch.manual_seed(0)
+        counting = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()) or t, lambda t: t)
+        with model.using_adapter("default", dropout=dropout), counting:
+            return loss_and_gradients(model), sum(sizes)
+
+    randomize(model)
+    (fused, stored), (without, least) = run(True), run(False)
+    assert stored == least and distance(fused[1], without[1]) > 0.05
+
+    def plain(layer, x):
+        masks.append(factors.dropout_mask(x, 0.25, factors.dropout_seed()))
+        a, b = layer.get("default")
+        return layer.base_layer(x) + layer.scaling["default"] * (x * masks[-1] / 0.75) @ a.T @ b.T
+
+    monkeypatch.setattr(LoraLinear, "projection", lambda _: None)
+    monkeypatch.setattr(LoraLinear, "forward", plain)
+    close(run(True)[0], fused)
+    assert not torch.equal(*masks[:2]) and masks[0].mean() == pytest.approx(0.75, abs=0.02)
+
+
 def test_nf4_without_bitsandbytes_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(LoraKitError, match="pip install bitsandbytes"):
@@ -140,12 +193,12 @@ def test_compiled_steps_give_the_same(monkeypatch):
     assert not graphs  # each model keeps its own choice
     compiled.enable_checkpointing()
     close(loss_and_gradients(compiled), wanted)
-    assert len(graphs) >= 5
+    assert len(graphs) >= 6
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}, {"compile": True}, {"device_map": "auto"}])
+@pytest.mark.parametrize("options", [{}, {"quantize": "nf4"}, {"kernels": "plain"}, {"device_map": "auto"}])
 def test_gpu_equals_cpu(family, options):
     on_cpu = load_adapted(family, quantize=options.get("quantize"))
     on_gpu = load_adapted(family, device="cuda", **options)
@@ -157,8 +210,8 @@ def test_gpu_equals_cpu(family, options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_no_layer_waits_for_the_device(family):
     model = load_adapted(family, device="cuda", dtype="bf16")
-    blocks = [model.module.get_submodule(name) for name in model._sites.blocks]
-    blocks[1].register_forward_pre_hook(lambda *_: torch.cuda.set_sync_debug_mode("error"))  # the first plans the pass
+    logits(model)  # builds the kernels
+    torch.cuda.set_sync_debug_mode("error")
     try:
         states = model.states([model.segment(ids) for ids in IDS])
     finally:

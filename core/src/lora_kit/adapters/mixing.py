@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lora_kit.adapters.layout import Layout
 from lora_kit.adapters.sites import SiteMap
+from lora_kit.layers.factors import stacked
 
 
 class Share(NamedTuple):
@@ -49,5 +50,5 @@ def add_updates(layer: Any, shares: Sequence[Share], x: Tensor, y: Tensor) -> No
     counts = list(fits.pop())
     for share, inputs, outputs in zip(shares, x.split(counts), y.split(counts), strict=True):
         if share.adapter in layer.r:
-            a, b = (factor.to(x.dtype) for factor in layer.get(share.adapter))
+            a, b = (stacked([factor], x.dtype) for factor in layer.get(share.adapter))
             outputs.addmm_(inputs @ a.T, b.T, alpha=layer.scaling[share.adapter])

@@ -1,7 +1,7 @@
 """The modules that carry adapters. Each can hold several, and applies the one that `select` names."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from lora_kit.adapters import mixing
 from lora_kit.adapters.layout import AdaptedModule, Layout
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import Projection
-from lora_kit.layers.experts import GroupedLinear, grouped_product
+from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.linear import SplitLinear, frozen_projection
 from lora_kit.layers.projection import apply_projection, has_hooks
 
@@ -59,11 +59,12 @@ class LoraLinear(_PeftLayer, lora.Linear):
         if base is None or not self._active_adapter:
             return base
         (name,) = self._active_adapter
-        dropout = self.lora_dropout[name]
-        if name in self.lora_variant or (dropout.training and isinstance(dropout, nn.Dropout)):
+        if name in self.lora_variant:
             return None
-        a, b = self.get(name)
-        return base._replace(factors=base.split.factors(a, b) if base.split else (a, b), scale=self.scaling[name])
+        (a, b), dropout = self.get(name), self.lora_dropout[name]
+        rate = dropout.p if dropout.training and isinstance(dropout, nn.Dropout) else 0.0
+        factors = base.split.factors(a, b) if base.split else (a, b)
+        return base._replace(factors=factors, scale=self.scaling[name], dropout=rate)
 
     def forward(self, x: Tensor) -> Tensor:
         if projection := self.projection():
@@ -120,11 +121,11 @@ class _ExpertFactors(nn.Module):
         scalings = [experts[expert].scaling if expert in experts else 0.0 for expert in range(count)]
         self.register_buffer("scaling", torch.tensor(scalings, device=device)[:, None, None], persistent=False)
 
-    def forward(self, x: Tensor, ends: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Tensor, product: Callable[..., Tensor]) -> Tensor:
         dtype, spare = product_dtype(x), -self.a.shape[1] % 8  # grouped products want a multiple of 8
         a, b = self._split.factors(self.a, self.b) if self._split else (self.a, self.b)
         a, b = F.pad(a * self.scaling, (0, 0, 0, spare)).to(dtype), F.pad(b, (0, spare)).to(dtype)
-        return grouped_product(grouped_product(self.dropout(x).to(dtype), a.mT, ends), b.mT, ends).to(x.dtype)
+        return product(product(self.dropout(x).to(dtype), a.mT, ends), b.mT, ends).to(x.dtype)
 
 
 class LoraExperts(nn.Module):
@@ -155,4 +156,8 @@ class LoraExperts(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         output = self.base_layer(x, ends)
-        return output if self._active is None else output + self.lora[self._active](x, ends)
+        return (
+            output
+            if self._active is None
+            else output + self.lora[self._active](x, ends, self.base_layer.kernel.product)
+        )

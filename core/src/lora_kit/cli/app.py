@@ -14,6 +14,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from lora_kit.common import LoraKitError, log
+from lora_kit.common.errors import is_out_of_memory
 from lora_kit.common.ranks import is_leader
 from lora_kit.plugin import Command
 from lora_kit.plugin.registry import registry
@@ -28,6 +29,7 @@ _COMMANDS = (
     Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
     Command("inspect", "lora_kit.cli.models:inspect", "Describe a model or an adapter without loading it."),
     Command("init", "lora_kit.cli.models:init", "Write a random model, to try any command offline."),
+    Command("doctor", "lora_kit.cli.doctor:doctor", "Report versions and devices, and try each kernel."),
 )
 
 
@@ -116,9 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         print(f"Error: {error.object[:300]!a} is not valid UTF-8. Rename or retype it.", file=sys.stderr)
         sys.exit(1)
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(
-            sign in str(error) for sign in ("out of memory", "allocate memory")
-        ):
+        if not is_out_of_memory(error):
             raise
         print(
             "Error: the device ran out of memory. Use --checkpointing or a lower --token-budget (both work with "

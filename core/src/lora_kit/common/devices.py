@@ -6,9 +6,11 @@ import os
 import platform
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from numpy.typing import NDArray
 
 from lora_kit.common.errors import LoraKitError
 from lora_kit.common.ranks import local_count, local_rank
@@ -85,7 +87,8 @@ def _cpu_flags() -> frozenset[str]:
 def free_memory(device: torch.device) -> int:
     """Bytes that this process could still take on the device."""
     if device.type not in ("cpu", "mps"):
-        return torch.accelerator.get_memory_info(device)[0]
+        cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+        return torch.accelerator.get_memory_info(device)[0] + cached
     free = psutil.virtual_memory().available
     limit = Path("/sys/fs/cgroup/memory.max")  # a container's, which the system's figures do not show
     if limit.exists() and (text := limit.read_text().strip()).isdigit():
@@ -101,6 +104,12 @@ def favour_memory(device: torch.device) -> None:
     if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         mmap_threshold = -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 20)
+
+
+def to_device(values: torch.Tensor | NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy a small array without waiting for the work that the device has queued."""
+    tensor = torch.as_tensor(values)
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")  # MPS would read it too late
 
 
 def synchronize(device: torch.device) -> None:

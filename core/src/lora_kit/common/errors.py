@@ -30,6 +30,11 @@ def check_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise LoraKitError(f"{what} cannot be {value!r}.{suggest(str(value), choices)} Use: {', '.join(choices)}.")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "allocate memory", "ALLOC_FAILED")  # of a GPU, of a CPU, and of cuBLAS
+    return isinstance(error, MemoryError) or any(sign in str(error) for sign in signs)
+
+
 def import_extra(module: str, purpose: str, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lora_kit.common.devices import to_device
 from lora_kit.decoding.protocol import DecodingModel
 from lora_kit.settings import DecodeSettings
 
@@ -46,7 +47,7 @@ class TokenSampler:
         if self._bias is None:
             bias = torch.where(self._model.allowed_tokens, 0.0, -torch.inf)  # [vocabulary]
             bias[list(self._model.stop_ids)] = self._end_bias
-            self._bias = bias.to(logits.device, non_blocking=True)
+            self._bias = to_device(bias, logits.device)
         logits = logits + self._bias
         probabilities = logits.softmax(-1)
         tokens = self._sample(logits, uniform) if self._settings.temperature else _argmax(probabilities)
@@ -77,7 +78,7 @@ def choose_together(samplers: Sequence[TokenSampler], rows: list[int], logits: T
     first, uniform = samplers[0], logits[:, 0]
     if first._settings.temperature:
         draws = np.concatenate([each._rng.integers(2**31, size=n) for each, n in zip(samplers, rows, strict=True)])
-        uniform = torch.from_numpy(draws).to(logits.device, non_blocking=True)  # in 2^-31
+        uniform = to_device(draws, logits.device)  # in 2^-31
     parts = [first._choose(*part) for part in zip(logits.split(_ROWS), uniform.split(_ROWS), strict=True)]
     columns = (torch.cat(column).split(rows) for column in zip(*parts, strict=True))
     return [Choice(*own) for own in zip(*columns, strict=True)]

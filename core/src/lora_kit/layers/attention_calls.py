@@ -10,12 +10,15 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_kit.common.devices import to_device
 from lora_kit.layers.attention_kernels import Bounds, load_kernel
 from lora_kit.layers.batch import Span
 
 _GATHERED_KEYS = 1 << 16  # the most that a variable-length call copies together, unless a single span has more
 _PADDED_KEYS = 1 << 12  # the same for a padded call, which copies every head in float32 on a CPU
 _SPARE_SCORES = 1 << 13  # computing this many padded scores costs about as much as one more call
+_BAND_SPARE_SCORES = {True: 1 << 15, False: 1 << 19}  # the same for a band, by whether it runs on a CPU
+_FEW_KEYS = 1 << 14  # for one sequence. Up to this, a copy costs less than leaving a variable-length kernel
 
 
 class Call(Protocol):
@@ -29,9 +32,49 @@ class Call(Protocol):
 
 
 def plan_calls(spans: Sequence[Span], kernel: str, device: torch.device) -> list[Call]:
-    groups = [[spans[0]]]
     if kernel != "sdpa" and all(span.keys == (span.queries,) and span.causal == spans[0].causal for span in spans):
         return [VariableLengthCall(spans, kernel, device)]  # nothing to copy, so no limit
+    sequences = [list(own) for _, own in itertools.groupby(spans, lambda span: span.keys[0].start)]
+    calls: list[Call] = []
+    for in_bands, alike in itertools.groupby(sequences, lambda own: _shares_many_keys(own, kernel)):
+        some = list(itertools.chain(*alike))
+        calls += _bands(some, device) if in_bands else _side_by_side(some, kernel, device)
+    return calls
+
+
+def _shares_many_keys(spans: list[Span], kernel: str) -> bool:
+    return len(spans) > 2 and (kernel == "sdpa" or sum(span.key_count for span in spans) > _FEW_KEYS)
+
+
+def _bands(spans: list[Span], device: torch.device) -> list[Call]:
+    """A band grows until too many of its scores would be masked."""
+    bands: list[list[Span]] = []
+    keys: list[range] = []
+    queries = wanted = 0
+    for span in spans:
+        own = len(span.queries) * span.key_count
+        keys, queries, wanted = _union([*keys, *span.keys]), queries + len(span.queries), wanted + own
+        if bands and queries * sum(map(len, keys)) - wanted <= _BAND_SPARE_SCORES[device.type == "cpu"]:
+            bands[-1].append(span)
+        else:
+            bands.append([span])
+            keys, queries, wanted = list(span.keys), len(span.queries), own
+    return [BandCall(band, device) for band in bands]
+
+
+def _union(parts: list[range]) -> list[range]:
+    joined: list[range] = []
+    for part in sorted(filter(None, parts), key=lambda part: part.start):
+        if joined and part.start <= joined[-1].stop:
+            joined[-1] = range(joined[-1].start, max(joined[-1].stop, part.stop))
+        else:
+            joined.append(part)
+    return joined
+
+
+def _side_by_side(spans: list[Span], kernel: str, device: torch.device) -> list[Call]:
+    """Each span with its own copy of its keys."""
+    groups = [[spans[0]]]
     for span in spans[1:]:
         if (_pads_well if kernel == "sdpa" else _gathers_well)([*groups[-1], span]):
             groups[-1].append(span)
@@ -58,7 +101,7 @@ def _key_rows(span: Span) -> NDArray[np.int64]:
 
 def _selector(rows: NDArray[np.int64], device: torch.device) -> slice | Tensor:
     """A slice where one will do, since it copies nothing."""
-    return slice(int(rows[0]), int(rows[-1]) + 1) if (np.diff(rows) == 1).all() else torch.from_numpy(rows).to(device)
+    return slice(int(rows[0]), int(rows[-1]) + 1) if (np.diff(rows) == 1).all() else to_device(rows, device)
 
 
 class VariableLengthCall:
@@ -66,7 +109,7 @@ class VariableLengthCall:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
         self.keys = _selector(np.concatenate([_key_rows(span) for span in spans]), device)
         counts = [len(span.queries) for span in spans], [span.key_count for span in spans]
-        starts = (torch.tensor([0, *itertools.accumulate(each)], dtype=torch.int32, device=device) for each in counts)
+        starts = (to_device(np.cumsum([0, *each], dtype=np.int32), device) for each in counts)
         self._bounds = Bounds(next(starts), next(starts), max(counts[0]), max(counts[1]))
         self._kernel, self._causal = load_kernel(kernel), spans[0].causal
 
@@ -86,23 +129,50 @@ class PaddedCall:
         self.keys = _selector(np.concatenate(padded), device)
         self._pad = self._unpad = self._mask = None
         if (queries < len(rows)).any():
-            self._pad = (queries.cumsum(0) - queries + rows.minimum(queries - 1)).flatten().to(device)
-            self._unpad = (rows < queries).flatten().nonzero()[:, 0].to(device)
+            self._pad = to_device((queries.cumsum(0) - queries + rows.minimum(queries - 1)).flatten(), device)
+            self._unpad = to_device((rows < queries).flatten().nonzero()[:, 0], device)
         causal = torch.tensor([span.causal for span in spans])[:, None, None]
         # PyTorch's causal flag aligns the first query with the first key, and a span's aligns the last.
         self._is_causal = bool((causal & (queries == keys)).all())
         if not self._is_causal and (causal.any() or (keys < len(columns)).any()):
             limit = torch.where(causal, rows + keys - queries + 1, keys).minimum(keys) if causal.any() else keys
-            self._mask = (columns < limit)[:, None].to(device)  # [spans, 1, queries or 1, keys]
+            self._mask = to_device((columns < limit)[:, None], device)  # [spans, 1, queries or 1, keys]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._pad is not None:
             query = query.index_select(0, self._pad)
-        if not query.is_cpu:  # there, grouped heads can select the kernel that stores every score
-            key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
-        query, key, value = (t.unflatten(0, (self._count, -1)).transpose(1, 2) for t in (query, key, value))
-        output = F.scaled_dot_product_attention(  # [spans, heads, queries, size]
-            query, key, value, attn_mask=self._mask, is_causal=self._is_causal, enable_gqa=query.is_cpu
-        )
-        output = output.transpose(1, 2).flatten(0, 1)
+        output = _attend(query, key, value, self._count, self._mask, self._is_causal)
         return output if self._unpad is None else output.index_select(0, self._unpad)
+
+
+class BandCall:
+    """Spans that share most of their keys, as the blocks of one sequence do: each key once, and a mask."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
+        rows = np.concatenate([np.arange(p.start, p.stop) for p in _union([p for span in spans for p in span.keys])])
+        self.keys, self._columns = _selector(rows, device), to_device(rows.astype(np.int32), device)
+        # Only the bounds are kept, since every band's mask together would be quadratic in the length.
+        bounds = np.zeros((2, max(len(span.keys) for span in spans), self.queries.stop - self.queries.start, 1))
+        for span in spans:
+            own = slice(span.queries.start - self.queries.start, span.queries.stop - self.queries.start)
+            seen = span.key_count - np.arange(len(span.queries))[::-1, None] * span.causal  # [queries, 1]
+            for at, part in enumerate(span.keys):
+                bounds[0, at, own], bounds[1, at, own] = part.start, part.start + seen.clip(0, len(part))
+                seen = seen - len(part)
+        self._bounds = to_device(bounds.astype(np.int32), device)  # [start and stop, parts, queries, 1]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        mask = ((self._bounds[0] <= self._columns) & (self._columns < self._bounds[1])).any(0)  # [queries, keys]
+        return _attend(query, key, value, 1, mask[None, None], False)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, count: int, mask: Tensor | None, is_causal: bool) -> Tensor:
+    """`count` sequences of one length, end to end: [count * length, heads, size]."""
+    if not query.is_cpu:  # there, grouped heads can select the kernel that stores every score
+        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    query, key, value = (t.unflatten(0, (count, -1)).transpose(1, 2) for t in (query, key, value))
+    output = F.scaled_dot_product_attention(  # [count, heads, queries, size]
+        query, key, value, attn_mask=mask, is_causal=is_causal, enable_gqa=query.is_cpu
+    )
+    return output.transpose(1, 2).flatten(0, 1)

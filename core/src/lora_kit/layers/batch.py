@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_kit.common.devices import to_device
+
 
 class Span(NamedTuple):
     """Consecutive queries, and the keys that all of them see.
@@ -101,8 +103,7 @@ class Batch:
             return self
         if device not in self.memo:
             moved: dict[str, Any] = {
-                name: getattr(self, name).to(device, non_blocking=self.ids.is_cpu)
-                for name in ("ids", "positions", "rows", "slots")
+                name: to_device(getattr(self, name), device) for name in ("ids", "positions", "rows", "slots")
             }
             self.memo[device] = dataclasses.replace(self, memo={}, **moved)
         return self.memo[device]

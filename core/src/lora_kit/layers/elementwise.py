@@ -4,11 +4,13 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lora_kit.layers.trials import problem_with, random_inputs
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -46,6 +48,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=-1)
 
 
+def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """logits [rows, vocabulary], targets [rows] -> float32 cross-entropies [rows], and each one's gradient."""
+    log_probabilities = F.log_softmax(logits, dim=-1, dtype=torch.float32)
+    picked = log_probabilities.gather(1, targets[:, None])
+    return -picked[:, 0], log_probabilities.exp_().scatter_(1, targets[:, None], picked.expm1()).to(logits.dtype)
+
+
 class Kernels(NamedTuple):
     """One implementation of each step. A backward pass must use the set that its forward pass did."""
 
@@ -54,6 +63,7 @@ class Kernels(NamedTuple):
     swiglu: Callable[..., Tensor] = swiglu
     swiglu_gradient: Callable[..., tuple[Tensor, Tensor]] = swiglu_gradient
     rotate: Callable[..., Tensor] = rotate
+    loss_and_gradient: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
 
 
 EAGER = Kernels()
@@ -62,7 +72,45 @@ current = ContextVar("kernels", default=EAGER)
 
 @functools.cache
 def compiled() -> Kernels:
-    return Kernels._make(torch.compile(step, dynamic=True) for step in EAGER)
+    """Each step as one kernel from Inductor, which builds it on its first call."""
+    return Kernels._make(map(_compile, EAGER._replace(loss_and_gradient=_loss_without_scatter)))
+
+
+def _loss_without_scatter(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Inductor fuses a comparison, where for a scatter it would first write the float32 probabilities."""
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    log_probabilities = F.log_softmax(logits, dim=-1, dtype=torch.float32)
+    return -log_probabilities.where(is_target, 0).sum(-1), (log_probabilities.exp() - is_target.float()).to(
+        logits.dtype
+    )
+
+
+def _compile(step: Callable[..., Any]) -> Callable[..., Any]:
+    built = torch.compile(step, dynamic=True)
+
+    def call(*given: Any) -> Any:
+        # Dynamo would build another variant for each pattern of `requires_grad`, and gives up after eight.
+        detach = not torch.is_grad_enabled()
+        return built(*(each.detach() if detach and isinstance(each, Tensor) else each for each in given))
+
+    return call
+
+
+def try_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What is wrong with them on this device, if anything."""
+    targets = torch.arange(5, device=device)
+    cos, sin = random_inputs(device, torch.float32, (5, 1, 16), (5, 1, 16))
+
+    @torch.no_grad()
+    def every_step(steps: Kernels, x: Tensor, other: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+        norms = steps.rms_norm(x, weight, 1e-6), steps.rms_norm_gradient(grad, x, weight, 1e-6)
+        gates = steps.swiglu(x, other), *steps.swiglu_gradient(grad.clone(), x, other)
+        losses, slopes = steps.loss_and_gradient(x, targets)  # the slopes are small, and must count as much
+        parts = *norms, *gates, steps.rotate(x.view(5, 3, 32), cos, sin), losses, 30 * slopes
+        return torch.cat([part.flatten().float() for part in parts])
+
+    inputs = random_inputs(device, dtype, (5, 96), (5, 96), (5, 96), (96,))
+    return problem_with(functools.partial(every_step, kernels), functools.partial(every_step, EAGER), inputs, False)
 
 
 @contextlib.contextmanager

@@ -6,33 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_kit.common.devices import product_dtype
 from lora_kit.layers import elementwise
-from lora_kit.layers.products import Weight, tiles
+from lora_kit.layers.grouped_products import TORCH, multiply_frozen
+from lora_kit.layers.products import Weight
 from lora_kit.layers.split import Split
-
-
-def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """Each group's rows of x [rows, inputs] times its matrix in [groups, inputs, outputs]. `ends` [groups] is int32."""
-    inputs, outputs = matrices.shape[1:]
-    if inputs % 8 == 0 and outputs % 8 == 0:
-        return F.grouped_mm(x, matrices, offs=ends)
-    # The kernels need rows of a multiple of 16 bytes.
-    matrices = F.pad(matrices, (0, -outputs % 8, 0, -inputs % 8)).contiguous()
-    return F.grouped_mm(F.pad(x, (0, -inputs % 8)), matrices, offs=ends)[:, :outputs].clone()
-
-
-def _multiply_frozen(x: Tensor, weight: Weight, ends: Tensor, transpose: bool) -> Tensor:
-    dtype = product_dtype(x)
-    parts = []
-    for experts, tile in tiles(weight, dtype):
-        matrices = tile.mT if transpose else tile
-        if len(tile) == len(ends):
-            return grouped_product(x.to(dtype).contiguous(), matrices, ends).to(x.dtype)
-        start = int(ends[experts.start - 1]) if experts.start else 0  # only a CPU gets here: no device to wait for
-        rows = x[start : int(ends[experts.stop - 1])].to(dtype).contiguous()
-        parts.append(grouped_product(rows, matrices, ends[experts] - start).to(x.dtype))
-    return torch.cat(parts)
 
 
 class _FrozenGroupedProduct(torch.autograd.Function):
@@ -40,12 +17,12 @@ class _FrozenGroupedProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, ends: Tensor, layer: "GroupedLinear") -> Tensor:
         ctx.save_for_backward(ends)
         ctx.layer = layer
-        return _multiply_frozen(x, layer.weight, ends, transpose=True)
+        return multiply_frozen(x, layer.weight, ends, True, layer.kernel)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _multiply_frozen(grad, ctx.layer.weight, ctx.saved_tensors[0], transpose=False), None, None
+        return multiply_frozen(grad, ctx.layer.weight, ctx.saved_tensors[0], False, ctx.layer.kernel), None, None
 
 
 class _WeightedGate(torch.autograd.Function):
@@ -73,7 +50,7 @@ class GroupedLinear(nn.Module):
 
     def __init__(self, experts: int, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.shape = experts, outputs, inputs
+        self.shape, self.kernel = (experts, outputs, inputs), TORCH
         self.weight = nn.Parameter(torch.empty(experts, outputs, inputs), requires_grad=False)
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lora_kit.layers import elementwise
+
 Head = Callable[[Tensor], Tensor]
 
 
@@ -22,15 +24,13 @@ class _FrozenHeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, targets: Tensor, head: Head, rows: int) -> Tensor:
         losses, gradients = [], []
-        for chunk, wanted in zip(hidden.split(rows), targets[:, None].split(rows), strict=True):
+        for chunk, wanted in zip(hidden.split(rows), targets.split(rows), strict=True):
             with torch.enable_grad():
                 state = chunk.detach().requires_grad_()
                 logits = head(state)  # [rows, vocabulary]
-            log_probabilities = F.log_softmax(logits, dim=-1, dtype=torch.float32)
-            picked = log_probabilities.gather(1, wanted)
-            losses.append(-picked[:, 0])
-            grad_logits = log_probabilities.exp_().scatter_(1, wanted, picked.expm1())
-            gradients.append(torch.autograd.grad(logits, state, grad_logits.to(logits.dtype))[0])
+            own, grad_logits = elementwise.current.get().loss_and_gradient(logits.detach(), wanted)
+            losses.append(own)
+            gradients.append(torch.autograd.grad(logits, state, grad_logits)[0])
         ctx.save_for_backward(torch.cat(gradients))
         return torch.cat(losses)
 

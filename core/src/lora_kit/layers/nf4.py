@@ -5,6 +5,7 @@ CPUs, after which their gradients are wrong.
 """
 
 import contextlib
+import functools
 import logging
 import math
 import sys
@@ -49,7 +50,7 @@ class NF4Weight(nn.Module):
         self.shape, self.dtype = torch.Size(shape), dtype
         self.register_buffer("packed", torch.empty(self.numel() // 2, dtype=torch.uint8, device=device))
         self.register_buffer("scales", torch.empty(self.numel() // BLOCK, dtype=torch.float32, device=device))
-        self._code = self.require().get_4bit_type("nf4", device="cpu")
+        self.require()
 
     @staticmethod
     def require() -> Any:
@@ -65,6 +66,10 @@ class NF4Weight(nn.Module):
 
     def numel(self) -> int:
         return self.shape.numel()
+
+    def code(self) -> Tensor:
+        """The 16 values that four bits stand for, in float32 on its device."""
+        return _code(self.device)
 
     def store(self, matrix: Tensor, index: int = 0) -> None:
         """Quantise matrix number `index` of the stack, a piece at a time."""
@@ -84,10 +89,15 @@ class NF4Weight(nn.Module):
         state = functions.QuantState(
             absmax=self.scales[start // BLOCK : stop // BLOCK],
             shape=torch.Size([(stop - start) // BLOCK, BLOCK]),
-            code=self._code,
+            code=self.code(),
             blocksize=BLOCK,
             quant_type="nf4",
             dtype=dtype,
         )
         values = functions.dequantize_4bit(self.packed[start // 2 : stop // 2, None], state)
         return values.view(last - first, *self.shape[1:])
+
+
+@functools.cache
+def _code(device: torch.device) -> Tensor:
+    return NF4Weight.require().get_4bit_type("nf4", device="cpu").to(device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import elementwise
+from lora_kit.layers.factors import dropout_mask, dropout_seed, stacked
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.products import Weight, multiply, multiply_back
 from lora_kit.layers.split import Split
@@ -27,6 +28,7 @@ class Projection(NamedTuple):
     scale: float = 1.0
     split: Split | None = None  # if the weight and the factors are one process's parts
     add_updates: Callable[[Tensor, Tensor], None] | None = None  # given x and y, adds to y in place; without gradients
+    dropout: float = 0.0  # of x, before A
 
 
 class _Prologue(NamedTuple):
@@ -44,53 +46,69 @@ class _Project(torch.autograd.Function):
         inputs = tensors[: len(tensors) - sum(len(p.factors) for p in projections)]
         x = prologue.value(*inputs).to(product_dtype(inputs[0]))
         adapted = [p for p in projections if p.factors]
-        ranks = [len(p.factors[0]) for p in adapted]
-        low = x @ _stack_a(adapted, x.dtype).T if adapted else None  # [tokens, all ranks]
-        lows = iter(low.split(ranks, dim=1) if low is not None else ())
-        outputs = []
+        seeds = [dropout_seed() for _ in adapted] if any(p.dropout for p in adapted) else []
+        lows: Sequence[Tensor] = ()  # each [tokens, rank]
+        if seeds:  # as in PEFT, each drops other inputs
+            pairs = zip(adapted, seeds, strict=True)
+            lows = [dropout_mask(x, p.dropout, seed).mul_(x) @ _stack_a([p], x.dtype).T for p, seed in pairs]
+        elif adapted:
+            lows = (x @ _stack_a(adapted, x.dtype).T).split([len(p.factors[0]) for p in adapted], dim=1)
+        outputs, each_low = [], iter(lows)
         for p in projections:
-            y = multiply(x, p.weight)
-            if p.bias is not None:
-                y += p.bias
+            y = multiply(x, p.weight, p.bias)
             if p.factors:
-                y.addmm_(next(lows), p.factors[1].to(x.dtype).T, alpha=p.scale)
+                y.addmm_(next(each_low), stacked(p.factors[1:], x.dtype).T, alpha=p.scale / (1 - p.dropout))
             if p.add_updates:
                 p.add_updates(x, y)
             outputs.append(y.to(inputs[0].dtype))
         needs_inputs = adapted or prologue is not _NOTHING
-        ctx.save_for_backward(low, *(inputs if needs_inputs else [None]))
-        ctx.prologue, ctx.projections, ctx.ranks = prologue, projections, ranks
+        ctx.save_for_backward(*lows, *(inputs if needs_inputs else [None]))
+        ctx.prologue, ctx.projections, ctx.seeds = prologue, projections, seeds
         return tuple(outputs)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        low, *inputs = ctx.saved_tensors
-        dtype = product_dtype(grads[0])
+        adapted, saved, dtype = [p for p in ctx.projections if p.factors], ctx.saved_tensors, product_dtype(grads[0])
+        lows, inputs = iter(saved[: len(adapted)]), saved[len(adapted) :]
         wants_inputs = any(ctx.needs_input_grad[2 : 2 + len(inputs)])
-        lows = iter(low.split(ctx.ranks, dim=1) if low is not None else ())
         grad_x, grad_lows, grad_bs = None, [], []
         for p, stored_grad in zip(ctx.projections, grads, strict=True):
             grad = stored_grad.to(dtype)
             if wants_inputs:
                 grad_x = multiply_back(grad, p.weight, grad_x)
             if p.factors:
-                grad_lows.append((grad @ p.factors[1].to(dtype)).mul_(p.scale))
-                grad_bs.append((next(lows).T @ grad).T.mul_(p.scale))
+                grad_lows.append((grad @ p.factors[1].to(dtype)).mul_(p.scale / (1 - p.dropout)))
+                grad_bs.append((next(lows).T @ grad).T.mul_(p.scale / (1 - p.dropout)))
         grad_factors: list[Tensor] = []
-        if grad_lows:
-            grad_low = torch.cat(grad_lows, dim=1)  # [tokens, all ranks]
-            grad_as = (grad_low.T @ ctx.prologue.value(*inputs).to(dtype)).split(ctx.ranks)
+        if adapted:
+            grad_as = _back_through_a(ctx.prologue.value(*inputs).to(dtype), adapted, grad_lows, ctx.seeds, grad_x)
             grad_factors = [grad for pair in zip(grad_as, grad_bs, strict=True) for grad in pair]
-            if grad_x is not None:
-                grad_x.addmm_(grad_low, _stack_a([p for p in ctx.projections if p.factors], dtype))
         if grad_x is None:
             return None, None, *[None] * len(inputs), *grad_factors
         return None, None, *ctx.prologue.gradient(grad_x.to(grads[0].dtype), *inputs), *grad_factors
 
 
+def _back_through_a(
+    x: Tensor, adapted: list[Projection], grad_lows: list[Tensor], seeds: list[int], grad_x: Tensor | None
+) -> Sequence[Tensor]:
+    """Each A's gradient. Also adds their share to that of x [tokens, inputs], if it is wanted."""
+    if not seeds:
+        grad_low = torch.cat(grad_lows, dim=1)  # [tokens, all ranks]
+        if grad_x is not None:
+            grad_x.addmm_(grad_low, _stack_a(adapted, x.dtype))
+        return (grad_low.T @ x).split([len(p.factors[0]) for p in adapted])
+    grad_as = []
+    for p, grad_low, seed in zip(adapted, grad_lows, seeds, strict=True):
+        mask = dropout_mask(x, p.dropout, seed)
+        if grad_x is not None:
+            grad_x.addcmul_(grad_low @ _stack_a([p], x.dtype), mask)
+        grad_as.append(grad_low.T @ mask.mul_(x))
+    return grad_as
+
+
 def _stack_a(adapted: list[Projection], dtype: torch.dtype) -> Tensor:
-    return torch.cat([p.factors[0] for p in adapted]).to(dtype)  # [all ranks, inputs]
+    return stacked([p.factors[0] for p in adapted], dtype)  # [all ranks, inputs]
 
 
 def _run(prologue: _Prologue, projections: list[Projection], *inputs: Tensor) -> tuple[Tensor, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_kit.common.devices import to_device
 from lora_kit.layers import elementwise
 from lora_kit.layers.batch import Batch
 
@@ -37,6 +38,8 @@ class Rotary:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, head size] -> the same"""
         if self not in batch.memo:
-            angles = batch.positions[:, None, None].float() * self.frequencies().to(x.device)  # [tokens, 1, size / 2]
+            angles = batch.positions[:, None, None].float() * to_device(
+                self.frequencies(), x.device
+            )  # [tokens, 1, size / 2]
             batch.memo[self] = angles.cos(), angles.sin()
         return _Rotate.apply(x, *batch.memo[self])

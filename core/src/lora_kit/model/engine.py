@@ -17,6 +17,7 @@ from lora_kit.common import LoraKitError
 from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.decoding import AutoregressiveDecoder, Generation, Request
 from lora_kit.decoding.scheduler import Job, Scheduler, advance
+from lora_kit.layers.factors import keeping_stacks
 from lora_kit.model.decoding_options import decoder_class, resolve_decoding
 from lora_kit.model.transformers_cache import run_with_transformers
 from lora_kit.settings import DecodeSettings
@@ -39,6 +40,7 @@ class Engine(Scheduler):
         limits = DecodeSettings(token_budget=token_budget, batch_size=batch_size)
         super().__init__(model, limits.token_budget, limits.batch_size, model._head_rows)
         self.model, self._can_mix = model, True
+        self._factors: dict[Any, Any] = {}
         self._is_mixable = functools.cache(self._find_if_mixable)
 
     def add(
@@ -69,6 +71,8 @@ class Engine(Scheduler):
             raise LoraKitError(f"The decoder '{settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone.")
         to_text = model.chat.answer_text if canvas is None else model.chat.vocabulary.decode
         generation = Generation(kind(model, request), name, to_text)
+        if not len(self):
+            self._factors.clear()
         self._waiting.append(Job(generation, maker=(kind, model.notes[name])))
         return generation
 
@@ -122,7 +126,7 @@ class Engine(Scheduler):
         model, groups = self.model, collections.defaultdict(list)
         for job in jobs:
             groups[job.generation.adapter].append(job)
-        with model.using_adapter(next(iter(groups)), dropout=False):
+        with model.using_adapter(next(iter(groups)), dropout=False), keeping_stacks(self._factors):
             if self._needs_transformers(jobs[0]):
                 return run_with_transformers(model, jobs)
             if len(groups) == 1:

@@ -19,9 +19,10 @@ from lora_kit.common.devices import (
     favour_memory,
     product_dtype,
 )
-from lora_kit.layers import NF4Linear, NF4Weight, elementwise
+from lora_kit.layers import NF4Linear, NF4Weight
 from lora_kit.layers.config import check_sizes
 from lora_kit.model import checks
+from lora_kit.model.kernels import choose_kernels
 from lora_kit.model.model import Model
 from lora_kit.model.parallel import Splitter
 from lora_kit.plugin import InstalledBackbone, Loaded, LoadRequest, find_backbone
@@ -113,16 +114,11 @@ class ModelSpec:
         where = ", ".join(map(str, self.devices))
         if (count := ranks.process_count()) > 1:
             where = f"{self.devices[0].type}, in {count} processes ({model._dims.mode})"
+        kernels = ", ".join([f"{model._loaded.attention} attention", *choose_kernels(model)])
         log.info(
-            f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, "
-            f"with {model._loaded.attention} attention"
+            f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, with {kernels}"
             + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
         )
-        if self.settings.compile and model._mask_format == "packed":
-            model._kernels = elementwise.compiled()
-        elif self.settings.compile:
-            for block in model._sites.blocks:
-                model.module.get_submodule(block).compile(dynamic=True)
         return model
 
     def _build(self, device: torch.device, device_map: Any, adapter_name: str) -> Model:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
-from lora_kit.common.devices import favour_memory
+from lora_kit.common.devices import favour_memory, to_device
 from lora_kit.common.files import is_partial
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
@@ -146,7 +146,7 @@ class Model:
         if self._mask_format == "packed":
             return states
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
-        return states.flatten(0, 1)[torch.from_numpy(rows).to(states.device)]
+        return states.flatten(0, 1)[to_device(rows, states.device)]
 
     def inputs(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> dict[str, Any]:
         """The keyword arguments that `module` takes for these segments, on its device."""
@@ -155,7 +155,7 @@ class Model:
         if cache:
             raise LoraKitError(f"{self.backbone.name}'s module takes no cache. If it `supports_cache`, use `states`.")
         inputs = padded_inputs(segments, self._mask_format, self.backbone, self.tokenizer.pad_token_id, self.dtype)
-        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        return {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
 
     def head(self, states: Tensor) -> Tensor:
         """[rows, width] -> logits [rows, vocabulary]"""
@@ -164,7 +164,7 @@ class Model:
 
     def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
         """[rows, width] -> the logits of some tokens, [rows, tokens]. A plain head computes no others."""
-        wanted = torch.as_tensor(tokens, dtype=torch.int64).to(self._head_device)
+        wanted = to_device(torch.as_tensor(tokens, dtype=torch.int64), self._head_device)
         head: Any = self.module.get_submodule(self._sites.head)
         whole = head.projection() if hasattr(head, "projection") else frozen_projection(head)
         is_plain = not has_hooks(head) and not self._loaded.adjust_logits
@@ -180,15 +180,10 @@ class Model:
     def cross_entropy(self, states: Tensor, targets: ArrayLike) -> Tensor:
         """states [rows, width], target ids [rows] -> float32 losses [rows], without ever holding all the logits."""
         trained = any(p.requires_grad for p in self.module.get_submodule(self._sites.head).parameters())
-        wanted = torch.as_tensor(targets, dtype=torch.int64).to(self._head_device)
-        return chunked_cross_entropy(
-            states.to(self._head_device),
-            wanted,
-            self.head,
-            rows=self._head_rows,
-            head_is_frozen=not trained,
-            **self._recompute_options,
-        )
+        wanted = to_device(torch.as_tensor(targets, dtype=torch.int64), self._head_device)
+        options = {"rows": self._head_rows, "head_is_frozen": not trained, **self._recompute_options}
+        with elementwise.using(self._kernels):
+            return chunked_cross_entropy(states.to(self._head_device), wanted, self.head, **options)
 
     def group(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
         """Indices of sequences, in passes of at most `budget` tokens with any padding. A longer one goes alone."""

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_kit.common import LoraKitError
+from lora_kit.common.devices import to_device
 from lora_kit.data.examples import Example
 from lora_kit.layers import Segment, Span
 from lora_kit.layers.batch import block_spans
@@ -32,7 +32,7 @@ def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]
     targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
     losses = model.cross_entropy(model.states([item.segment for item in items if len(item)]), targets)
     weights = np.concatenate([np.empty(0), *(item.weights for item in items)])
-    return losses, torch.from_numpy(weights).float().to(losses.device)
+    return losses, to_device(weights.astype(np.float32), losses.device)
 
 
 def next_tokens(model: Model, example: Example) -> Scored:

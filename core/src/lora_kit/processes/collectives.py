@@ -20,6 +20,10 @@ Value = TypeVar("Value")
 _NO_TIMEOUT = datetime.timedelta(days=365)  # a download may take any time, and a death is noticed without a timeout
 _SECONDS_TO_FAIL_TOO = 5  # most errors arise in every process, and each should get to raise its own
 _LOST = "Another process has failed or died, so this one stops. Fix the cause that it gave; a run can then --resume."
+_INTERFACE = (
+    " Messages go through gloo, also beside NCCL. On several machines, set GLOO_SOCKET_IFNAME to the network interface "
+    "that joins them, such as eth0."
+)
 _MESSAGE_BYTES = 4096  # bytes of a message round the ring
 _is_watching = False
 
@@ -34,6 +38,7 @@ def join() -> None:
     except (ValueError, RuntimeError) as error:
         raise LoraKitError(
             f"The {process_count()} processes could not meet ({error}). Start them with torchrun, or unset WORLD_SIZE."
+            + _INTERFACE
         ) from error
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
@@ -41,7 +46,10 @@ def join() -> None:
 @functools.cache
 def _group(purpose: str) -> Any:
     join()
-    return dist.new_group(backend="gloo", timeout=_NO_TIMEOUT, group_desc=purpose)
+    try:
+        return dist.new_group(backend="gloo", timeout=_NO_TIMEOUT, group_desc=purpose)
+    except RuntimeError as error:
+        raise LoraKitError(f"The processes could not reach one another ({error}).{_INTERFACE}") from error
 
 
 def gather(value: Value) -> list[Value]:

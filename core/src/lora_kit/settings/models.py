@@ -94,8 +94,11 @@ class ModelSettings(SourceSettings):
     tp_size: int | None = Field(
         default=None, ge=1, description="With --parallel tp: processes that split one model. Default: all."
     )
-    attention: Literal["auto", "flash3", "flash2", "varlen", "sdpa"] = Field(
-        default="auto", description="Attention kernel. auto takes the first of these that can run."
+    attention: Literal["auto", "flash3", "flash4", "flash2", "varlen", "sdpa"] = Field(
+        default="auto", description="Attention kernel. auto takes the first of these that passes a trial call."
+    )
+    kernels: Literal["auto", "plain"] = Field(
+        default="auto", description="auto: on a GPU, fused and grouped kernels that pass a trial call. plain: none."
     )
     compile: bool = Field(default=False, description="Use torch.compile.")
 

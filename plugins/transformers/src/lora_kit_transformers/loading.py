@@ -17,7 +17,7 @@ from lora_kit_transformers.head import check_model, logit_adjustment
 from lora_kit_transformers.kinds import AUTO_CLASSES
 from lora_kit_transformers.packing import can_pack, packed_attention
 
-_IMPLEMENTATIONS = {"auto": None, "sdpa": "sdpa", "flash2": "flash_attention_2", "flash3": "flash_attention_3"}
+_IMPLEMENTATIONS = {"auto": None, "sdpa": "sdpa", **{f"flash{n}": f"flash_attention_{n}" for n in (2, 3, 4)}}
 # Heads for other tasks, and constants that old versions of transformers saved.
 _HARMLESS_SURPLUS = ("pooler.", "seq_relationship.", "position_ids", ".attn.bias", "masked_bias", "inv_freq")
 

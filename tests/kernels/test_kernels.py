@@ -1,0 +1,87 @@
+"""Which kernels a GPU gets, and `doctor`'s report of them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from lora_kit.layers import elementwise, grouped_products
+from lora_kit.layers.experts import GroupedLinear
+from lora_kit.model import kernels
+from support import cli, close, load, logits
+
+TRITON = Path(sys.prefix) / "triton"  # where `make test` puts it
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(kernels, "is_gpu", lambda _: True)
+    monkeypatch.setattr(elementwise, "compiled", elementwise.compiled.__wrapped__)
+    monkeypatch.setattr(torch, "compile", lambda step, **_: step)
+    other = grouped_products.GroupedKernel(lambda *given: grouped_products.TORCH.product(*given))
+    monkeypatch.setattr(grouped_products, "triton_kernel", lambda *_: other)
+
+
+def chosen(model):
+    stack = next(each for each in model.module.modules() if isinstance(each, GroupedLinear))
+    return model._kernels is not elementwise.EAGER, stack.kernel is not grouped_products.TORCH
+
+
+def test_kernels_that_pass_are_taken_and_announced(as_on_a_gpu, caplog):
+    caplog.set_level("INFO", "lora_kit")
+    model, plain = load("llada2"), load("llada2", kernels="plain")
+    assert (chosen(model), chosen(plain)) == ((True, True), (False, False))
+    assert caplog.text.count("fused steps, Triton for the experts") == 1
+    close(logits(model), logits(plain))
+
+
+@pytest.mark.parametrize("step", elementwise.Kernels._fields)
+def test_any_one_wrong_step_fails_the_trial(step, as_on_a_gpu, monkeypatch, caplog):
+    def wrong(*given):
+        result = getattr(elementwise.EAGER, step)(*given)
+        return (result[0], result[1] * 0.8) if isinstance(result, tuple) else result * 0.8
+
+    assert elementwise.try_kernels(elementwise.compiled(), "cpu", torch.bfloat16) is None
+    assert "was off" in elementwise.try_kernels(elementwise.EAGER._replace(**{step: wrong}), "cpu", torch.bfloat16)
+
+
+def test_kernels_that_fail_are_left_with_a_warning(as_on_a_gpu, monkeypatch, caplog):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: no_compiler)
+    monkeypatch.setattr(grouped_products, "triton_kernel", lambda *_: grouped_products.GroupedKernel(no_compiler))
+    assert chosen(load("llada2")) == (False, False) and caplog.text.count("find C compiler") == 2
+
+
+@pytest.mark.skipif(not (TRITON / "triton").exists(), reason="needs Triton, which `make test` installs on Linux")
+@pytest.mark.parametrize("mode", ["interpret", "compile"])
+def test_the_triton_kernels(mode, tmp_path):
+    paths = os.pathsep.join(filter(None, [str(TRITON), os.environ.get("PYTHONPATH")]))
+    variables = {"PYTHONPATH": paths, "TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_HOME": str(tmp_path)}
+    command = [sys.executable, Path(__file__).with_name("triton_interpreted.py"), mode]
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+def test_doctor_reports_what_is_chosen_and_fails_if_that_is_wrong(monkeypatch):
+    for dtype in ("fp32", "bf16"):
+        report = json.loads(cli("doctor", "--device", "cpu", "--dtype", dtype, "--json").out)
+        taken = {each["kernel"]: each["status"] for each in report["kernels"] if each["chosen"]}
+        assert taken == dict.fromkeys(("attention: sdpa", "experts: PyTorch", "nf4"), "passed")
+    assert report["versions"]["torch"] == torch.__version__ and "plugin-dream" in report["plugins"]
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *given, **_: attend(*given))
+    printed = cli("doctor", "--device", "cpu", succeeds=False)
+    assert "its output was off" in printed.out and "attention: sdpa failed" in printed.err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["auto", "fp16"])
+def test_no_kernel_fails_on_this_gpu(dtype):
+    report = json.loads(cli("doctor", "--dtype", dtype, "--json").out)
+    assert not [each for each in report["kernels"] if each["status"] == "failed"]

@@ -1,5 +1,6 @@
 """Runs each page's `lora-kit` commands and Python, as written, in a folder where every name is a toy."""
 
+import io
 import re
 import runpy
 import shlex
@@ -33,7 +34,7 @@ def furnish(folder, text):
     for name, backbone in TOYS.items():
         if name in text or name == "dream":
             lora_kit.init(backbone, folder / name)
-    toy_data(folder / "train.jsonl", 3), toy_data(folder / "test.jsonl", 2)
+    toy_data(folder / "train.jsonl", 3), toy_data(folder / "test.jsonl", 2), toy_data(folder / "prompts.jsonl", 1)
     for name in ("pairs", "held-out"):
         write_rows(folder / f"{name}.jsonl", [{"prompt": "1 + 1?", "chosen": "2", "rejected": "3"}])
     (folder / "beir/qrels").mkdir(parents=True)
@@ -41,13 +42,15 @@ def furnish(folder, text):
     write_rows(folder / "beir/queries.jsonl", [{"_id": "q", "text": "lift"}])
     for split in ("train", "test"):
         (folder / f"beir/qrels/{split}.tsv").write_text("query-id\tcorpus-id\tscore\nq\ta\t1\nq\tb\t0\n")
-    if "runs/mine" in text and "--output runs/mine" not in text:
-        lora_kit.train("dream", "train.jsonl", "runs/mine")
+    for run in ("runs/mine", "runs/small"):
+        if run in text and f"--output {run}" not in text and f'"train.jsonl", "{run}"' not in text:
+            lora_kit.train("dream", "train.jsonl", run)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_the_page_works(page, plugins, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello.\n"))
     furnish(tmp_path, "".join(block for _, block in blocks(page)))
     names = {"lora_kit": lora_kit, "torch": torch, "sequences": IDS}
     for language, block in blocks(page):

@@ -15,6 +15,7 @@ from lora_kit.cli.app import main
 
 SECONDS, BYTES = 10, 1 << 30  # for each command, beyond what the libraries take to import
 
+sys.dont_write_bytecode = True  # Python would keep a file that the limit on its size has cut short
 lora_kit.train, lora_kit_retrieval.encode  # noqa: B018
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + BYTES, resource.RLIM_INFINITY))
 for name, (arguments, disk) in json.loads(open(sys.argv[1]).read()).items():  # noqa: PTH123, SIM115

@@ -4,6 +4,7 @@ It comes just before the COUNT-th time that a path with TEXT in it is opened, re
 """
 
 import os
+import signal
 import sys
 
 from lora_kit.cli.app import main
@@ -19,5 +20,6 @@ def watch(event, arguments):
             os.kill(os.getpid(), number)
 
 
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 sys.addaudithook(watch)
 main(sys.argv[4:])

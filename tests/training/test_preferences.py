@@ -254,7 +254,7 @@ def test_self_play_checks_memory_and_takes_decoding_options_with_a_prefix(tmp_pa
     resumed = "spin", "--config", tmp_path / "run/config.toml", "--resume"
     cli(*resumed, "--generation-batch-size", 1)
     assert "--top-k was None, now 2" in cli(*resumed, "--top-k", 2, succeeds=False).err
-    monkeypatch.setattr("lora_kit.training.memory.free_memory", lambda _: 1)
+    monkeypatch.setattr("lora_kit.training.fitting.free_memory", lambda _: 1)
     assert "of memory" in cli(*start, "--output", tmp_path / "other", succeeds=False).err
 
 
@@ -268,7 +268,12 @@ def test_a_reference_cannot_be_added_on_resuming(data, tmp_path):
 def test_later_stages_keep_the_canvas_unless_their_wanted_answers_need_more(tmp_path):
     def canvas_after(train, name, **row):
         data, options = write_rows(tmp_path / "d.jsonl", [{"prompt": "Q", **row}]), {"steps": 1, "end_tail": 0}
-        train(model, data, tmp_path / name, **options | ({"end_penalty": 99} if train is lora_kit.spin else {}))
+        train(
+            model,
+            data,
+            tmp_path / name,
+            **options | ({"end_penalty": 99, "rounds": 1} if train is lora_kit.spin else {}),
+        )
         return load(tmp_path / name).decoding().max_new_tokens
 
     model = load()

@@ -13,7 +13,6 @@ import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.settings import TrainSettings
 from lora_kit.tasks.evaluate import extractor
-from lora_kit.training import memory
 from lora_kit.training.schedule import Schedule
 from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, toy_data, write_rows
 
@@ -188,18 +187,6 @@ def test_training_continues_from_any_adapter(data, tmp_path):
         lora_kit.train(base("llada"), data, tmp_path / "other", adapter=start, rank=8)
     with pytest.raises(LoraKitError, match="adapter lies in"):
         lora_kit.train(tmp_path / "run", data, tmp_path / "run", overwrite=True)
-
-
-def test_a_run_that_cannot_fit_stops_before_loading(data, tmp_path, monkeypatch):
-    options = {"batch_size": 4096, "token_budget": 10**6, "dtype": "fp32"}
-    parts = lora_kit.train(base("dream"), data, tmp_path / "run", dry_run=True, **options).estimated_memory
-    assert parts["weights"] == 4 * lora_kit.inspect(base("dream"))["model"]["parameters"]
-    monkeypatch.setattr(memory, "free_memory", lambda _: parts["activations"] / 10)
-    with pytest.raises(LoraKitError, match=r"With --checkpointing --token-budget \d+ it would need"):
-        lora_kit.train(base("dream"), data, tmp_path / "run", **options)
-    assert not (tmp_path / "run").exists()
-    monkeypatch.setattr(memory, "free_memory", lambda _: 1)
-    assert lora_kit.train(base("dream"), data, tmp_path / "run", steps=1, skip_memory_check=True).metrics
 
 
 def test_trackers(data, tmp_path, monkeypatch):

@@ -162,7 +162,8 @@ def test_a_bad_step_is_skipped_and_several_stop_the_run(train, monkeypatch, tmp_
     ).read_bytes()
 
 
-def test_a_full_disk_loses_no_checkpoint(train):
+def test_a_full_disk_loses_no_checkpoint(train, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # Python would keep a file that the limit has cut short
     folder = train(stop_at=4).output
     before, limits = contents(folder / "checkpoints"), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, limits[1]))  # room for an adapter, but not for its optimiser

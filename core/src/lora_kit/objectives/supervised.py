@@ -1,6 +1,7 @@
 """Instruction tuning: masked diffusion, or next-token prediction for backbones that are not diffusion models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,19 @@ from lora_kit.data.examples import Example
 from lora_kit.model import Model
 from lora_kit.objectives.base import Mean, Objective, Step
 from lora_kit.objectives.scoring import Scored, masked, next_tokens, token_losses
+from lora_kit.objectives.sharing import on_one_clean_copy
 from lora_kit.settings import NoiseSettings
 
 _CONTEXT_DECAY = 0.3
 _CONTEXT_REACH = 128  # a token further away would add less than 1e-20
+_PADDED_SHARE = 0.25  # of the answers, with `long_canvas`
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Complement(Step):
+    """A step in which `draw` masks what it leaves unmasked in the step of the same seed."""
+
+    drawn: list[int] = field(default_factory=list)
 
 
 def context_weights(mask: NDArray[np.bool_]) -> NDArray[np.float64]:
@@ -38,6 +48,7 @@ class Supervised(Objective):
         if not isinstance(self._noise, NoiseSettings):
             raise LoraKitError(f"The options of {type(self).__name__} must be NoiseSettings, or a subclass of it.")
         self._options = noise.model_dump() if noise else {}
+        self._copies = self._noise.noise_draws * (1 + self._noise.complementary)
         low, high = (0.3, 0.8) if self._noise.weighting == "none" else (0.001, 1.0)
         self._low, self._high = self._noise.min_noise or low, self._noise.max_noise or high
         if self._low > self._high:
@@ -49,8 +60,14 @@ class Supervised(Objective):
     def options(self) -> dict[str, Any]:
         return self._options
 
+    def lengths(self, example: Example) -> Sequence[int]:
+        padding = max(0, (self._noise.long_canvas or 0) - int(example.answer.sum()))
+        return [len(example) + padding] * self._copies
+
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
-        items, counts = self._score(model, step)
+        is_noised = step.training and model.backbone.is_diffusion
+        examples = self._on_canvases(model, step) if is_noised else step.examples
+        items, counts = self._noisy_copies(model, step, examples) if is_noised else self._likelihoods(model, step)
         loss, plain = Mean(), Mean()
         for group in step.passes([len(item) for item in items]):
             losses, weights = token_losses(model, [items[index] for index in group])
@@ -58,17 +75,47 @@ class Supervised(Objective):
             step.backward(total / max(1, sum(counts)))
             loss = loss.plus(total, sum(counts[index] for index in group))
             plain = plain.plus(losses.sum(), len(losses))
-        return {"loss": loss, "cross_entropy": plain}
+        tokens = sum(map(len, examples)) * self._copies
+        return {"loss": loss, "cross_entropy": plain} | ({"tokens": Mean(tokens, 1)} if self._noise.long_canvas else {})
 
-    def _score(self, model: Model, step: Step) -> tuple[list[Scored], list[int]]:
+    def _likelihoods(self, model: Model, step: Step) -> tuple[list[Scored], list[int]]:
         """What to score, and what each item adds to the loss's divisor."""
-        answers = [int(example.answer.sum()) for example in step.examples]
-        if step.training and model.backbone.is_diffusion:
-            items = [self.training_input(model, step, index) for index in range(len(answers))]
-            return items, [len(item.targets) for item in items] if self._noise.weighting == "none" else answers
         draws = max(self._draws, step.draws) if model.backbone.is_diffusion else 1
-        seeded = [(example, step.rng(index)) for index, example in enumerate(step.examples)]
-        return [self.likelihood(model, *pair) for pair in seeded * draws], answers * draws
+        seeded = [(example, step.rng(index)) for index, example in enumerate(step.examples)] * draws
+        return [self.likelihood(model, *pair) for pair in seeded], [int(each.answer.sum()) for each, _ in seeded]
+
+    def _on_canvases(self, model: Model, step: Step) -> Sequence[Example]:
+        """The step's examples, some with end tokens to the end of a long canvas."""
+        if not (canvas := self._noise.long_canvas):
+            return step.examples
+        if model.pattern != "full":
+            raise LoraKitError("--long-canvas is for full attention: no block sees the masks after it. Leave it out.")
+        examples = list(step.examples)
+        for index, example in enumerate(examples):
+            rng = np.random.default_rng([step.seed, 5, step.first_place + index])
+            room = min(canvas - int(example.answer.sum()), (model.max_length or 2**62) - len(example))
+            if rng.random() < _PADDED_SHARE and room > 0 and example.ids[-1] in model.stop_ids:  # not if it was cut
+                examples[index] = example.extended([model.chat.end_id] * int(rng.integers(1, room + 1)), True)
+        return examples
+
+    def _noisy_copies(self, model: Model, step: Step, examples: Sequence[Example]) -> tuple[list[Scored], list[int]]:
+        """As `_likelihoods`. Padding adds nothing to the divisor, so that it does not weaken the answers' own loss."""
+        seeds = np.random.default_rng([step.seed, 4]).integers(2**63, size=self._noise.noise_draws - 1).tolist()
+        steps = [replace(step, examples=examples, seed=seed) for seed in (step.seed, *seeds)]
+        if self._noise.complementary:
+            steps += [_Complement(**{k: v for k, v in vars(each).items() if k != "_asked"}) for each in steps]
+        items, counts = [], []
+        for index, example in enumerate(step.examples):
+            copies = [self.training_input(model, each, index) for each in steps]
+            joined = on_one_clean_copy(copies, step.token_budget) if len(copies) > 1 else []
+            items += (own := joined or copies)
+            if self._noise.weighting == "none":
+                counts += [len(item.targets) for item in own]
+            else:
+                counts += [int(example.answer.sum()) * len(copies), *[0] * (len(own) - 1)]
+        if isinstance(steps[-1], _Complement) and not steps[-1].drawn:
+            raise LoraKitError(f"--complementary does not apply: {type(self).__name__} draws its own noise.")
+        return items, counts
 
     def training_input(self, model: Model, step: Step, index: int) -> Scored:
         """A training example with its noise. For another kind of noise, override this and `likelihood`."""
@@ -90,7 +137,11 @@ class Supervised(Objective):
         offset = np.random.default_rng([step.seed, 2, step.first_place]).random()
         level = self._high - (self._high - self._low) * ((offset + index / len(step.examples)) % 1)
         answer = step.examples[index].answer
-        return answer & (step.rng(index).random(len(answer)) < level), level
+        uniform = step.rng(index).random(len(answer))
+        if isinstance(step, _Complement):  # mirrored within the range, so each copy alone has the usual distribution
+            level, uniform = self._low + self._high - level, 1 - uniform
+            step.drawn.append(index)
+        return answer & (uniform < level), level
 
     def noised(self, model: Model, example: Example, mask: NDArray[np.bool_], level: float) -> Scored:
         if self._noise.weighting == "context":

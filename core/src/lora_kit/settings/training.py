@@ -21,6 +21,19 @@ class NoiseSettings(Settings):
     max_noise: float | None = Field(
         default=None, gt=0, le=1, description="Highest t. Default: 1, or 0.8 with no weighting."
     )
+    noise_draws: int = Field(
+        default=1,
+        ge=1,
+        le=64,
+        description="Noisy copies of each example. In block diffusion they share one clean copy.",
+    )
+    complementary: bool = Field(default=False, description="Also train on the complement of each mask.")
+    long_canvas: int | None = Field(
+        default=None,
+        ge=1,
+        le=2**20,
+        description="Pad one answer in four with end tokens up to this length, to decode on such a canvas later.",
+    )
 
 
 class TrainSettings(Settings):
@@ -30,6 +43,9 @@ class TrainSettings(Settings):
     epochs: float | None = Field(default=None, gt=0, le=1e6, description="Passes over the data. Default: 1.")
     batch_size: int = Field(default=16, ge=1, le=2**20, description="Examples per optimiser step, over all processes.")
     lr: float = Field(default=2e-4, gt=0, description="Peak learning rate.")
+    loraplus_ratio: float = Field(
+        default=1.0, gt=0, description="Multiplies the learning rate of the B factors (LoRA+)."
+    )
     warmup: float = Field(default=0.05, ge=0, description="Warm-up: a share of the run if below 1, else steps.")
     schedule: Literal["cosine", "linear", "constant"] = Field(default="cosine", description="Decay after the warm-up.")
     weight_decay: float = Field(default=0.0, ge=0, description="AdamW's weight decay.")
@@ -39,9 +55,11 @@ class TrainSettings(Settings):
     seed: int = Field(
         default=0, ge=0, lt=2**63, description="Seed of the adapter, the order of the data and the noise."
     )
-    token_budget: int = Field(default=2048, ge=1, description="Most tokens in one pass. Lower it to save memory.")
+    token_budget: int = Field(
+        default=2048, ge=1, description="Most tokens in one pass. Default: as many as the free memory allows."
+    )
     checkpointing: bool = Field(
-        default=False, description="Recompute activations in the backward pass, to save memory."
+        default=False, description="Recompute activations in the backward pass. Default: if memory is short."
     )
     eval_every: int | None = Field(
         default=None, ge=1, description="Steps between held-out losses. Default: a fifth of the run."
@@ -64,7 +82,7 @@ class TrainSettings(Settings):
 
     def fixed(self) -> dict[str, Any]:
         """The options that change the weights, but for the run's length, which may grow."""
-        names = ("batch_size", "lr", "warmup", "schedule", "weight_decay", "adam_eps", "clip", "seed")
+        names = ("batch_size", "lr", "loraplus_ratio", "warmup", "schedule", "weight_decay", "adam_eps", "clip", "seed")
         return {name: getattr(self, name) for name in names}
 
     @pydantic.model_validator(mode="after")

@@ -9,6 +9,7 @@ import pydantic
 from safetensors.torch import save_file
 from torch import Tensor
 
+from lora_kit.adapters import RECORD, Record, read_record
 from lora_kit.common import LoraKitError, OutputFolder, digest, file_digest, log, read_json, write_json
 from lora_kit.common.files import numbered
 from lora_kit.sources.folder import open_safetensors
@@ -67,14 +68,22 @@ class Checkpoints:
         return None
 
     def base_digest(self) -> str | None:
-        """Of the weights that the run began on. It says nothing of damage, which `latest` reports."""
-        for step in self._steps():
-            with contextlib.suppress(_DamagedError):
-                return self._read(self.path(step)).fixed.get("model")
-        return None
+        """Of the weights that the run began on."""
+        record = self._last_record()
+        return record.base.weights if record and record.base else None
+
+    def recorded_settings(self) -> dict[str, Any]:
+        return record.training if (record := self._last_record()) else {}
 
     def optimizer_state(self, step: int) -> Mapping[str, Tensor]:
         return open_safetensors(self.path(step) / _OPTIMIZER).get_tensors()
+
+    def _last_record(self) -> Record | None:
+        """It says nothing of damage, which `latest` reports."""
+        for step in reversed(self._steps()):
+            if self._files.owns(f"{self._name(step)}/{RECORD}"):
+                return read_record(self.path(step))
+        return None
 
     def _steps(self) -> list[int]:
         """Not those of which only a user's additions are left, nor other programs'."""

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from lora_kit.common import LoraKitError, log, progress
 from lora_kit.common.devices import synchronize
+from lora_kit.common.errors import is_out_of_memory
+from lora_kit.common.ranks import process_count
 from lora_kit.model import Model
 from lora_kit.objectives.base import run_step
 from lora_kit.objectives.held_out import averages, held_out_metrics
@@ -77,14 +80,9 @@ class Loop:
         self._seconds.clear()
         with self._timed("data"):
             examples = [self.spec.examples[index] for index in self.spec.schedule.indices(state.examples_seen)]
-        dims, seed = self.model._dims, self.settings.seed
-        same = {"training": True, "seed": seed, "token_budget": self.settings.token_budget, "backward": self._backward}
-        # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
-        torch.manual_seed(int(np.random.default_rng([seed, 3, state.step, dims.dp_rank]).integers(2**63)))
-        with self._timed("forward"), torch.enable_grad(), self.model.using_adapter(self.adapter, dropout=True):
-            metrics = averages(
-                run_step(self.model, self.spec.objective, examples=examples, first_place=state.examples_seen, **same)
-            )
+        dims = self.model._dims
+        while (metrics := self._accumulate(examples)) is None:
+            self._release_memory()
         if "loss" not in metrics or not any(dims.gather("backward" in self._seconds)):
             raise LoraKitError("An objective's `run` must call `step.backward`, and return a metric named `loss`.")
         self._seconds["forward"] -= self._seconds["backward"]
@@ -105,6 +103,45 @@ class Loop:
             line |= {f"{phase}_seconds": seconds for phase, seconds in self._seconds.items()}
         tokens = int(metrics.get("tokens") or sum(sum(self.spec.objective.lengths(example)) for example in examples))
         return line | {"tokens": tokens, "seconds": time.perf_counter() - started}
+
+    def _accumulate(self, examples: Sequence[Any]) -> dict[str, float] | None:
+        """The step's gradients and metrics, or None if it ran out of memory and should be done again."""
+        seed, place = self.settings.seed, self.state.examples_seen
+        same = {"training": True, "seed": seed, "token_budget": self.settings.token_budget, "backward": self._backward}
+        # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
+        torch.manual_seed(
+            int(np.random.default_rng([seed, 3, self.state.step, self.model._dims.dp_rank]).integers(2**63))
+        )
+        try:
+            with self._timed("forward"), torch.enable_grad(), self.model.using_adapter(self.adapter, dropout=True):
+                return averages(run_step(self.model, self.spec.objective, examples=examples, first_place=place, **same))
+        except (MemoryError, RuntimeError) as error:
+            # Other processes may be waiting for this one in the middle of the step.
+            if not is_out_of_memory(error) or process_count() > 1 or not (change := self._smaller(examples)):
+                raise
+        self.settings = self.settings.replace(**change)
+        self.model.notes[self.adapter].training |= change
+        if self.settings.checkpointing:
+            self.model.enable_checkpointing()
+        taken = f"--token-budget {self.settings.token_budget}" + " --checkpointing" * self.settings.checkpointing
+        log.warning(
+            f"Step {self.state.step + 1:,} ran out of memory. It is done again, and the run goes on, with {taken}."
+        )
+        return None
+
+    def _smaller(self, examples: Sequence[Any]) -> dict[str, Any]:
+        """The next way to take less memory, if there is one."""
+        lengths = [length for example in examples for length in self.spec.objective.lengths(example)]
+        if (largest_pass := min(self.settings.token_budget, sum(lengths))) > max(lengths):
+            return {"token_budget": max(largest_pass // 2, max(lengths))}
+        return {} if self.settings.checkpointing else {"checkpointing": True}
+
+    def _release_memory(self) -> None:
+        self.optimizer.zero_gradients()
+        self._seconds.pop("backward", None)
+        gc.collect()
+        if self.model.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def _call_back(self, line: dict[str, Any]) -> bool:
         """Whether any asked to stop. A comparison of arrays or tensors counts as its value."""

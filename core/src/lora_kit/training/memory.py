@@ -1,8 +1,7 @@
-"""Estimates a run's peak memory from a model's structure, and stops a run that clearly cannot fit."""
+"""Estimates a run's peak memory from a model's structure."""
 
 import collections
-import dataclasses
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,17 +9,15 @@ import psutil
 import torch
 
 from lora_kit.adapters import Layout
-from lora_kit.common import LoraKitError, size_text
-from lora_kit.common.devices import free_memory
 from lora_kit.data.store import ExampleStore
-from lora_kit.layers import Experts
+from lora_kit.layers import Experts, Shape
+from lora_kit.layers.attention_calls import _GATHERED_KEYS
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.nf4 import BYTES_PER_WEIGHT
 from lora_kit.model import Model
 from lora_kit.training.spec import RunSpec
 
 _CUDA_CONTEXT = 600 << 20
-_ESTIMATE_ERROR = 0.1  # a run is stopped only if it would not fit even so
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Workload:
         sample = [spec.objective.lengths(spec.examples[index]) for index in range(0, count, max(1, count // 2000))]
         longest = max(map(max, sample))
         if isinstance(spec.examples, ExampleStore):
-            longest = int(spec.examples.lengths()[0].max())
+            longest = max(longest, int(spec.examples.lengths()[0].max()))
         totals, batch = np.array([sum(lengths) for lengths in sample]), spec.settings.batch_size
         step_tokens = min(batch * totals.max(), batch * totals.mean() + 2 * batch**0.5 * totals.std())
         copies = 1.5 if spec.model.pattern == "block-causal" else 1  # between a short answer's 1 and a long one's 2
@@ -71,7 +68,7 @@ class Workload:
             "program": psutil.Process().memory_info().rss if self.device.type == "cpu" else _CUDA_CONTEXT,
             "weights": self._weights(),
             "adapter and optimiser": 4 * adapter * 4,  # weights, gradients and two moments
-            "activations": self._activations(),
+            "activations": self._activations() + self._temporaries(),
         }
 
     def _weights(self) -> float:
@@ -99,12 +96,32 @@ class Workload:
         logits = min(chunk_rows(model.vocabulary_size, self.device), self.pass_tokens) * model.vocabulary_size
         return kept * self.pass_tokens * self.dtype.itemsize + 3 * 4 * logits
 
+    def _temporaries(self) -> float:
+        """Bytes that one step of a layer needs only while it runs: the largest of several kinds."""
+        model, size = self.meta_model, self.dtype.itemsize
+        sites = [site for site in model._sites.sites.values() if site.layer is not None]
+        stacks: dict[str, int] = collections.Counter()
+        for site in sites:
+            stacks[site.path] += site.shape[0] * site.shape[1]
+        kinds = [0.0]
+        if self.quantized and self.device.type != "cpu":  # which dequantises small tiles
+            kinds.append(max(stacks.values(), default=0) * size)
+        if self.layout.dora:  # the weight, the update and their sum in float32, for a norm
+            kinds.append(3 * 4 * max(math.prod(module.shape) for module in self.layout.modules.values()))
+        if model.pattern == "block-causal" and isinstance(shape := getattr(model.module, "shape", None), Shape):
+            keys = min(self.pass_tokens * self.longest / 2 / model.block_size, _GATHERED_KEYS)  # of short examples
+            kinds.append(2 * keys * shape.key_heads * shape.head_size * (2 * size + 4))  # with their gradients
+        return max(kinds)
+
     def _kept_per_token(self, block: str) -> float:
         """Values that a block stores for the backward pass."""
         model = self.meta_model
         sites = [site for site in model._sites.sites.values() if site.path.startswith(f"{block}.") and not site.expert]
+        adapted = [self.layout.modules[site.name] for site in sites if site.name in self.layout.modules]
+        # DoRA takes PEFT's path, which keeps each input and two outputs in float32.
+        dora = sum(2 * each.shape[0] + each.shape[1] for each in adapted) * 4 / self.dtype.itemsize * self.layout.dora
         if model._mask_format != "packed":  # every projection's input and output, and the steps between them
-            return 1.2 * sum(min(site.shape) + max(site.shape) / model._dims.tp_size for site in sites)
+            return dora + 1.2 * sum(min(site.shape) + max(site.shape) / model._dims.tp_size for site in sites)
         per_token = max(
             (m.per_token for m in model.module.get_submodule(block).modules() if isinstance(m, Experts)), default=0
         )
@@ -115,37 +132,4 @@ class Workload:
                 kept += per_token * (min(site.shape) * 2 / 3 + inputs * (site.name in self.layout.modules))
             elif "down" not in site.roles:
                 kept += inputs if "output" in site.roles else outputs
-        return 2 * model.width + kept / model._dims.tp_size
-
-
-def check_fit(workload: Workload, devices: Sequence[torch.device]) -> None:
-    free = sum(free_memory(device) for device in devices)
-
-    def needs(candidate: Workload) -> float:
-        parts = candidate.parts()
-        return sum(parts.values()) - parts["program"]  # which is there already
-
-    if needs(workload) * (1 - _ESTIMATE_ERROR) <= free:
-        return
-    remedies: dict[str, dict] = {
-        "--checkpointing": {"checkpointing": True},
-        f"--token-budget {workload.longest}": {"token_budget": workload.longest},
-        "--dtype bf16": {"dtype": torch.bfloat16},
-        "--quantize nf4": {"quantized": True},
-        "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
-    }
-    if workload.meta_model._sites.split:
-        del remedies["--quantize nf4"]
-    advice = "No option makes it fit: use a smaller model, or split it over more devices with --parallel fsdp."
-    taken: list[str] = []
-    remedied = workload
-    for name, change in remedies.items():
-        if needs(candidate := dataclasses.replace(remedied, **change)) < needs(remedied):
-            taken, remedied = [*taken, name], candidate
-        if needs(remedied) <= free:
-            advice = f"With {' '.join(taken)} it would need about {size_text(needs(remedied))}."
-            break
-    raise LoraKitError(
-        f"This run needs about {size_text(needs(workload))} of memory, and {size_text(free)} is free on "
-        f"{', '.join(map(str, devices))}. {advice} --skip-memory-check starts it anyway."
-    )
+        return dora + 2 * model.width + kept / model._dims.tp_size

@@ -10,6 +10,7 @@ from lora_kit.common import LoraKitError
 from lora_kit.settings import TrainSettings
 
 _STEPS_BEFORE_DOUBLING = 200
+_B_FACTORS = (".lora_B.weight", ".lora_embedding_B", ".b")  # the last is a stack of experts'
 
 
 class Optimizer:
@@ -27,8 +28,11 @@ class Optimizer:
         self._scales_loss = base_dtype == torch.float16
         self.loss_scale, self._good_steps = 1024.0 if self._scales_loss else 1.0, 0
         fused = all(master.device.type in ("cpu", "cuda", "mps", "xpu") for master in self._masters.values())
+        groups: dict[float, list[Tensor]] = {}
+        for key, master in self._masters.items():
+            groups.setdefault(settings.loraplus_ratio if key.endswith(_B_FACTORS) else 1.0, []).append(master)
         self._adam = torch.optim.AdamW(
-            self._masters.values(),
+            [{"params": masters, "ratio": ratio} for ratio, masters in groups.items()],
             lr=settings.lr,
             weight_decay=settings.weight_decay,
             eps=settings.adam_eps,
@@ -56,7 +60,8 @@ class Optimizer:
         if finite:
             if self._clip:
                 nn.utils.clip_grads_with_norm_(self._masters.values(), self._clip, norm)
-            self._adam.param_groups[0]["lr"] = learning_rate
+            for group in self._adam.param_groups:
+                group["lr"] = learning_rate * group["ratio"]
             self._adam.step()
             self._publish()
         if self._scales_loss:

@@ -90,8 +90,11 @@ class RunFolder:
         self.files.delete(name for name in self.files.recorded() if name not in keep)
         self.write_metrics([])
 
-    def starting_state(self, schedule: Schedule, fixed: dict[str, Any]) -> RunState:
-        """Where this run begins. Changes nothing on disk."""
+    def starting_state(self, schedule: Schedule, fixed: dict[str, Any], defaults: Mapping[str, Any]) -> RunState:
+        """Where this run begins. Changes nothing on disk.
+
+        An option that the checkpoint lacks is newer than it, and the option's default is what was done before.
+        """
         self.check_vacancy(schedule.settings)
         state = self.checkpoints.latest() if schedule.settings.resume else None
         if state is None:
@@ -107,7 +110,8 @@ class RunFolder:
         extends = state.examples_seen == state.total_examples < schedule.total_examples
         keeps_length = extends or schedule.total_examples == state.total_examples
         length = f"--steps or --epochs made {steps:,} steps, now {schedule.steps:,} (only a finished run extends)"
-        self.check_unchanged(state.fixed, fixed, [] if keeps_length else [length])
+        before = {name: value for name, value in defaults.items() if name in fixed} | state.fixed
+        self.check_unchanged(before, fixed, [] if keeps_length else [length])
         if schedule.total_examples > state.total_examples:
             log.warning(f"Extending the finished run from step {state.step:,}. It follows a new schedule: {schedule}.")
         else:
@@ -131,7 +135,6 @@ class RunFolder:
             "data": "the data (--data)",
             "eval_data": "the held-out data (--eval-data)",
         }
-        # An option that the checkpoint does not know was added by a later version.
         spelling = PLAN_FIELDS if fixed["plan"] == stored.get("plan") else ()  # one plan can be spelt in several ways
         changed = [
             f"{hashed[name]} is different" if name in hashed else f"{flag(name)} was {before}, now {fixed.get(name)}"

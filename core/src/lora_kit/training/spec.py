@@ -16,7 +16,16 @@ from lora_kit.plugin.choices import make_objective, objective_of, objective_opti
 from lora_kit.processes import lead
 from lora_kit.processes.collectives import agree
 from lora_kit.processes.dims import ParallelDims
-from lora_kit.settings import FROM_PYTHON, ModelSettings, Plan, ReadSettings, TrainSettings, split_options
+from lora_kit.settings import (
+    FROM_PYTHON,
+    ModelSettings,
+    NoiseSettings,
+    Plan,
+    ReadSettings,
+    Settings,
+    TrainSettings,
+    split_options,
+)
 from lora_kit.training.callbacks import check_trackers
 from lora_kit.training.run_folder import ROUND_MARK, RunFolder
 from lora_kit.training.schedule import Schedule
@@ -35,6 +44,7 @@ class RunSpec:
     objective: Objective
     objective_name: str
     objective_options: dict[str, Any]
+    option_defaults: dict[str, Any]  # of the optimiser and the backbone's loss
     other_inputs: dict[str, Any]  # the objective's fingerprints
     command: str  # that repeats the run
     sources: dict[str, list[str]]  # of `data` and `eval_data`
@@ -108,6 +118,7 @@ def resolve_run(
         objective=objective,
         objective_name=name,
         objective_options=own_options | objective.options(),
+        option_defaults=TrainSettings().fixed() | NoiseSettings().model_dump() | ({} if given else _defaults(loss)),
         other_inputs=other_inputs,
         command=command if command and (model_spec or not start_digest) else FROM_PYTHON,
         sources=sources,
@@ -118,6 +129,10 @@ def resolve_run(
         schedule=Schedule(settings, len(examples)),
         folder=folder,
     )
+
+
+def _defaults(settings: Settings) -> dict[str, Any]:
+    return type(settings).model_construct().model_dump(mode="json")
 
 
 def _layout(model: Model, plan: Plan, is_fresh: bool) -> Layout:

@@ -16,8 +16,9 @@ from lora_kit.training import reports
 from lora_kit.training.callbacks import Callback, check_callbacks, trackers
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.description import fixed_facts, training_record, whole_config
+from lora_kit.training.fitting import check_fit, fit_to_memory
 from lora_kit.training.loop import Loop
-from lora_kit.training.memory import Workload, check_fit
+from lora_kit.training.memory import Workload
 from lora_kit.training.rounds import Rounds, run_rounds
 from lora_kit.training.run_folder import CARD, RunFolder
 from lora_kit.training.spec import RunSpec, last_runs, resolve_run
@@ -57,7 +58,7 @@ def train(
     """
     check_callbacks(callbacks)
     spec = resolve_run(model, data, eval_data, RunFolder(output), objective, options)
-    workload = Workload.of(spec)
+    spec, workload = fit_to_memory(spec, Workload.of(spec))
     _check_before_loading(spec, workload)
     result = TrainResult(
         output=spec.folder.path,
@@ -81,7 +82,7 @@ def train(
 def _check_before_loading(spec: RunSpec, workload: Workload) -> None:
     if spec.model_spec and not spec.settings.skip_memory_check:
         try:
-            check_fit(workload, spec.model_spec.devices)
+            check_fit(spec, workload)
         except LoraKitError as error:
             if not spec.settings.dry_run:
                 raise
@@ -94,7 +95,7 @@ def _check_before_loading(spec: RunSpec, workload: Workload) -> None:
 def _starting_state(spec: RunSpec) -> RunState:
     fixed = fixed_facts(spec)
     agree(fixed)
-    return lead(lambda: spec.folder.starting_state(spec.schedule, fixed))
+    return lead(lambda: spec.folder.starting_state(spec.schedule, fixed, spec.option_defaults))
 
 
 def _run(spec: RunSpec, callbacks: Sequence[Callback]) -> Model:

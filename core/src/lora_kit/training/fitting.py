@@ -1,0 +1,78 @@
+"""Fits a run into the free memory: chooses its token budget and checkpointing, or stops it if it cannot fit."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from lora_kit.common import LoraKitError, log, size_text
+from lora_kit.common.devices import free_memory
+from lora_kit.processes import gather, lead
+from lora_kit.settings import TrainSettings
+from lora_kit.training.memory import Workload
+from lora_kit.training.spec import RunSpec
+
+_BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)
+_USABLE = 0.9  # of the free memory, since the estimate can be a tenth short
+
+
+def fit_to_memory(spec: RunSpec, workload: Workload) -> tuple[RunSpec, Workload]:
+    """Settle what the user left open. Small passes come before checkpointing, which takes half as long again."""
+    given, free = spec.settings.given(), _free(spec)
+    if given.keys() >= {"token_budget", "checkpointing"}:
+        return spec, workload
+    recorded = lead(spec.folder.checkpoints.recorded_settings) if spec.settings.resume else {}
+    largest = TrainSettings().token_budget if workload.device.type == "cpu" else _BUDGETS[0]  # a CPU gains no more
+    largest = recorded.get("token_budget", largest)
+    budgets = [given["token_budget"]] if "token_budget" in given else [largest, *(n for n in _BUDGETS if n < largest)]
+    modes = [given["checkpointing"]] if "checkpointing" in given else [recorded.get("checkpointing", False), True]
+    choices = [dataclasses.replace(workload, token_budget=n, checkpointing=mode) for mode in modes for n in budgets]
+    fitting = next((at for at, each in enumerate(choices) if _needs(spec, each) <= _USABLE * free), len(choices) - 1)
+    chosen = choices[max(gather(fitting))]
+    log.info(
+        f"Taking --token-budget {chosen.token_budget} and --{'' if chosen.checkpointing else 'no-'}checkpointing, for "
+        f"about {size_text(_needs(spec, chosen))} of the {size_text(free)} that is free."
+    )
+    settings = spec.settings.replace(token_budget=chosen.token_budget, checkpointing=chosen.checkpointing)
+    return dataclasses.replace(spec, settings=settings), chosen
+
+
+def check_fit(spec: RunSpec, workload: Workload) -> None:
+    if (needs := _needs(spec, workload)) <= (free := _free(spec)):
+        return
+    remedies: dict[str, dict[str, Any]] = {
+        "--checkpointing": {"checkpointing": True},
+        f"--token-budget {workload.longest}": {"token_budget": workload.longest},
+        "--dtype bf16": {"dtype": torch.bfloat16},
+        "--quantize nf4": {"quantized": True},
+        "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
+    }
+    if workload.meta_model._sites.split:
+        del remedies["--quantize nf4"]
+    advice = "No option makes it fit: use a smaller model, or split it over more devices with --parallel fsdp."
+    taken: list[str] = []
+    remedied = workload
+    for name, change in remedies.items():
+        if _needs(spec, candidate := dataclasses.replace(remedied, **change)) < _needs(spec, remedied):
+            taken, remedied = [*taken, name], candidate
+        if _needs(spec, remedied) <= free:
+            advice = f"With {' '.join(taken)} it would need about {size_text(_needs(spec, remedied))}."
+            break
+    raise LoraKitError(
+        f"This run needs about {size_text(needs)} of memory, and {size_text(free)} is free on "
+        f"{', '.join(map(str, _devices(spec)))}. {advice} --skip-memory-check starts it anyway."
+    )
+
+
+def _needs(spec: RunSpec, workload: Workload) -> float:
+    """Bytes beyond those that are taken already."""
+    taken = ("program",) if spec.model_spec else ("program", "weights")
+    return sum(size for part, size in workload.parts().items() if part not in taken)
+
+
+def _devices(spec: RunSpec) -> list[torch.device]:
+    return spec.model_spec.devices if spec.model_spec else list({p.device for p in spec.model.module.parameters()})
+
+
+def _free(spec: RunSpec) -> int:
+    return sum(map(free_memory, _devices(spec)))

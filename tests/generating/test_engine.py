@@ -1,3 +1,6 @@
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -79,6 +82,20 @@ def test_slots_are_reused():
         engine.add([5] * 12, max_new_tokens=8, steps=2, cache="dual")
     list(engine.run())
     assert engine._pool.cache.slots == 40
+
+
+def test_a_dropped_engine_frees_its_memory_at_once_though_its_answers_are_kept():
+    engine = Engine(load())
+    made = engine.add([5, 6], max_new_tokens=4, cache="dual")
+    engine.step()
+    held = [weakref.ref(engine._pool.cache), weakref.ref(made.decoder.sampler._bias)]
+    gc.disable()
+    try:
+        list(engine.run())
+        del engine
+        assert [each() for each in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 def test_updates_rebuild_the_canvas_and_the_text():

@@ -73,8 +73,10 @@ class Scheduler:
     def _retire(self) -> None:
         finished = [job for job in self._running if job.generation.finish_reason]
         self._running = [job for job in self._running if job not in finished]
-        for region in filter(None, (job.region for job in finished)):
-            self._pool.release(region)
+        for job in finished:
+            job.generation.decoder.sampler._bias = None  # [vocabulary], on the device, and callers keep generations
+            if job.region:
+                self._pool.release(job.region)
 
     def _admit(self) -> None:
         """In order of arrival, so that short requests cannot starve a long one of slots."""

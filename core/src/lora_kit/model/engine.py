@@ -39,7 +39,8 @@ class Engine(Scheduler):
         limits = DecodeSettings(token_budget=token_budget, batch_size=batch_size)
         super().__init__(model, limits.token_budget, limits.batch_size, model._head_rows)
         self.model, self._can_mix = model, True
-        self._is_mixable = functools.cache(self._find_if_mixable)
+        # Not a method: that cycle would keep a dropped engine's keys on the device until the collector ran.
+        self._is_mixable = functools.cache(functools.partial(_is_mixable, model))
 
     def add(
         self,
@@ -153,9 +154,10 @@ class Engine(Scheduler):
         is_plain = type(job.generation.decoder) is AutoregressiveDecoder and not job.region
         return is_plain and hasattr(self.model.module, "generate")
 
-    def _find_if_mixable(self, adapter: str | None, _notes: object) -> bool:
-        """`_notes` tells an adapter from a later one of the same name."""
-        return adapter is None or mixing.is_mixable(self.model._adapters.layouts[adapter], self.model._sites)
+
+def _is_mixable(model: Model, adapter: str | None, _notes: object) -> bool:
+    """`_notes` tells an adapter from a later one of the same name."""
+    return adapter is None or mixing.is_mixable(model._adapters.layouts[adapter], model._sites)
 
 
 def generate_all(model: Model, prompts: Iterable[ArrayLike], settings: DecodeSettings) -> Iterator[Generation]:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from generating.test_caches import counted
 from lora_kit import Engine, LoraKitError
+from lora_kit.commands import DecodeSettings
 from lora_kit.decoding import CanvasDecoder
 from lora_kit.layers import products, projection
 from lora_kit.plugin import Method, register
@@ -135,8 +136,27 @@ def test_one_requests_failure_harms_no_other(plugins):
     list(engine.run())
     assert str(broken.error) == "broken" and "was removed" in str(gone.error) and "not finite" in str(nan.error)
     assert fine.ids == alone(model, [5, 6], max_new_tokens=4, adapter=None).ids
-    with pytest.raises(LoraKitError, match="no adapter 'other'"):
-        engine.add([5], adapter="other")
+    for name in ("other", ""):
+        with pytest.raises(LoraKitError, match=f"no adapter '{name}'"):
+            engine.add([5], adapter=name)
+
+
+def test_settings_that_the_model_would_not_obey_are_refused_when_added(toys):
+    for model, settings, problem in (
+        ("llada2", load().decoding(cache="dual"), "always keeps a cache"),
+        (toys("bert"), DecodeSettings(cache="dual"), "keeps no cache"),
+        (toys("llama"), DecodeSettings(guidance=1), "is for diffusion backbones"),
+        (toys("llama"), load().decoding(), "--decoder"),
+    ):
+        with pytest.raises(LoraKitError, match=problem):
+            Engine(load(model)).add([5], settings)
+
+
+def test_a_canvas_follows_any_kind_of_prompt():
+    model = load()
+    canvas, ids = [5, model.mask_id, 6], alone(model, "hi", max_new_tokens=1).decoder.request.prompt
+    assert alone(model, "hi", canvas=canvas).ids == alone(model, ids, canvas=canvas).ids
+    assert alone(model, [], canvas=canvas).ids[::2] == [5, 6]
 
 
 def test_nothing_sorts_the_vocabulary():

@@ -91,6 +91,8 @@ def test_infill_keeps_typed_control_tokens_and_refuses_what_it_cannot_do(toys):
     for text in ("no gap", "a<mask:0>", "a<mask:999999>"):
         with pytest.raises(LoraKitError, match="needs gaps"):
             model.infill(text)
+    with pytest.raises(LoraKitError, match="<mask: 3> is not a gap"):
+        model.infill("a<mask:2>b<mask: 3>")
     with pytest.raises(LoraKitError, match="no mask token"):
         load(toys("llama")).infill("a<mask:2>")
 

@@ -17,14 +17,12 @@ if TYPE_CHECKING:
 
 def resolve_decoding(model: Model, adapter: str | None, options: Mapping[str, Any]) -> DecodeSettings:
     given = split_options(options, decoding_options())[0].given()
-    defaults = decoding_options(GenerationSettings)().with_defaults(model.backbone.defaults).for_decoding()
-    defaults |= model.notes[None].decoding | model.notes[adapter].decoding
+    defaults = _defaults(model, adapter)
     if given.keys() & {"steps", "factor", "entropy_threshold"} or given.get("order", "confidence") != "confidence":
         defaults.pop("threshold", None)  # the user has chosen another rule
     methods = decoders_of(model._installed, model.source, model.pattern)
     name = given.get("decoder") or defaults.get("decoder") or next(iter(methods))
-    check_choice(f"For {model.backbone.name}, --decoder", name, methods)
-    group, supported = imported(methods[name].options or DecodeSettings), decoder_class(model, name).supported_options
+    supported, group = decoder_class(model, name).supported_options, imported(methods[name].options or DecodeSettings)
     for option, value in given.items():
         if option not in group.options():
             raise LoraKitError(f"{flag(option)} is an option of another decoder than '{name}'. See --decoder.")
@@ -35,23 +33,40 @@ def resolve_decoding(model: Model, adapter: str | None, options: Mapping[str, An
         ):
             raise LoraKitError(f"{flag(option)} {_why_not(model, name, option)}. Leave it out.")
     settings = group(**given | {"decoder": name}).with_defaults(defaults)
-    if settings.cache != "none" and "cache" in supported and not model.supports_cache:
-        raise LoraKitError(f"The {model.backbone.name} backbone keeps no cache. Leave out --cache.")
+    check_decoding(model, adapter, settings)
     _warn_of_idle_options(settings, given)
     return settings
 
 
+def check_decoding(model: Model, adapter: str | None, settings: DecodeSettings) -> None:
+    """Refuse settings that this model would not obey. They may have been made by hand, or for another."""
+    supported = decoder_class(model, settings.decoder).supported_options
+    for option in (option for option in CanvasDecoder.supported_options if option not in supported):
+        value = getattr(settings, option)
+        if value != DecodeSettings.model_fields[option].default and value != _defaults(model, adapter).get(option):
+            raise LoraKitError(f"{flag(option)} {_why_not(model, settings.decoder, option)}. Leave it out.")
+    if settings.cache != "none" and "cache" in supported and not model.supports_cache:
+        raise LoraKitError(f"The {model.backbone.name} backbone keeps no cache. Leave out --cache.")
+
+
 def decoder_class(model: Model, name: str | None) -> type[Decoder]:
     methods = decoders_of(model._installed, model.source, model.pattern)
-    return imported(methods[name or next(iter(methods))].target)
+    name = name or next(iter(methods))
+    check_choice(f"For {model.backbone.name}, --decoder", name, methods)
+    return imported(methods[name].target)
 
 
-def _why_not(model: Model, decoder: str, option: str) -> str:
+def _defaults(model: Model, adapter: str | None) -> dict[str, Any]:
+    defaults = decoding_options(GenerationSettings)().with_defaults(model.backbone.defaults).for_decoding()
+    return defaults | model.notes[None].decoding | model.notes[adapter].decoding
+
+
+def _why_not(model: Model, decoder: str | None, option: str) -> str:
     if not model.backbone.is_diffusion:
         return f"is for diffusion backbones, and {model.backbone.name} is not one"
     if option.startswith("cache") and model.pattern != "full":
         return f"is for full attention. {model.backbone.name} always keeps a cache, which is exact"
-    return f"is not supported by the decoder '{decoder}'"
+    return f"is not supported by the decoder '{decoder}'" if decoder else "is not supported by the backbone's decoder"
 
 
 def _warn_of_idle_options(settings: DecodeSettings, given: Mapping[str, Any]) -> None:

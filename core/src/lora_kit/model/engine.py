@@ -17,7 +17,7 @@ from lora_kit.common import LoraKitError
 from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.decoding import AutoregressiveDecoder, Generation, Request
 from lora_kit.decoding.scheduler import Job, Scheduler, advance
-from lora_kit.model.decoding_options import decoder_class, resolve_decoding
+from lora_kit.model.decoding_options import check_decoding, decoder_class, resolve_decoding
 from lora_kit.model.transformers_cache import run_with_transformers
 from lora_kit.settings import DecodeSettings
 
@@ -59,12 +59,13 @@ class Engine(Scheduler):
         To fill gaps, give as `canvas` the ids that follow the prompt, with the mask token in the gaps.
         """
         model = self.model
-        name = model.active_adapter if adapter is ... else adapter and model._adapters.named(adapter)
+        name = model.active_adapter if adapter is ... else None if adapter is None else model._adapters.named(adapter)
         if (settings and options) or options.keys() & {"samples", "batch_size", "token_budget"}:
             raise LoraKitError(
                 "`add` takes settings or options, for one answer. Batch size and budget are the engine's."
             )
         settings = settings or resolve_decoding(model, name, options)
+        check_decoding(model, name, settings)
         kind, request = decoder_class(model, settings.decoder), self._request(prompt, settings, stream, canvas)
         if canvas is not None and not kind.fills_gaps:
             raise LoraKitError(f"The decoder '{settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone.")
@@ -89,7 +90,7 @@ class Engine(Scheduler):
 
     def _request(self, prompt: Any, settings: DecodeSettings, stream: Sequence[int], canvas: Any) -> Request:
         model = self.model
-        ids = prompt_ids(model, prompt) if canvas is None else np.asarray(prompt, dtype=np.int64)
+        ids = prompt_ids(model, prompt) if canvas is None or len(prompt) else np.empty(0, dtype=np.int64)
         start = model.source.config["decoder_start_token_id"] if model.chat.has_encoder else None
         room = (model.max_length or 1 << 62) - (0 if model.chat.has_encoder else len(ids))
         if room < 1:

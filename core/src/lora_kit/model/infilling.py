@@ -47,6 +47,8 @@ def _parts(text: str | Sequence[str | int], mask_token: str) -> list[str | int]:
     if isinstance(text, str):
         split = re.split(rf"(<mask:\d{{1,9}}>|{re.escape(mask_token)})", text)
         parts = [part if at % 2 == 0 else 1 if part == mask_token else int(part[6:-1]) for at, part in enumerate(split)]
+        if mistyped := re.search(r"<mask\s*:[^<>]{0,20}>", " ".join(split[::2])):
+            raise LoraKitError(f"{mistyped[0]} is not a gap. Write its number of tokens with no space, as in <mask:3>.")
     gaps = [part for part in parts if not isinstance(part, str)]
     if not gaps or not all(type(gap) is int and 0 < gap <= _LONGEST_GAP for gap in gaps):
         raise LoraKitError(

@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -48,6 +49,20 @@ def test_answers_are_written_as_they_come_and_resume_to_the_same_file(tmp_path, 
     for _ in range(2):
         cli(*command, "--output", cut, "--resume")
         assert cut.read_bytes() == whole.read_bytes()
+
+
+def test_resuming_never_mixes_answers_that_were_made_in_other_ways(tmp_path, monkeypatch):
+    data, output = toy_data(tmp_path / "d.jsonl", 1), tmp_path / "a.jsonl"
+    command = ("generate", base("llada2"), "--data", data, "--output", output, *SHORT)
+    cli(*command)
+    for option in (["--block-size", 8], ["--parse-control-tokens"]):
+        assert f"{option[0]} changed" in cli(*command, "--resume", *option, succeeds=False).err
+    with monkeypatch.context() as patch:  # it stops before its first answer, so the earlier ones stay
+        patch.setattr(lora_kit.Engine, "step", Mock(side_effect=KeyboardInterrupt))
+        cli(*command, "--seed", 1, succeeds=False)
+    assert "--seed changed" in cli(*command, "--resume", "--seed", 1, succeeds=False).err
+    write_rows(output, [row | {"correct": False} for row in read_rows(output)])
+    assert "`eval` wrote it" in cli(*command, "--resume", succeeds=False).err
 
 
 def test_eval_reports_how_it_decoded_and_how_sure_it_is(tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 from lora_kit.common import LoraKitError, log, name_some, read_json, write_json
 from lora_kit.common.results import growing_output, note_file
 from lora_kit.model import Model, inspect_then_load
+from lora_kit.model.records import usage_options
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.processes import lead, together
 from lora_kit.settings import DecodeSettings, ModelSettings, ReadSettings, flag, split_options
@@ -44,12 +45,17 @@ def write_answers(
         model, done = load(), lead(lambda: len(kept))
         agree_on_inputs(model, data, reading, decoding)
         note, facts = note_file(Path(output).expanduser().resolve(), "settings"), _facts(model, decoding)
-        lead(lambda: _check_unchanged(output, note, facts, done))
+        if done:
+            lead(lambda: _check_unchanged(output, note, facts, done))
         first = done - done % decoding.samples
         for index, (prompt, answer) in enumerate(
             prompts.answers(model, decoding, skip=first // decoding.samples), first
         ):
             for add in adders if index >= done else ():
+                if not index:  # the note describes the earlier answers for as long as the file has them
+                    add("")
+                    with contextlib.suppress(LoraKitError):  # a read-only cache
+                        write_json(note, facts)
                 add(json.dumps(prediction_row(prompt, answer.text, index, decoding), ensure_ascii=False) + "\n")
     return len(prompts) * decoding.samples
 
@@ -59,7 +65,9 @@ def _finished_lines(path: Path, prompts: Prompts, settings: DecodeSettings) -> l
     sizes, expected = [], (shown_prompt(prompt) for prompt in prompts for _ in range(settings.samples))
     with path.open("rb") as file:
         for number, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
-            if json.loads(line)["prompt"] != next(expected, None):
+            if "correct" in (row := json.loads(line)):
+                raise LoraKitError(f"Cannot resume {path}: `eval` wrote it. Give another --output.")
+            if row["prompt"] != next(expected, None):
                 raise LoraKitError(
                     f"Cannot resume {path}: line {number} answers another prompt. Give the same --data, --system and "
                     "--samples, or another --output."
@@ -71,18 +79,16 @@ def _finished_lines(path: Path, prompts: Prompts, settings: DecodeSettings) -> l
 def _facts(model: Model, settings: DecodeSettings) -> dict[str, Any]:
     """What decides the answers, as JSON would hold it."""
     origin = model.origin()
-    options = {name: origin["options"].get(name) for name in ("backbone", "dtype", "quantize", "template")}
+    options = {name: origin["options"].get(name) for name in ("backbone", "dtype", "quantize")} | usage_options(model)
     facts = settings.model_dump(mode="json", exclude={"batch_size", "token_budget"}) | options
     return facts | {"model": origin["base"]["weights"], "adapter": origin["adapter"]}
 
 
 def _check_unchanged(output: str, note: Path, facts: dict[str, Any], done: int) -> None:
-    if not done:
-        with contextlib.suppress(LoraKitError):  # a read-only cache
-            write_json(note, facts)
-    elif not note.exists():
+    if not note.exists():
         log.warning(f"Resuming after {done:,} answers. Their model and options are unknown here, and are not checked.")
-    elif changed := [flag(name) for name, value in read_json(note).items() if facts.get(name) != value]:
+        return
+    before = read_json(note)
+    if changed := [flag(name) for name in before | facts if facts.get(name) != before.get(name)]:
         raise LoraKitError(f"Cannot resume {output}: {name_some(changed)} changed. Use the same, or another --output.")
-    else:
-        log.info(f"Resuming after {done:,} answers.")
+    log.info(f"Resuming after {done:,} answers.")

@@ -1,6 +1,8 @@
 import io
 import json
+import os
 import sys
+import termios
 from unittest.mock import Mock
 
 import pytest
@@ -8,6 +10,7 @@ import torch
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.commands import canvas_view
 from support import base, cli, load, read_rows, toy_data, write_rows
 
 SHORT = ("--max-new-tokens", 6, "--steps", 3, "--temperature", 1, "--end-penalty", 99)
@@ -82,6 +85,8 @@ def test_eval_reports_how_it_decoded_and_how_sure_it_is(tmp_path):
     printed = cli("eval", base("dream"), "--data", data, "--json", "--max-new-tokens", 8, "--draws", 1)
     assert "1 of 4 reference answers are longer than the 8 tokens" in printed.err
     assert json.loads(printed.out)["decoding"]["threshold"] == 0.9
+    printed = cli("eval", base("dream"), "--data", data, "--limit", 1, "--stop", "a b", "--stop", "c", *SHORT)
+    assert "--stop 'a b' --stop c" in printed.out
 
 
 @pytest.mark.parametrize("family", ["dream", "llada", "llada2"])
@@ -114,9 +119,11 @@ def test_infill_keeps_typed_control_tokens_and_refuses_what_it_cannot_do(toys):
 
 def test_chat_keeps_its_history_and_survives_ctrl_c(monkeypatch):
     add, step, chats = lora_kit.Engine.add, lora_kit.Engine.step, []
-    (first,) = load().generate(["one"], system="Old.", **OPTIONS)
+    (first,) = load().generate(["one"], system="Old.", cache="dual", **OPTIONS)
 
     def recorded(engine, chat, *arguments, **options):
+        if chat[-1]["content"] == "stop me early":
+            raise KeyboardInterrupt
         chats.append([message["content"] for message in chat])
         return add(engine, chat, *arguments, **options)
 
@@ -130,6 +137,7 @@ def test_chat_keeps_its_history_and_survives_ctrl_c(monkeypatch):
     lines = [
         "one",
         "stop me",
+        "stop me early",
         "two",
         "/undo",
         "//three",
@@ -141,7 +149,19 @@ def test_chat_keeps_its_history_and_survives_ctrl_c(monkeypatch):
         "five",
     ]
     monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
-    printed = cli("chat", base("dream"), "--system", "Old.", *SHORT)
+    printed = cli("chat", base("dream"), "--system", "Old.", "--cache", "dual", *SHORT)
+    assert "dual cache, which is approximate" in printed.err
     history = ["Old.", "one", first]
     assert chats == [history[:2], *([*history, last] for last in ("stop me", "two", "/three")), ["New.", "four"]]
     assert printed.out.startswith(first) and "[stopped]" in printed.err and "no command /nonsense" in printed.err
+
+
+def test_typing_is_not_echoed_over_the_canvas(monkeypatch):
+    monkeypatch.setattr(os, "tcgetpgrp", lambda _: os.getpgrp())
+    outside, inside = os.openpty()
+    with os.fdopen(outside), os.fdopen(inside, "w") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdin", terminal)
+        patch.setattr(sys, "stderr", terminal)
+        with canvas_view(load()):
+            assert not termios.tcgetattr(terminal)[3] & termios.ECHO
+        assert termios.tcgetattr(terminal)[3] & termios.ECHO

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
@@ -41,5 +43,30 @@ def canvas_view(model: Model) -> Iterator[Callable[[Update], None]]:
         first = max(0, min(busy - console.height // 2, len(lines) - console.height + 2))
         live.update(Text("\n").join(lines[first : first + console.height - 2]), refresh=True)
 
-    with Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False) as live:
+    live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+    with _no_echo(), live:
         yield show if console.is_terminal else lambda _: None
+
+
+@contextlib.contextmanager
+def _no_echo() -> Iterator[None]:
+    """Keys that are typed meanwhile would move the cursor, and leave parts of the canvas on the screen."""
+    if sys.platform == "win32" or not sys.stderr.isatty() or not _is_in_foreground():
+        yield
+        return
+    import termios
+
+    before, silent = termios.tcgetattr(sys.stdin), termios.tcgetattr(sys.stdin)
+    silent[3] &= ~termios.ECHO  # the local modes
+    try:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, silent)
+        yield
+    finally:
+        termios.tcsetattr(sys.stdin, termios.TCSANOW, before)
+
+
+def _is_in_foreground() -> bool:
+    """A job in the background is suspended if it changes the terminal."""
+    with contextlib.suppress(OSError):
+        return os.tcgetpgrp(sys.stdin.fileno()) == os.getpgrp()
+    return False

@@ -1,6 +1,7 @@
 """Commands that generate and evaluate."""
 
 import contextlib
+import shlex
 import sys
 from typing import Annotated, Any
 
@@ -40,9 +41,7 @@ def generate(
     loading, decoding, _ = split_options(options, ModelSettings, decoding_options(), ReadSettings)
     loaded = lora_kit.load(model, **loading.given())
     settings = loaded.decoding(**decoding.given())
-    chat = [
-        {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text is not None
-    ]
+    chat = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
     engine = lora_kit.Engine(loaded, token_budget=settings.token_budget, batch_size=settings.batch_size)
     made = [engine.add(chat, settings, stream=(0, sample)) for sample in range(settings.samples)]
     with canvas_view(loaded) if live else contextlib.nullcontext(lambda _: None) as show:
@@ -80,5 +79,9 @@ def _print_answers(answers: list[str], cache: str) -> None:
 def evaluate(model: ModelArgument, data: DataOption, json: Json = False, **options: Any) -> None:
     result = lora_kit.evaluate(model, data, **options)
     if not json and "decoding" in result:
-        result["decoding"] = " ".join(f"{flag(name)} {value}" for name, value in result["decoding"].items())
+        result["decoding"] = " ".join(
+            f"{flag(name)} {shlex.quote(str(each))}"
+            for name, value in result["decoding"].items()
+            for each in (value if isinstance(value, list) else [value])
+        )
     (print_json if json else print_facts)(result)

@@ -1,5 +1,6 @@
 """The command. It imports torch only when it runs."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -29,10 +30,13 @@ def chat(model: ModelArgument, system: SystemOption = None, **options: Any) -> N
     if decoding.samples > 1:
         raise LoraKitError("A chat takes one answer a turn. Leave out --samples, or use `generate`.")
     loaded = lora_kit.load(model, **loading.given())
-    conversation = Conversation(loaded, loaded.decoding(**decoding.given()), system)
+    settings = loaded.decoding(**decoding.given())
+    conversation = Conversation(loaded, settings, system)
+    if settings.cache != "none":
+        log.info(f"Decoding with the {settings.cache} cache, which is approximate.")
     log.info(_HELP)
     for line in _lines():
-        word, _, rest = line.strip().partition(" ")
+        word, *rest = line.strip().split(maxsplit=1) or [""]
         if word in ("/exit", "/quit"):
             return
         if word == "/clear":
@@ -40,11 +44,12 @@ def chat(model: ModelArgument, system: SystemOption = None, **options: Any) -> N
         elif word == "/undo":
             del conversation.messages[-2:]
         elif word == "/system":
-            conversation.system = rest
+            conversation.system = "".join(rest)
         elif word.startswith("/") and not word.startswith("//"):
             log.warning(_HELP if word == "/help" else f"There is no command {word}.\n{_HELP}")
         elif word:
-            conversation.answer(line.replace("//", "/", word.startswith("//")))
+            with contextlib.suppress(KeyboardInterrupt):  # before the first pass, or pressed twice
+                conversation.answer(line.replace("//", "/", word.startswith("//")))
 
 
 class Conversation:
@@ -60,7 +65,7 @@ class Conversation:
         try:
             made = self._engine.add([*opening, *self.messages, question], self._settings, stream=(self._asked - 1, 0))
         except LoraKitError as error:
-            return log.warning(f"{error} /clear or /undo makes room.")
+            return log.warning(f"{error} /clear or /undo makes room." if "no room" in str(error) else str(error))
         try:
             with canvas_view(self._model) as show:
                 for update in self._engine.run():

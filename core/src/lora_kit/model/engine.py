@@ -18,7 +18,7 @@ from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.decoding import AutoregressiveDecoder, Generation, Request
 from lora_kit.decoding.scheduler import Job, Scheduler, advance
 from lora_kit.layers.factors import keeping_stacks
-from lora_kit.model.decoding_options import decoder_class, resolve_decoding
+from lora_kit.model.decoding_options import check_decoding, decoder_class, resolve_decoding
 from lora_kit.model.transformers_cache import run_with_transformers
 from lora_kit.settings import DecodeSettings
 
@@ -41,7 +41,8 @@ class Engine(Scheduler):
         super().__init__(model, limits.token_budget, limits.batch_size, model._head_rows)
         self.model, self._can_mix = model, True
         self._factors: dict[Any, Any] = {}
-        self._is_mixable = functools.cache(self._find_if_mixable)
+        # Not a method: that cycle would keep a dropped engine's keys on the device until the collector ran.
+        self._is_mixable = functools.cache(functools.partial(_is_mixable, model))
 
     def add(
         self,
@@ -60,12 +61,13 @@ class Engine(Scheduler):
         To fill gaps, give as `canvas` the ids that follow the prompt, with the mask token in the gaps.
         """
         model = self.model
-        name = model.active_adapter if adapter is ... else adapter and model._adapters.named(adapter)
+        name = model.active_adapter if adapter is ... else None if adapter is None else model._adapters.named(adapter)
         if (settings and options) or options.keys() & {"samples", "batch_size", "token_budget"}:
             raise LoraKitError(
                 "`add` takes settings or options, for one answer. Batch size and budget are the engine's."
             )
         settings = settings or resolve_decoding(model, name, options)
+        check_decoding(model, name, settings)
         kind, request = decoder_class(model, settings.decoder), self._request(prompt, settings, stream, canvas)
         if canvas is not None and not kind.fills_gaps:
             raise LoraKitError(f"The decoder '{settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone.")
@@ -92,7 +94,7 @@ class Engine(Scheduler):
 
     def _request(self, prompt: Any, settings: DecodeSettings, stream: Sequence[int], canvas: Any) -> Request:
         model = self.model
-        ids = prompt_ids(model, prompt) if canvas is None else np.asarray(prompt, dtype=np.int64)
+        ids = prompt_ids(model, prompt) if canvas is None or len(prompt) else np.empty(0, dtype=np.int64)
         start = model.source.config["decoder_start_token_id"] if model.chat.has_encoder else None
         room = (model.max_length or 1 << 62) - (0 if model.chat.has_encoder else len(ids))
         if room < 1:
@@ -157,9 +159,10 @@ class Engine(Scheduler):
         is_plain = type(job.generation.decoder) is AutoregressiveDecoder and not job.region
         return is_plain and hasattr(self.model.module, "generate")
 
-    def _find_if_mixable(self, adapter: str | None, _notes: object) -> bool:
-        """`_notes` tells an adapter from a later one of the same name."""
-        return adapter is None or mixing.is_mixable(self.model._adapters.layouts[adapter], self.model._sites)
+
+def _is_mixable(model: Model, adapter: str | None, _notes: object) -> bool:
+    """`_notes` tells an adapter from a later one of the same name."""
+    return adapter is None or mixing.is_mixable(model._adapters.layouts[adapter], model._sites)
 
 
 def generate_all(model: Model, prompts: Iterable[ArrayLike], settings: DecodeSettings) -> Iterator[Generation]:

@@ -84,3 +84,20 @@ def test_a_merged_diffusion_model_keeps_its_chat_format(family, tmp_path):
     assert before.chat.vocabulary.control_ids == after.chat.vocabulary.control_ids
     declared = after.source.config["eos_token_id"]
     assert (declared if isinstance(declared, list) else [declared])[0] == before.chat.turn_end_id
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_template_options_become_the_templates_defaults(is_named, toys, tmp_path):
+    source, options = copy(toys("llama"), tmp_path / "base"), {"thinks": False, "style": {"é": ['"%}\n', 1.5]}}
+    own = "\n{% macro show() %}{{ style }}{% endmacro %}{{ show() }}{{ 'Think. ' if thinks is not false }}"
+    own += "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    own += "{{ 'assistant:' if add_generation_prompt }}"
+    (source / "chat_template.jinja").unlink(missing_ok=True)
+    named = [{"name": name, "template": own} for name in ("default", "tool_use")]
+    edit_json(source / "tokenizer_config.json", chat_template=named if is_named else own)
+    _, theirs = merged(source, tmp_path, template_options=options)
+    assert "Think." not in theirs.apply_chat_template([USER], tools=[TOOL], tokenize=False)
+    assert "Think." in theirs.apply_chat_template([USER], thinks=True, tokenize=False)
+    (tmp_path / "twice").mkdir()
+    _, theirs = merged(tmp_path / "merged", tmp_path / "twice", template_options={"thinks": True})
+    assert "Think." in theirs.apply_chat_template([USER], tokenize=False)

@@ -73,10 +73,14 @@ def write_chat_settings(folder: Path, model: Model) -> str | None:
     if chat.template != "auto":
         facts = {"opening": chat.opening, "names_roles": chat.template == "plain", "has_encoder": chat.has_encoder}
         changes["chat_template"] = _assignments(eos_token=tokenizer.eos_token, **facts) + _PLAIN_AND_RAW
-    elif replaced and "eos_token" in str(own := tokenizer.chat_template):
-        first = _assignments(eos_token=replaced)  # it must go on writing the token that it wrote in training
-        named = isinstance(own, dict)
-        changes["chat_template"] = [{"name": n, "template": first + own[n]} for n in own] if named else first + own
+    else:
+        own, first = tokenizer.chat_template, _defaults(chat.options.get("template_options", {}))
+        if replaced and "eos_token" in str(own):  # it must go on writing the token that it wrote in training
+            first += _assignments(eos_token=replaced)
+        if first:
+            first += "\n"  # Jinja drops one line feed after a tag, which must not be the template's own
+            named = isinstance(own, dict)
+            changes["chat_template"] = [{"name": n, "template": first + own[n]} for n in own] if named else first + own
     edit_tokenizer(folder, changes)
     path = folder / GENERATION_CONFIG
     if path.exists() or not model.backbone.is_diffusion:  # which transformers' `generate` cannot run
@@ -89,3 +93,11 @@ def write_chat_settings(folder: Path, model: Model) -> str | None:
 def _assignments(**values: object) -> str:
     """Jinja that sets variables and writes nothing."""
     return "".join(f"{{% set {name} = {json.dumps(value, ensure_ascii=False)} %}}" for name, value in values.items())
+
+
+def _defaults(values: dict[str, object]) -> str:
+    """As `_assignments`, for the variables that the template's caller does not set."""
+    return "".join(
+        f"{{% if {name} is not defined %}}{_assignments(**{name: value})}{{% endif %}}"
+        for name, value in values.items()
+    )

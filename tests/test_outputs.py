@@ -13,7 +13,7 @@ import lora_kit_retrieval as retrieval
 from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit.scaffold import write_plugin
 from lora_kit.commands import OutputFolder, text_output
-from support import REFERENCE, ROOT, base, cli, contents, copy, read_rows, write_rows
+from support import REFERENCE, ROOT, base, cli, contents, copy, load, randomize, read_rows, write_rows
 
 SHORT = {"steps": 2, "batch_size": 2, "save_every": 1, "keep_checkpoints": 1}
 ADAPTER = REFERENCE / "dream/adapter"
@@ -120,6 +120,21 @@ def test_self_play_never_adopts_a_users_round_nor_deletes_its_own_data(data, tmp
     assert read_rows(mine) == ROWS and not (out / "round-1").exists()
 
 
+def test_self_play_is_replaced_around_a_rounds_edits_or_refused_before_any_loss(data, tmp_path):
+    spin, out = FOLDER_COMMANDS["spin"], tmp_path / "out"
+    spin(base("dream"), data, out, rounds=1)
+    mine = {"round-1/README.md": b"Mine.", "round-1/checkpoints/notes.txt": b"Mine."}
+    for name, value in mine.items():
+        (out / name).write_bytes(value)
+    assert spin(base("dream"), data, out, rounds=1, overwrite=True).metrics
+    assert mine.items() <= contents(out).items()
+    (out / "round-1/config.toml").write_text("# Mine.")
+    before = contents(out)
+    with pytest.raises(LoraKitError, match=r"holds config\.toml"):
+        spin(base("dream"), data, out, rounds=1, overwrite=True)
+    assert contents(out) == before
+
+
 def test_a_base_of_links_into_the_output_is_an_overlap(tmp_path):
     merged = lora_kit.merge(base("dream"), tmp_path / "merged", adapter=ADAPTER).output
     (links := tmp_path / "links").mkdir()
@@ -146,6 +161,24 @@ def test_merge_replaces_a_merged_model_and_no_other(has_record, tmp_path):
     assert len(contents(merged)["model.safetensors"]) > len(before["merged/model.safetensors"])
 
 
+def test_an_unrecorded_folder_is_no_merge_for_sharing_a_seed_nor_owns_what_was_moved_in(tmp_path, monkeypatch):
+    source, adapter = lora_kit.init("dream", tmp_path / "base"), tmp_path / "adapter"
+    model = load(source)
+    model.add_adapter()
+    randomize(model).save_adapter(adapter)
+    merged = lora_kit.merge(adapter, tmp_path / "merged").output
+    others = [lora_kit.init(name, tmp_path / name) for name in ("dream", "llada2")]
+    for folder in (merged, *others):  # as the first release wrote them: no record, and the weights last
+        (folder / ".lora-kit-files").unlink()
+        os.utime(folder / "model.safetensors")
+    (merged / "serving_config.json").write_text("{}")
+    os.utime(merged / "serving_config.json", (1, 1))
+    monkeypatch.setattr("lora_kit.tasks.merge._SAME_WRITE_SECONDS", 0)
+    for folder in (merged, *others):
+        with pytest.raises(LoraKitError, match="serving_config" if folder == merged else "model.safetensors"):
+            lora_kit.merge(adapter, folder, overwrite=True)
+
+
 def test_merge_keeps_its_folder_and_clears_up_after_a_kill(tmp_path, monkeypatch):
     """A mount point cannot be renamed, and a working folder must not be."""
     (tmp_path / ".partial-0123456789ab").mkdir()
@@ -160,11 +193,21 @@ def test_merge_keeps_its_folder_and_clears_up_after_a_kill(tmp_path, monkeypatch
 @pytest.mark.parametrize(("name", "command"), [("run", "train"), ("self-play", "spin"), ("index", "retrieval encode")])
 def test_the_first_releases_folders_can_be_replaced(name, command, data, tmp_path):
     old = copy(ROOT / "tests/formats/v1" / name, tmp_path / "old")
+    for mark in list(old.rglob(".lora-kit-run")):
+        mark.with_name(".lock").touch()
     (old / "round-7").mkdir()
     (old / "round-7/generations.jsonl").write_text("mine")
     FOLDER_COMMANDS[command](base("dream"), data, old, overwrite=True)
     FOLDER_COMMANDS[command](base("dream"), data, tmp_path / "new")
     assert contents(old).keys() == {*contents(tmp_path / "new"), "round-7/generations.jsonl"}
+
+
+def test_the_first_releases_config_is_kept_once_edited(data, tmp_path):
+    config = copy(ROOT / "tests/formats/v1/run", tmp_path / "old") / "config.toml"
+    config.write_text(edited := "# Mine.\n" + config.read_text())
+    with pytest.raises(LoraKitError, match=r"holds config\.toml"):
+        lora_kit.train(base("dream"), data, config.parent, overwrite=True, **SHORT)
+    assert config.read_text() == edited
 
 
 def test_a_record_of_version_1_is_read(tmp_path):

@@ -22,6 +22,8 @@ from lora_kit.sources.hub import locate
 from lora_kit.sources.tokenizer import is_tokenizer_file
 from lora_kit.tasks.merged_files import check_same_architecture, stored_names, write_small_files, write_weights
 
+_SAME_WRITE_SECONDS = 1
+
 
 @dataclass(frozen=True)
 class MergeResult:
@@ -76,20 +78,31 @@ def _unrecorded_merge(base: Source, folder: Path) -> Iterator[Path]:
     """The files of a merged model with no record of them. Its weights were written last, so newer files are not its."""
     with contextlib.suppress(LoraKitError):
         record, found = read_record(folder), FolderSource(locate(str(folder)), {})
-        if record and not record.adapter and (record.training or _shares_a_matrix(found, base)):  # unlike `init`'s
+        if record and not record.adapter and (record.training or _differs_in_part(found, base)):
             weights = {info.file for info in found.tensors().values()}
-            written = max(file.stat().st_mtime for file in weights)
             small = (file for file in folder.iterdir() if file.suffix != ".safetensors")
             names = {CONFIG, INDEX, RECORD, *(file.name for file in (base.folder.iterdir() if base.folder else ()))}
             ours = (
                 file for file in small if file.name in names or is_tokenizer_file(file) or file.match("*_config.json")
             )
-            yield from (*weights, *(file for file in ours if file.stat().st_mtime < written + 1))
+            yield from (*weights, *(file for file in ours if not _is_newer(file, weights)))
 
 
-def _shares_a_matrix(model: Source, base: Source) -> bool:
-    for name in (name for name, info in model.tensors().items() if len(info.shape) == 2 and name in base.tensors()):
-        if torch.equal(ours := model.read(name), base.read(name).to(ours.dtype)):
+def _is_newer(file: Path, others: set[Path]) -> bool:
+    """By both clocks, since a file that is moved in keeps the time of its last edit."""
+    return any(
+        clock(file) >= max(map(clock, others)) + _SAME_WRITE_SECONDS for clock in (os.path.getmtime, os.path.getctime)
+    )
+
+
+def _differs_in_part(model: Source, base: Source) -> bool:
+    """Whether it has the base's tensors, with only some matrices changed. One seed of `init` changes all or none."""
+    ours, outcomes = model.tensors(), set()
+    if any(name not in ours or ours[name].shape != info.shape for name, info in base.tensors().items()):
+        return False
+    for name in (name for name, info in base.tensors().items() if len(info.shape) == 2):
+        outcomes.add(torch.equal(matrix := model.read(name), base.read(name).to(matrix.dtype)))
+        if len(outcomes) == 2:
             return True
     return False
 

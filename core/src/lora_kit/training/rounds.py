@@ -124,5 +124,7 @@ def _begin(
     if resume and any(folder.metrics()):
         raise LoraKitError(f"{folder.path} holds a run that has no rounds. Choose another --output.")
     folder.files.check(folder.files.recorded("round-"))  # or a new round would take the edited data for its own
+    for earlier in (RunFolder(folder.path / f"round-{number}") for number in begun if number <= rounds):
+        earlier.check_replaceable()  # now, and not when this round's turn comes and the old run is gone
     folder.begin(RunState(), config)
     folder.files.write_text(ROUNDS, json.dumps({"version": _VERSION, "fixed": fixed}, indent=2))

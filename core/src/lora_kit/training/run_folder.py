@@ -50,13 +50,17 @@ class RunFolder:
         """Raise unless the folder is free, or holds a run to resume or replace. Other tools use the same file names."""
         if (self.path / "config.json").exists():
             raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
-        is_run = any(name not in _ADAPTERS for name in self.files.recorded())
+        is_run = (self.path / ROUND_MARK).exists() or any(name not in _ADAPTERS for name in self.files.recorded())
         self.files.check([*_ADAPTERS, ROUNDS, *([] if is_run else [METRICS, CONFIG, CARD, CURVE, "checkpoints"])])
         if self.files.recorded() and not settings.overwrite and not settings.resume:
             raise LoraKitError(
                 f"{self.path} already holds a run. Use --resume to continue it, --overwrite to replace it, or another "
                 "--output."
             )
+
+    def check_replaceable(self) -> None:
+        """Raise if `clear` would leave something in the way of a run with other options."""
+        self.files.check([*_ADAPTERS, CONFIG])
 
     def rounds(self) -> list[int]:
         """The numbers of the rounds that this run began."""
@@ -224,7 +228,11 @@ def _unrecorded_run(folder: Path) -> Iterator[Path]:
                 yield from (adapter / name for name in saving.FILES)
     if not (folder / RUN_MARK).exists() and not ((folder / RECORD).exists() and (folder / METRICS).exists()):
         return
-    yield from (folder / name for name in (RUN_MARK, CONFIG, CURVE, ROUNDS))
+    yield from (folder / name for name in (RUN_MARK, CURVE, ROUNDS))
+    yield from (path for path in folder.glob(".lock") if not path.stat().st_size)
+    with contextlib.suppress(OSError, ValueError):  # a comment, or another layout, shows an edit
+        text = (folder / CONFIG).read_text("utf-8")
+        yield from [folder / CONFIG] * (tomli_w.dumps(tomllib.loads(text)) == text)
     with contextlib.suppress(OSError):
         card, _, seal = (folder / CARD).read_text("utf-8", "replace").rpartition(_SEAL)
         yield from [folder / CARD] * (seal == f"{digest(card)[:8]} -->\n")

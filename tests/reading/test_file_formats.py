@@ -131,6 +131,21 @@ def test_one_bad_byte_fails_one_row(reader):
     assert damaged.skipped_examples[0].startswith("a.txt, line 2: field 'text' has bytes that are not valid")
 
 
+@pytest.mark.parametrize("damage", ["\0", "\0" * 4096])
+def test_nuls_in_one_row_do_not_make_a_file_utf_16(reader, damage):
+    damaged = reader(
+        "a.tsv", f"prompt\tcompletion\nOù?\tLà-bas{damage}, très loin\n" + "Q\tA\n" * 30, skip_bad_rows=True
+    )
+    assert texts(damaged) == [{"prompt": "Q", "completion": "A"}] * 30
+    assert "line 2: field 'completion' holds a NUL" in damaged.skipped_examples[0]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32"])
+def test_long_lines_in_wide_encodings(reader, encoding):
+    line = "河流穿过城市上面的山上。" * 60
+    assert texts(reader("a.txt", (f"{line}\n" * 9).encode(encoding))) == [{"text": line}] * 9
+
+
 def test_numbers_keep_their_spelling(reader):
     spellings = ["1.50", "1e3", "-0", "12", "9" * 5000, "true"]
     content = "".join(f'{{"text": {spelling}}}\n' for spelling in spellings)

@@ -131,14 +131,23 @@ def decoded(
 
 def _telling_lines(file: IO[bytes]) -> bytes:
     """What chardet is shown: the first line, then the first that are not plain ASCII, which it would otherwise miss."""
+    # UTF-16 and UTF-32 have a NUL in nearly every line. A few among lines of UTF-8 are damage, and would pass for them.
+    pieces = _LINE.findall(head := file.read(1 << 16))
+    if sum(b"\0" in line for line in pieces) > sum(min(line) >= ord("\t") and _is_utf8(line) for line in pieces):
+        return head
+    file.seek(0)
     lines: list[bytes] = []
     while not lines[_SAMPLE_LINES:] and file.tell() < _SEARCHED_BYTES and (block := file.read(1 << 20)):
-        pieces = _LINE.findall(block) if not lines or not block.isascii() or b"\0" in block else []
-        lines += [line for at, line in enumerate(pieces) if not (at or lines) or not line.isascii() or b"\0" in line]
+        pieces = _LINE.findall(block.replace(b"\0", b" ")) if not lines or not block.isascii() else []
+        lines += [line for at, line in enumerate(pieces) if not (at or lines) or not line.isascii()]
     # One damaged row would rule UTF-8 out for chardet, so it is not shown such rows if they are the fewer.
-    sound = [line for line in lines if line.decode(errors="ignore").encode() == line]
+    sound = list(filter(_is_utf8, lines))
     is_minority = len(lines) - len(sound) <= sum(not line.isascii() for line in sound)
-    return b"".join((sound if is_minority and b"\0" not in b"".join(lines) else lines)[:_SAMPLE_LINES])
+    return b"".join((sound if is_minority else lines)[:_SAMPLE_LINES])
+
+
+def _is_utf8(line: bytes) -> bool:
+    return line.decode(errors="ignore").encode() == line
 
 
 def filled_lines(text: TextIO, name: str) -> Iterator[tuple[str, str] | RowError]:

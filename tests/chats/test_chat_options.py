@@ -195,6 +195,14 @@ def test_prompts_and_self_play_keep_reasoning_and_weights(tmp_path, monkeypatch)
     assert answers == [[f"{BLOCK}A<|im_end|>⟧", rejected], ["A<|im_end|>⟧", rejected]]
 
 
+def test_results_in_another_order_than_their_calls_are_announced():
+    calls = [{"type": "function", "id": name, "function": {"name": name, "arguments": {}}} for name in "fg"]
+    for order in ("fg", "gf"):
+        results = [turn("tool", "1", tool_call_id=name) for name in order]
+        _, notices = written(chat_format(template()), [Q, turn("assistant", "", tool_calls=calls), *results, A])
+        assert ("another order" in notices) == (order == "gf")
+
+
 def test_printable():
     assert printable("a\tb\n\x1b]0;x\x07\r\x9b\u202e雨") == "a\tb\n\\x1b]0;x\\x07\\r\\x9b\\u202e雨"
 

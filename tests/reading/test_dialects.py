@@ -148,6 +148,10 @@ def test_parallel_calls_in_every_spelling(read, entries, tools):
         ({"prompt": "Q", "answer": "A", "choices": ["x", "y"]}, "column 'choices'"),
         ({"input": "Q", "output": "A", "context": "C"}, "column 'context'"),
         ({"text": "T", "summary": PROSE}, "column 'summary'"),
+        ({"question": "Q", "A": "red", "answer": "A"}, "column 'a'"),
+        ({"question": "Q", "options": [1, 2], "answer": "2"}, "column 'options'"),
+        ({"question": "Q", "context": 1984, "answer": "A"}, "column 'context'"),
+        (chat(Q, A | {"loss_mask": [0]}), "key 'loss_mask'"),
         (chat(Q, A) | {"history": [[PROSE, "B"]]}, "column 'history'"),
         (chat(Q, A | {"plan": PROSE}, Q, A | {"plan": PROSE}), "key 'plan'"),
         (chat(Q, turn("assistant", [{"type": "text", "text": "A", "train": False}])), "key 'train'"),
@@ -176,6 +180,11 @@ def test_rows_that_are_marked_as_wrong(read, mark):
         read(rows[:1])
 
 
+@pytest.mark.parametrize("key", ["loss", "trainable"])
+def test_other_programs_marks_for_a_turn(read, key):
+    assert read([chat(Q, B | {key: False}, Q, A | {key: True})])[0][0].messages == [Q, SKIPPED, Q, A]
+
+
 def test_nested_columns(read, tmp_path):
     row = {"Data": {"Q": "Q", "steps": ["x", "T"], "hint": PROSE}, "answers": {"text": ["A"]}}
     columns = "prompt=data.q,reasoning=data.steps.-1,answer=answers.text[0]"
@@ -193,6 +202,7 @@ def test_transcripts(read):
     for row in (
         {"chosen": f"{start} A", "rejected": f"{start} B"},
         {"prompt": start, "chosen": " A", "rejected": " B"},
+        {"prompt": start.replace("\n", "\r\n"), "chosen": " A", "rejected": " B"},
     ):
         (sides,), _ = read([row], to_preference)
         assert [side.messages for side in sides] == [[Q, B, Q, A], [Q, B, Q, B]]

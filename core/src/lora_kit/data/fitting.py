@@ -29,6 +29,10 @@ _CALLS_AS_TEXT = (
     "In {count} rows the chat template cannot write the tool calls, so they are written in <tool_call> tags, "
     "first {example}. --tokenizer can give a template that does."
 )
+_RESULTS_SWAPPED = (
+    "In {count} rows tool results come in another order than their calls, first {example}. Sort them, unless the "
+    "template writes call ids."
+)
 _UNCLOSED = "In {count} rows an answer opens <think> and never closes it, first {example}. Close it in the data."
 _OPTION_UNUSED = (
     "In {count} rows chat_template_kwargs sets an option that the template does not take, first {example}. "
@@ -50,6 +54,7 @@ def fit(conversation: Conversation, probed: ProbedTemplate, vocabulary: Vocabula
     if tools and not probed.lists_tools:
         messages, tools = list_tools_as_text(messages, tools), None
     if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        _note_swapped_results(conversation)
         messages = _place_calls(messages, bool(tools), probed, conversation)
     messages = _place_systems(messages, probed, conversation)
     return messages if probed.takes_repeats else _join_repeats(messages, conversation), tools
@@ -107,6 +112,18 @@ def _place_reasoning(message: Message, probed: ProbedTemplate, conversation: Con
     if fate == "kept" and not probed.has_reasoning_field:
         return rest | {"content": reasoning.think_block(thought) + inline.answer}
     return rest | {"content": inline.answer, "reasoning_content": thought}
+
+
+def _note_swapped_results(conversation: Conversation) -> None:
+    """Most templates write no ids, so a model can pair results with calls only by their order."""
+    waiting: list[str | None] = []
+    for message in conversation.messages:
+        if "tool_calls" in message:
+            waiting = [call.get("id") for call in message["tool_calls"]]
+        elif (key := message.get("tool_call_id")) and key in waiting:
+            if key != waiting[0]:
+                conversation.note(_RESULTS_SWAPPED, brief(key))
+            waiting.remove(key)
 
 
 def _place_calls(

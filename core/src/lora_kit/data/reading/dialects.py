@@ -126,7 +126,8 @@ def _transcript(text: object) -> list[Message]:
     """The turns of a text that begins with "Human:" and has an "Assistant:" after that. Otherwise none."""
     if not isinstance(text, str) or not (opening := _TRANSCRIPT.match(text)):
         return []
-    gap = r"\n{0,2}### " if opening[1] else r"\n\n" if "\n\nAssistant:" in text else r"\n"
+    breaks = 2 if re.search(r"\n\r?\nAssistant:", text) else 1
+    gap = r"(?:\r?\n){0,2}### " if opening[1] else r"\r?\n" * breaks
     first, *rest = re.split(rf"({gap}(?:Human|Assistant): ?)", text[opening.end() :].removeprefix(" "))
     turns = [("user", [first])]
     for label, said in zip(rest[::2], rest[1::2], strict=True):

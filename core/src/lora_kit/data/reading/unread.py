@@ -5,17 +5,19 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from lora_kit.data.reading.chats import Message
-from lora_kit.data.reading.rows import ChatRow, brief
+from lora_kit.data.reading.rows import ChatRow, brief, is_blank
 
 _CONTENT = re.compile(
     "context|input|instruction|prompt|question|answer|output|response|completion|solution|rationale|explanation|"
     "reason|think|thought|cot$|choices|options|passage|document|history|system|text$|content$|image|audio|video|refusal"
 )
+# These count however short they are, and as numbers too.
+_PART_OF_QUESTION = re.compile(r"context|choices|options|(option|choice|op)_?[a-j\d]|[a-e]")
 _BOOKKEEPING = re.compile(
     r"(^|_)(u?u?ids?|idx|index|source|url|category|type|license|lang|language|model|split|date|time|timestamp|at|hash|"
     r"meta|metadata|tags?|name|length|len|tokens|count|score|signature)$|^(finish|stop)_reason$"
 )
-_MARKS = ("is_error", "train", "train_detail", "train_details", "weight", "loss_weight", "label", "prefix")
+_MARKS = ("is_error", "train", "train_detail", "train_details", "weight", "loss_weight", "loss_mask", "label", "prefix")
 _COLUMN = (
     "{{count}} rows have the column {name}, which looks like content and is not read, first {{example}}. "
     "--columns can read it, as in --columns context={plain} or reasoning={plain}; --ignore-columns {plain} hides this."
@@ -59,7 +61,9 @@ def _named(message: str, name: str) -> str:
 
 def _content(name: str, value: object) -> Iterator[str]:
     """The strings in a value that look like content, by their column's name or by being prose."""
-    if isinstance(value, str):
+    if isinstance(value, str | int | float) and _PART_OF_QUESTION.fullmatch(name) and not is_blank(value):
+        yield str(value)
+    elif isinstance(value, str):
         is_prose = len(value[:400].split()) > 3 or (len(value) > 12 and not value.isascii())
         if value.strip() and (is_prose or _CONTENT.search(name)):
             yield value

@@ -4,7 +4,7 @@ from typing import Any
 
 from lora_kit.data.reading.rows import ChatRow, LeftOutError, brief, field_error, is_blank, normal_name
 
-WEIGHT_KEYS = ("weight", "loss_weight", "label", "train", "training", "masked")
+WEIGHT_KEYS = ("weight", "loss_weight", "label", "train", "training", "trainable", "loss", "masked")
 _ROW_KEYS = ("weight", "loss_weight", "label", "kto_tag")
 _FRACTION = (
     "{count} rows have a weight other than 0 or 1, which counts as 1, first {example}. "

@@ -43,6 +43,7 @@ def test_answers_are_written_as_they_come_and_resume_to_the_same_file(tmp_path, 
         file.write('{"prompt": "sa')
     before = cut.read_bytes()
     assert "--seed changed" in cli(*command, "--output", cut, "--resume", "--seed", 1, succeeds=False).err
+    assert "tokens changed" in cli(*command, "--output", cut, "--resume", "--parse-control-tokens", succeeds=False).err
     assert "another prompt" in cli(*command, "--output", cut, "--resume", "--system", "x", succeeds=False).err
     assert cut.read_bytes() == before
     for _ in range(2):

@@ -16,6 +16,11 @@ from lora_kit.settings import DecodeSettings, ModelSettings, ReadSettings, flag,
 from lora_kit.tasks.predictions import check_predictions_file, prediction_row, shown_prompt
 from lora_kit.tasks.prompts import Prompts, agree_on_inputs
 
+_MODEL_OPTIONS = (
+    *("backbone", "dtype", "quantize", "mask_token", "block_size", "full_attention"),
+    *("template", "template_options", "parse_control_tokens"),
+)
+
 
 @together()
 def write_answers(
@@ -71,7 +76,7 @@ def _finished_lines(path: Path, prompts: Prompts, settings: DecodeSettings) -> l
 def _facts(model: Model, settings: DecodeSettings) -> dict[str, Any]:
     """What decides the answers, as JSON would hold it."""
     origin = model.origin()
-    options = {name: origin["options"].get(name) for name in ("backbone", "dtype", "quantize", "template")}
+    options = {name: origin["options"].get(name) for name in _MODEL_OPTIONS}
     facts = settings.model_dump(mode="json", exclude={"batch_size", "token_budget"}) | options
     return facts | {"model": origin["base"]["weights"], "adapter": origin["adapter"]}
 

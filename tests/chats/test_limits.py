@@ -83,6 +83,9 @@ def test_huge_rows_and_runaway_templates(tmp_path):
     steps[f"len(read_pairs(model, [{files['prompt']!r}], DataSettings()))"] = "1"
     for name in ("prompt", "turns"):
         steps[f"lora_kit.Prompts(model, [{files[name]!r}], ReadSettings())"] = "line 1: the prompt has at least"
+    steps[f"lora_kit.evaluate(model, {files['answer']!r}, max_new_tokens=1, draws=1)['examples']"] = "2"
+    unlimited = f"lora_kit.init('dream', {str(tmp_path / 'toy')!r})"  # its config states no length
+    steps[f"lora_kit.evaluate({unlimited}, {files['prompt']!r})"] = "line 1: the prompt has at least"
     steps |= {f"with_template({each!r})": "chat template loops, or builds" for each in RUNAWAYS}
     for (step, wanted), found in zip(steps.items(), capped(list(steps)), strict=True):
         assert wanted == found if wanted.isdigit() else wanted in found, step

@@ -19,7 +19,7 @@ from lora_kit.plugin.choices import decoding_options
 from lora_kit.processes import together
 from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, split_options
 from lora_kit.tasks.predictions import check_predictions_file, prediction_row
-from lora_kit.tasks.prompts import Prompts, agree_on_inputs
+from lora_kit.tasks.prompts import Prompts, agree_on_inputs, token_limit
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
 
@@ -62,19 +62,21 @@ def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Any) 
 def _check_references(
     model: Model, prompts: Prompts, settings: DecodeSettings, extract: Callable[[str], object]
 ) -> None:
-    lengths = []
+    lengths, vocabulary, limit = [], model.chat.vocabulary, token_limit(model)
     for prompt in prompts:
         if prompt.reference is None or extract(prompt.reference) is None:
             raise LoraKitError(
                 f"{prompt.where} ends in no answer to compare with, or --extract finds nothing in it. "
                 "Fix the row or the pattern, or use --loss-only."
             )
-        lengths.append(len(model.chat.vocabulary.encode_text((prompt.reasoning or "") + prompt.reference)))
+        text = vocabulary.escape((prompt.reasoning or "") + prompt.reference)
+        lengths.append(len(vocabulary.encode_start(text, limit)))
     if too_long := sum(length > settings.max_new_tokens for length in lengths):
+        advice = f"--max-new-tokens {max(lengths) + 2} fits them all."
         log.warning(
             f"{too_long:,} of {len(lengths):,} reference answers are longer than the {settings.max_new_tokens:,} "
             "tokens that the model may write, so the score may be too low. "
-            f"--max-new-tokens {max(lengths) + 2} fits them all."
+            + (advice if max(lengths) < limit else "Some are longer than the model takes: leave those rows out.")
         )
 
 

@@ -17,6 +17,8 @@ from lora_kit.processes.collectives import agree
 from lora_kit.settings import DataSettings, DecodeSettings, ReadSettings, Settings
 from lora_kit.tasks.answers import Answer, answer_all
 
+_MOST_TOKENS = 1 << 17  # for a model that states no limit
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -50,7 +52,7 @@ class Prompts:
         *,
         system: str | None = None,
     ) -> None:
-        self._chat, self._max_length, self._limit, self._system = model.chat, model.max_length, limit, system
+        self._chat, self._max_length, self._limit, self._system = model.chat, token_limit(model), limit, system
         self._reader = model.chat.reader(sources, settings.with_defaults(model.backbone.defaults))
         self._as_trained = isinstance(settings, DataSettings)
         self._count = sum(1 for _ in self)
@@ -89,6 +91,11 @@ class Prompts:
         if answered and is_trained(last):
             return dataclasses.replace(prompt, reference=message_text(last), reasoning=last.get("reasoning_content"))
         return prompt
+
+
+def token_limit(model: Model) -> int:
+    """The length at which a row's text is not tokenised any further."""
+    return model.max_length or _MOST_TOKENS
 
 
 def agree_on_inputs(model: Model, sources: Sequence[str], reading: ReadSettings, *others: Settings) -> None:

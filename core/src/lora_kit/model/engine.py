@@ -178,7 +178,7 @@ def prompt_ids(model: Model, prompt: Any) -> np.ndarray:
 
 def chat_ids(model: Model, prompt: Any, where: str, system: str | None = None) -> list[int]:
     chat = parse_chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, where)
-    limit = None if model.chat.has_encoder else model.max_length
+    limit = model._token_limit + model.chat.has_encoder  # an encoder's input needs no room for the answer
     return model.chat.prompt_ids(Conversation(where, with_system(chat, system)), limit)
 
 

@@ -41,6 +41,7 @@ from lora_kit.sources.hub import locate
 from lora_kit.sources.identity import config_values
 
 _TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
+_MOST_TOKENS = 1 << 17  # of a prompt, for a model that states no limit
 
 
 @dataclass(eq=False)
@@ -404,6 +405,11 @@ class Model:
             return contextlib.nullcontext(), as_before(self.active_adapter, self._adapters.dropout_on)
 
         return {"use_reentrant": False, "context_fn": contexts}
+
+    @property
+    def _token_limit(self) -> int:
+        """The length at which a prompt is refused, and not tokenised any further."""
+        return self.max_length or _MOST_TOKENS
 
     @property
     def _head_rows(self) -> int:

@@ -50,7 +50,7 @@ class Prompts:
         *,
         system: str | None = None,
     ) -> None:
-        self._chat, self._max_length, self._limit, self._system = model.chat, model.max_length, limit, system
+        self._chat, self._max_length, self._limit, self._system = model.chat, model._token_limit, limit, system
         self._reader = model.chat.reader(sources, settings.with_defaults(model.backbone.defaults))
         self._as_trained = isinstance(settings, DataSettings)
         self._count = sum(1 for _ in self)

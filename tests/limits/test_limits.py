@@ -25,6 +25,8 @@ CONFIGS = {
     "dotted.toml": ("a." * 200_000 + "a = 1", "nested too deeply"),
     "long.yaml": ("# remark\n" * 200_000, "over the limit"),
     "truth.yaml": ("lr: true", "--lr cannot be True"),
+    "octal.yaml": ("layers: 010", "010 in base 8"),
+    "sexagesimal.yaml": ("layers: 2:10", "2:10 in base 8 or 60"),
     "twice.yaml": ("lr: 1\nlr: 2", "'lr' twice"),
     "nested twice.yaml": ("select:\n- {rank: 1, rank: 2}", "'rank' twice"),
     "spellings.toml": ("batch-size = 1\nbatch_size = 2", "twice"),

@@ -83,6 +83,8 @@ def _load_yaml(text: str) -> Any:
     pending, count = [yaml.compose(text, yaml.SafeLoader)], 0
     while pending and (node := pending.pop()):  # an alias is visited as often as it would be expanded
         inside = [] if isinstance(node, yaml.ScalarNode) else node.value
+        if node.tag.endswith(":int") and re.fullmatch(r"[-+]?0[\d_]+|.*:.*", node.value):
+            raise ValueError(f"YAML reads {node.value} in base 8 or 60. Write it plainly, or in quotes")
         if isinstance(node, yaml.MappingNode):
             keys = collections.Counter(key.value for key, _ in inside if isinstance(key.value, str))
             if twice := [key for key in keys if keys[key] > 1]:

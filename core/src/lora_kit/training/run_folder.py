@@ -50,13 +50,17 @@ class RunFolder:
         """Raise unless the folder is free, or holds a run to resume or replace. Other tools use the same file names."""
         if (self.path / "config.json").exists():
             raise LoraKitError(f"{self.path} holds a model. Choose another --output, to leave it as it is.")
-        is_run = any(name not in _ADAPTERS for name in self.files.recorded())
+        is_run = (self.path / ROUND_MARK).exists() or any(name not in _ADAPTERS for name in self.files.recorded())
         self.files.check([*_ADAPTERS, ROUNDS, *([] if is_run else [METRICS, CONFIG, CARD, CURVE, "checkpoints"])])
         if self.files.recorded() and not settings.overwrite and not settings.resume:
             raise LoraKitError(
                 f"{self.path} already holds a run. Use --resume to continue it, --overwrite to replace it, or another "
                 "--output."
             )
+
+    def check_replaceable(self) -> None:
+        """Raise if `clear` would leave something in the way of a run with other options."""
+        self.files.check([*_ADAPTERS, CONFIG])
 
     def rounds(self) -> list[int]:
         """The numbers of the rounds that this run began."""
@@ -90,8 +94,11 @@ class RunFolder:
         self.files.delete(name for name in self.files.recorded() if name not in keep)
         self.write_metrics([])
 
-    def starting_state(self, schedule: Schedule, fixed: dict[str, Any]) -> RunState:
-        """Where this run begins. Changes nothing on disk."""
+    def starting_state(self, schedule: Schedule, fixed: dict[str, Any], defaults: Mapping[str, Any]) -> RunState:
+        """Where this run begins. Changes nothing on disk.
+
+        An option that the checkpoint lacks is newer than it, and the option's default is what was done before.
+        """
         self.check_vacancy(schedule.settings)
         state = self.checkpoints.latest() if schedule.settings.resume else None
         if state is None:
@@ -107,7 +114,8 @@ class RunFolder:
         extends = state.examples_seen == state.total_examples < schedule.total_examples
         keeps_length = extends or schedule.total_examples == state.total_examples
         length = f"--steps or --epochs made {steps:,} steps, now {schedule.steps:,} (only a finished run extends)"
-        self.check_unchanged(state.fixed, fixed, [] if keeps_length else [length])
+        before = {name: value for name, value in defaults.items() if name in fixed} | state.fixed
+        self.check_unchanged(before, fixed, [] if keeps_length else [length])
         if schedule.total_examples > state.total_examples:
             log.warning(f"Extending the finished run from step {state.step:,}. It follows a new schedule: {schedule}.")
         else:
@@ -131,7 +139,6 @@ class RunFolder:
             "data": "the data (--data)",
             "eval_data": "the held-out data (--eval-data)",
         }
-        # An option that the checkpoint does not know was added by a later version.
         spelling = PLAN_FIELDS if fixed["plan"] == stored.get("plan") else ()  # one plan can be spelt in several ways
         changed = [
             f"{hashed[name]} is different" if name in hashed else f"{flag(name)} was {before}, now {fixed.get(name)}"
@@ -224,7 +231,11 @@ def _unrecorded_run(folder: Path) -> Iterator[Path]:
                 yield from (adapter / name for name in saving.FILES)
     if not (folder / RUN_MARK).exists() and not ((folder / RECORD).exists() and (folder / METRICS).exists()):
         return
-    yield from (folder / name for name in (RUN_MARK, CONFIG, CURVE, ROUNDS))
+    yield from (folder / name for name in (RUN_MARK, CURVE, ROUNDS))
+    yield from (path for path in folder.glob(".lock") if not path.stat().st_size)
+    with contextlib.suppress(OSError, ValueError):  # a comment, or another layout, shows an edit
+        text = (folder / CONFIG).read_text("utf-8")
+        yield from [folder / CONFIG] * (tomli_w.dumps(tomllib.loads(text)) == text)
     with contextlib.suppress(OSError):
         card, _, seal = (folder / CARD).read_text("utf-8", "replace").rpartition(_SEAL)
         yield from [folder / CARD] * (seal == f"{digest(card)[:8]} -->\n")

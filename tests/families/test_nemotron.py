@@ -129,7 +129,9 @@ def test_training_in_4_bits_then_preferences_and_retrieval(tmp_path):
     close(*(encoder.encode_queries(["wings lift"]).dense for encoder in encoders), 0)
 
 
-def test_full_attention_makes_it_a_plain_masked_model():
+def test_full_attention_makes_it_a_plain_masked_model(tmp_path):
+    with pytest.raises(LoraKitError, match="Leave out --noise-draws"):
+        lora_kit.train(MODEL, [example(5, 11)], tmp_path / "run", noise_draws=2)
     with pytest.raises(LoraKitError, match="use --full-attention"):
         load(MODEL).infill("a <mask:2> b")
     model = load(MODEL, full_attention=True, adapter=ADAPTER)

@@ -17,7 +17,8 @@ from lora_kit.common import LoraKitError
 from lora_kit.data.reading import Conversation, parse_chat
 from lora_kit.decoding import AutoregressiveDecoder, Generation, Request
 from lora_kit.decoding.scheduler import Job, Scheduler, advance
-from lora_kit.model.decoding_options import decoder_class, resolve_decoding
+from lora_kit.layers.factors import keeping_stacks
+from lora_kit.model.decoding_options import check_decoding, decoder_class, resolve_decoding
 from lora_kit.model.transformers_cache import run_with_transformers
 from lora_kit.settings import DecodeSettings
 
@@ -39,7 +40,9 @@ class Engine(Scheduler):
         limits = DecodeSettings(token_budget=token_budget, batch_size=batch_size)
         super().__init__(model, limits.token_budget, limits.batch_size, model._head_rows)
         self.model, self._can_mix = model, True
-        self._is_mixable = functools.cache(self._find_if_mixable)
+        self._factors: dict[Any, Any] = {}
+        # Not a method: that cycle would keep a dropped engine's keys on the device until the collector ran.
+        self._is_mixable = functools.cache(functools.partial(_is_mixable, model))
 
     def add(
         self,
@@ -58,17 +61,20 @@ class Engine(Scheduler):
         To fill gaps, give as `canvas` the ids that follow the prompt, with the mask token in the gaps.
         """
         model = self.model
-        name = model.active_adapter if adapter is ... else adapter and model._adapters.named(adapter)
+        name = model.active_adapter if adapter is ... else None if adapter is None else model._adapters.named(adapter)
         if (settings and options) or options.keys() & {"samples", "batch_size", "token_budget"}:
             raise LoraKitError(
                 "`add` takes settings or options, for one answer. Batch size and budget are the engine's."
             )
         settings = settings or resolve_decoding(model, name, options)
+        check_decoding(model, name, settings)
         kind, request = decoder_class(model, settings.decoder), self._request(prompt, settings, stream, canvas)
         if canvas is not None and not kind.fills_gaps:
             raise LoraKitError(f"The decoder '{settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone.")
         to_text = model.chat.answer_text if canvas is None else model.chat.vocabulary.decode
         generation = Generation(kind(model, request), name, to_text)
+        if not len(self):
+            self._factors.clear()
         self._waiting.append(Job(generation, maker=(kind, model.notes[name])))
         return generation
 
@@ -88,7 +94,7 @@ class Engine(Scheduler):
 
     def _request(self, prompt: Any, settings: DecodeSettings, stream: Sequence[int], canvas: Any) -> Request:
         model = self.model
-        ids = prompt_ids(model, prompt) if canvas is None else np.asarray(prompt, dtype=np.int64)
+        ids = prompt_ids(model, prompt) if canvas is None or len(prompt) else np.empty(0, dtype=np.int64)
         start = model.source.config["decoder_start_token_id"] if model.chat.has_encoder else None
         room = (model.max_length or 1 << 62) - (0 if model.chat.has_encoder else len(ids))
         if room < 1:
@@ -122,7 +128,7 @@ class Engine(Scheduler):
         model, groups = self.model, collections.defaultdict(list)
         for job in jobs:
             groups[job.generation.adapter].append(job)
-        with model.using_adapter(next(iter(groups)), dropout=False):
+        with model.using_adapter(next(iter(groups)), dropout=False), keeping_stacks(self._factors):
             if self._needs_transformers(jobs[0]):
                 return run_with_transformers(model, jobs)
             if len(groups) == 1:
@@ -153,9 +159,10 @@ class Engine(Scheduler):
         is_plain = type(job.generation.decoder) is AutoregressiveDecoder and not job.region
         return is_plain and hasattr(self.model.module, "generate")
 
-    def _find_if_mixable(self, adapter: str | None, _notes: object) -> bool:
-        """`_notes` tells an adapter from a later one of the same name."""
-        return adapter is None or mixing.is_mixable(self.model._adapters.layouts[adapter], self.model._sites)
+
+def _is_mixable(model: Model, adapter: str | None, _notes: object) -> bool:
+    """`_notes` tells an adapter from a later one of the same name."""
+    return adapter is None or mixing.is_mixable(model._adapters.layouts[adapter], model._sites)
 
 
 def generate_all(model: Model, prompts: Iterable[ArrayLike], settings: DecodeSettings) -> Iterator[Generation]:
@@ -171,7 +178,7 @@ def prompt_ids(model: Model, prompt: Any) -> np.ndarray:
 
 def chat_ids(model: Model, prompt: Any, where: str, system: str | None = None) -> list[int]:
     chat = parse_chat([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt, where)
-    limit = None if model.chat.has_encoder else model.max_length
+    limit = model._token_limit + model.chat.has_encoder  # an encoder's input needs no room for the answer
     return model.chat.prompt_ids(Conversation(where, with_system(chat, system)), limit)
 
 

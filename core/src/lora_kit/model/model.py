@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
 from lora_kit.adapters.resizing import ResizedSource
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
-from lora_kit.common.devices import favour_memory, product_dtype
+from lora_kit.common.devices import favour_memory, product_dtype, to_device
 from lora_kit.common.files import is_partial
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
@@ -44,6 +44,7 @@ from lora_kit.sources.identity import config_values
 
 _TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
 _EMBEDDING_ROWS = 1 << 14  # that `soft_embeddings` copies at a time
+_MOST_TOKENS = 1 << 17  # of a prompt, for a model that states no limit
 
 
 @dataclass(eq=False)
@@ -155,7 +156,7 @@ class Model:
         if self._mask_format == "packed":
             return states
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
-        return states.flatten(0, 1)[torch.from_numpy(rows).to(states.device)]
+        return states.flatten(0, 1)[to_device(rows, states.device)]
 
     def inputs(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> dict[str, Any]:
         """The keyword arguments that `module` takes for these segments, on its device."""
@@ -164,7 +165,7 @@ class Model:
         if cache:
             raise LoraKitError(f"{self.backbone.name}'s module takes no cache. If it `supports_cache`, use `states`.")
         inputs = padded_inputs(segments, self._mask_format, self.backbone, self.tokenizer.pad_token_id, self.dtype)
-        return {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        return {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
 
     def head(self, states: Tensor) -> Tensor:
         """[rows, width] -> logits [rows, vocabulary]"""
@@ -183,7 +184,7 @@ class Model:
 
     def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
         """[rows, width] -> the logits of some tokens, [rows, tokens]. A plain head computes no others."""
-        wanted = torch.as_tensor(tokens, dtype=torch.int64).to(self._head_device)
+        wanted = to_device(torch.as_tensor(tokens, dtype=torch.int64), self._head_device)
         head: Any = self.module.get_submodule(self._sites.head)
         whole = head.projection() if hasattr(head, "projection") else frozen_projection(head)
         is_plain = not has_hooks(head) and not self._loaded.adjust_logits
@@ -199,15 +200,10 @@ class Model:
     def cross_entropy(self, states: Tensor, targets: ArrayLike) -> Tensor:
         """states [rows, width], target ids [rows] -> float32 losses [rows], without ever holding all the logits."""
         trained = any(p.requires_grad for p in self.module.get_submodule(self._sites.head).parameters())
-        wanted = torch.as_tensor(targets, dtype=torch.int64).to(self._head_device)
-        return chunked_cross_entropy(
-            states.to(self._head_device),
-            wanted,
-            self.head,
-            rows=self._head_rows,
-            head_is_frozen=not trained,
-            **self._recompute_options,
-        )
+        wanted = to_device(torch.as_tensor(targets, dtype=torch.int64), self._head_device)
+        options = {"rows": self._head_rows, "head_is_frozen": not trained, **self._recompute_options}
+        with elementwise.using(self._kernels):
+            return chunked_cross_entropy(states.to(self._head_device), wanted, self.head, **options)
 
     def group(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
         """Indices of sequences, in passes of at most `budget` tokens with any padding. A longer one goes alone."""
@@ -361,6 +357,10 @@ class Model:
     def _sites(self) -> SiteMap:
         return self._adapters.sites
 
+    @property
+    def _has_blocks(self) -> bool:
+        return self.backbone.has_blocks and self.pattern != "full"
+
     def _use_tokenizer(self, tokenizer: Any) -> None:
         """Set all that follows from the tokenizer and the size of the head."""
         self.tokenizer = tokenizer
@@ -407,7 +407,7 @@ class Model:
     def _encoder(self, settings: DataSettings) -> Encoder:
         limit = min(settings.max_length, self.max_length or settings.max_length)
         backbone, causal = self.backbone, self.pattern == "causal"
-        size = self.block_size if backbone.has_blocks and self.pattern != "full" else None
+        size = self.block_size if self._has_blocks else None
         return Encoder(
             self.chat, causal, size, backbone.is_diffusion, self.mask_id, limit, settings, backbone.blocks_from_answer
         )
@@ -437,6 +437,11 @@ class Model:
             return contextlib.nullcontext(), as_before(self.active_adapter, self._adapters.dropout_on)
 
         return {"use_reentrant": False, "context_fn": contexts}
+
+    @property
+    def _token_limit(self) -> int:
+        """The length at which a prompt is refused, and not tokenised any further."""
+        return self.max_length or _MOST_TOKENS
 
     @property
     def _head_rows(self) -> int:

@@ -159,7 +159,9 @@ class DiffusionGemma(PackedModel):
         self.lm_head = Linear(shape.width, shape.vocabulary)
 
     def parts(self) -> Parts:
-        embedding, blocks, norm = (self.get_submodule(f"model.decoder.{name}") for name in ("embed_tokens", "layers", "norm"))
+        embedding, blocks, norm = (
+            self.get_submodule(f"model.decoder.{name}") for name in ("embed_tokens", "layers", "norm")
+        )
         return Parts(embedding, blocks, norm, self.lm_head)
 
     def embed(self, batch: Batch) -> Tensor:

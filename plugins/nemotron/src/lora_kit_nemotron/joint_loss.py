@@ -1,11 +1,12 @@
 """Block diffusion and next-token prediction, in one pass."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lora_kit import Model
+from lora_kit import LoraKitError, Model
 from lora_kit.layers import open_blocks
 from lora_kit.objectives import Example, Mean, Scored, Step, Supervised, token_losses
 from lora_kit_nemotron.options import JointOptions
@@ -20,7 +21,16 @@ class JointLoss(Supervised):
 
     def __init__(self, options: JointOptions) -> None:
         super().__init__(options)
-        self.diffusion_weight = options.diffusion_weight
+        self.settings = options
+
+    def check(self, model: Model) -> dict[str, Any]:
+        settings = self.settings
+        if model.pattern != "full" and (settings.noise_draws > 1 or settings.complementary or settings.long_canvas):
+            raise LoraKitError(
+                f"{model.backbone.name}'s loss has one noisy copy, in blocks. Leave out --noise-draws, --complementary "
+                "and --long-canvas, or use --full-attention."
+            )
+        return super().check(model)
 
     def describe(self, model: Model) -> str:
         if model.pattern == "full":
@@ -32,7 +42,7 @@ class JointLoss(Supervised):
             return super().run(model, step)
         draws = [(example, *self.draw(step, index)) for index, example in enumerate(step.examples)]
         next_token_weight = 1 / max(1, sum(example.answer[1:].sum() for example in step.examples))
-        mask_weight = self.diffusion_weight / max(1, sum(mask.sum() for _, mask, _ in draws))
+        mask_weight = self.settings.diffusion_weight / max(1, sum(mask.sum() for _, mask, _ in draws))
         items = [self._both(model, *draw, next_token_weight, mask_weight) for draw in draws]
         loss = Mean()
         for group in step.passes([len(item) for item in items]):

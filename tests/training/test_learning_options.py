@@ -46,8 +46,9 @@ def test_an_objective_with_its_own_noise_refuses_complements(monkeypatch):
         inputs_of(model := load(), monkeypatch, [example(model)], Own, complementary=True)
 
 
-def test_draws_on_one_clean_copy_have_the_losses_that_they_have_alone():
-    model, rng = load("llada2", block_size=8), np.random.default_rng(0)
+@pytest.mark.parametrize(("name", "backbone"), [("llada2", None), ("qwen3", "block-diffusion")])
+def test_draws_on_one_clean_copy_have_the_losses_that_they_have_alone(name, backbone, toys):
+    model, rng = load(toys(name), backbone=backbone, block_size=8), np.random.default_rng(0)
     whole = example(model)
     copies = [masked(model, whole, whole.answer & (rng.random(90) < level), level) for level in (0.08, 0.9, 0, 0.3)]
     (joined,) = on_one_clean_copy(copies, 2048)

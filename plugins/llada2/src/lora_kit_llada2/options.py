@@ -22,5 +22,5 @@ class CorruptionSettings(NoiseSettings):
         default=None,
         gt=0,
         lt=1,
-        description="LLaDA2: also make this share of the unmasked answer tokens wrong, to teach editing. Default: none.",
+        description="LLaDA2: make this share of the unmasked answer tokens wrong, to teach editing. Default: none.",
     )

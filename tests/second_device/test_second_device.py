@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import lora_kit
 from lora_kit.cli.app import build_app
 from support import base, toy_data, write_rows
 
@@ -17,6 +18,8 @@ CASES = {
     "train": f"train DREAM --data d.jsonl --eval-data d.jsonl --output run {STEP} --checkpointing",
     "train again": "train DREAM --config run/config.toml --resume --steps 2",
     "train experts": f"train LLADA2 --data d.jsonl --output experts {STEP} --targets all,experts,head",
+    "train canvases": f"train canvases --data d.jsonl --output gemma {STEP} --self-conditioning 1",
+    "generate canvases": f"generate gemma --prompt a --steps 2 {SHORT}",
     "dpo": f"dpo run --data pairs.jsonl --output dpo {STEP}",
     "spin": f"spin run --data d.jsonl --output spin --rounds 1 {STEP} {SHORT}",
     "generate": f"generate experts --data d.jsonl --output answers.jsonl --samples 2 {SHORT}",
@@ -39,6 +42,7 @@ def results(tmp_path_factory):
     write_rows(folder / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     write_rows(folder / "queries.jsonl", [{"query": f"q{n}", "positive": f"text {n}"} for n in range(2)])
     write_rows(folder / "corpus.jsonl", [{"id": n, "text": f"text {n}"} for n in range(3)])
+    lora_kit.init("diffusion-gemma", folder / "canvases")
     models = {name.upper(): str(base(name)) for name in ("dream", "llada", "llada2")}
     cases = {name: [models.get(word, word) for word in line.split()] for name, line in CASES.items()}
     (folder / "cases.json").write_text(json.dumps(cases))

@@ -18,6 +18,7 @@ from benchmarks.measure import GIB, WidenedProducts, peak_memory, reset_peak_mem
 from lora_kit.objectives import Example, Step, Supervised
 from lora_kit.objectives.held_out import averages
 from lora_kit.settings import TrainSettings
+from lora_kit.training.fitting import largest_budget
 from lora_kit.training.optimizer import Optimizer
 
 BATCH = 8
@@ -62,7 +63,7 @@ def _step(examples: Sequence[Example], model: Any = None) -> Step:
         seed=0,
         first_place=place,
         model=model,
-        token_budget=TrainSettings().token_budget,
+        token_budget=largest_budget(model, model.device) if model else 0,
         backward=torch.Tensor.backward,
     )
 

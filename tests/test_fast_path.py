@@ -6,11 +6,22 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora_kit import LoraKitError
 from lora_kit.adapters.modules import LoraLinear
 from lora_kit.common import devices
-from lora_kit.layers import Experts, NF4Linear, NF4Weight, elementwise, factors, grouped_products, products
+from lora_kit.layers import (
+    Experts,
+    KeyValueCache,
+    NF4Linear,
+    NF4Weight,
+    elementwise,
+    factors,
+    grouped_products,
+    products,
+)
+from lora_kit.layers.factors import keeping_stacks
 from lora_kit.objectives import likelihood_draw, token_losses
 from support import FAMILIES, IDS, close, example, gradients, load, load_adapted, logits, randomize
 
@@ -217,3 +228,54 @@ def test_no_layer_waits_for_the_device(family):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert states.isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["dream", "llada2"])
+def test_sixteen_bit_products_on_a_cpu_have_few_shapes_and_the_same_results(name, monkeypatch):
+    model = load(name)
+    model.add_adapter(rank=3)
+    randomize(model)
+    wanted = loss_and_gradients(model)
+    for module in ("model.model", "layers.usual_sizes"):  # in float32, where nothing is lost in rounding
+        monkeypatch.setattr(f"lora_kit.{module}.wants_usual_sizes", lambda _: True)
+    close(loss_and_gradients(model), wanted)
+    rows, mm = set(), torch.mm
+    monkeypatch.setattr(torch, "mm", lambda x, *rest, **more: rows.add(len(x)) or mm(x, *rest, **more))
+    with torch.no_grad():
+        assert [len(model.logits([[5] * length])[0]) for length in range(65, 75)] == list(range(65, 75))
+    assert {count for count in rows if count > 16} == {80} or name == "llada2"
+
+
+def test_a_decoding_pass_makes_few_launches():
+    """On the meta device, which takes a GPU's path. A fused step counts once."""
+    launches, inside = [], []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
+            if not inside and not operation.is_view and "empty" not in str(operation) and "view" not in str(operation):
+                launches.append(str(operation))
+            return operation(*args, **kwargs or {})
+
+    def fused(step):
+        def call(*given, **options):
+            launches.append(step.__name__)
+            inside.append(step)
+            result = step(*given, **options)
+            inside.pop()
+            return result
+
+        return call
+
+    model = load(dtype="bf16")
+    model.add_adapter()
+    model.module.to("meta")
+    model._kernels = elementwise.Kernels._make(map(fused, elementwise.EAGER))
+    cache, segment = KeyValueCache(40), model.segment(np.arange(33))
+    with torch.no_grad(), keeping_stacks({}), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(F, "scaled_dot_product_attention", fused(F.scaled_dot_product_attention))
+        model.states([segment], cache)
+        launches.clear()
+        with Counting():
+            model.states([segment], cache)
+    starts = [at for at, name in enumerate(launches) if name == "rms_norm"][::2]
+    assert starts[2] - starts[1] <= 33, " ".join(launches[starts[1] : starts[2]])  # a layer, once the pass is planned

@@ -18,6 +18,7 @@ _GATHERED_KEYS = 1 << 16  # the most that a variable-length call copies together
 _PADDED_KEYS = 1 << 12  # the same for a padded call, which copies every head in float32 on a CPU
 _SPARE_SCORES = 1 << 13  # computing this many padded scores costs about as much as one more call
 _BAND_SPARE_SCORES = {True: 1 << 15, False: 1 << 19}  # the same for a band, by whether it runs on a CPU
+_FEW_QUERIES = 128  # for one sequence, as in decoding a block
 _FEW_KEYS = 1 << 14  # for one sequence. Up to this, a copy costs less than leaving a variable-length kernel
 
 
@@ -169,8 +170,13 @@ class BandCall:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, count: int, mask: Tensor | None, is_causal: bool) -> Tensor:
     """`count` sequences of one length, end to end: [count * length, heads, size]."""
-    if not query.is_cpu:  # there, grouped heads can select the kernel that stores every score
-        key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    group = query.shape[1] // key.shape[1]
+    if group > 1 and not is_causal and (mask is None or mask.shape[2] == 1) and len(query) <= _FEW_QUERIES * count:
+        # The heads that share keys become more queries of one head, so that the keys are read once.
+        folded = query.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1)  # [queries * group, key heads, size]
+        return _attend(folded, key, value, count, mask, False).unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2)
+    if group > 1 and not query.is_cpu:  # there, grouped heads can select the kernel that stores every score
+        key, value = (t.repeat_interleave(group, dim=1) for t in (key, value))
     query, key, value = (t.unflatten(0, (count, -1)).transpose(1, 2) for t in (query, key, value))
     output = F.scaled_dot_product_attention(  # [count, heads, queries, size]
         query, key, value, attn_mask=mask, is_causal=is_causal, enable_gqa=query.is_cpu

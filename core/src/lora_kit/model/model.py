@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
+from lora_kit.adapters.mixing import mixture
 from lora_kit.adapters.resizing import ResizedSource
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
 from lora_kit.common.devices import favour_memory, to_device
@@ -29,6 +30,7 @@ from lora_kit.layers.linear import frozen_projection
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.padding import padded_inputs
 from lora_kit.layers.projection import has_hooks
+from lora_kit.layers.usual_sizes import in_usual_sizes, usual_size, wants_usual_sizes
 from lora_kit.layers.weights import stored_name
 from lora_kit.model import checks, hook_defaults, infilling, records, stored_adapters
 from lora_kit.model.decoding_options import resolve_decoding
@@ -145,10 +147,13 @@ class Model:
                     input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False
                 )
             return states[0, batch.to(states.device).rows]
+        count = sum(len(segment.rows) for segment in segments)
+        if self._mask_format == "packed" and self._wants_usual_sizes and not cache and not mixture.get():
+            segments = in_usual_sizes(segments, self.chat.end_id)
         with elementwise.using(self._kernels):
             states = self._run_to_head(**self.inputs(segments, cache))  # [rows, width], or [batch, length, width]
         if self._mask_format == "packed":
-            return states
+            return states[:count]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
         return states.flatten(0, 1)[to_device(rows, states.device)]
 
@@ -163,7 +168,11 @@ class Model:
 
     def head(self, states: Tensor) -> Tensor:
         """[rows, width] -> logits [rows, vocabulary]"""
-        logits = self.module.get_submodule(self._sites.head)(states.to(self._head_device))
+        head, count = self.module.get_submodule(self._sites.head), len(states)
+        if self._wants_usual_sizes and states.dim() == 2 and (spare := usual_size(count) - count):
+            logits = head(F.pad(states.to(self._head_device), (0, 0, 0, spare)))[:count]
+        else:
+            logits = head(states.to(self._head_device))
         return self._loaded.adjust_logits(logits) if self._loaded.adjust_logits else logits
 
     def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
@@ -419,6 +428,10 @@ class Model:
     def _token_limit(self) -> int:
         """The length at which a prompt is refused, and not tokenised any further."""
         return self.max_length or _MOST_TOKENS
+
+    @property
+    def _wants_usual_sizes(self) -> bool:
+        return wants_usual_sizes(self._adapters.base_tensor(f"{self._sites.embedding}.weight"))
 
     @property
     def _head_rows(self) -> int:

@@ -68,7 +68,7 @@ def masked(
 
 
 def _two_copies(
-    clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int, shift: int
+    clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int, shift: int = 0
 ) -> Segment:
     """Block diffusion: each noisy block sees itself and the clean blocks before it.
 

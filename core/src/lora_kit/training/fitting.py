@@ -7,6 +7,8 @@ import torch
 
 from lora_kit.common import LoraKitError, log, size_text
 from lora_kit.common.devices import free_memory
+from lora_kit.layers import Experts
+from lora_kit.model import Model
 from lora_kit.processes import gather, lead
 from lora_kit.settings import TrainSettings
 from lora_kit.training.memory import Workload
@@ -22,8 +24,7 @@ def fit_to_memory(spec: RunSpec, workload: Workload) -> tuple[RunSpec, Workload]
     if given.keys() >= {"token_budget", "checkpointing"}:
         return spec, workload
     recorded = lead(spec.folder.checkpoints.recorded_settings) if spec.settings.resume else {}
-    largest = TrainSettings().token_budget if workload.device.type == "cpu" else _BUDGETS[0]  # a CPU gains no more
-    largest = recorded.get("token_budget", largest)
+    largest = recorded.get("token_budget", largest_budget(spec.model, workload.device))
     budgets = [given["token_budget"]] if "token_budget" in given else [largest, *(n for n in _BUDGETS if n < largest)]
     modes = [given["checkpointing"]] if "checkpointing" in given else [recorded.get("checkpointing", False), True]
     choices = [dataclasses.replace(workload, token_budget=n, checkpointing=mode) for mode in modes for n in budgets]
@@ -35,6 +36,12 @@ def fit_to_memory(spec: RunSpec, workload: Workload) -> tuple[RunSpec, Workload]
     )
     settings = spec.settings.replace(token_budget=chosen.token_budget, checkpointing=chosen.checkpointing)
     return dataclasses.replace(spec, settings=settings), chosen
+
+
+def largest_budget(model: Model, device: torch.device) -> int:
+    """A CPU gains nothing from larger passes than the default, unless their tokens are spread over experts."""
+    has_experts = any(isinstance(module, Experts) for module in model.module.modules())
+    return _BUDGETS[0] if device.type != "cpu" or has_experts else TrainSettings().token_budget
 
 
 def check_fit(spec: RunSpec, workload: Workload) -> None:

@@ -21,7 +21,9 @@ def _estimate(toy: Path, config: Path, mode: str, count: int) -> float:
     with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE=str(count)):
         model = resolve(toy, ModelSettings(model_config=config, parallel=mode, device="cpu")).meta_model()
         layout, gpu = resolve_plan(Plan(), model._sites), torch.device("cuda")
-        workload = Workload(model, layout, gpu, torch.bfloat16, False, False, TOKENS, TOKENS, TOKENS * count)
+        workload = Workload(
+            model, layout, gpu, torch.bfloat16, False, False, TOKENS, TOKENS, TOKENS * count, mode == "fsdp"
+        )
         return sum(workload.parts().values()) / GIB
 
 

@@ -25,10 +25,11 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
     if not model.active_adapter:
         model.add_adapter(**plan or {})
         randomize(model)  # or the first gradient of A would be zero
-    first, step, used = [], Optimizer.step, []
+    first, step, used, head_rows = [], Optimizer.step, [], []
 
     def spy(self, gradients, *arguments):
         first.append(None if first else [gradient.to("cpu", copy=True) for gradient in gradients])
+        head_rows.append(len(model._adapters.base_tensor(f"{model._sites.head}.weight")))
         return step(self, gradients, *arguments)
 
     for experts in (module for module in model.module.modules() if isinstance(module, Experts)):
@@ -51,6 +52,11 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
         "parameters": len(reloaded.adapter_parameters()),
         "metrics": [{k: v for k, v in line.items() if k != "seconds"} for line in run.metrics],
         "experts": used[:1],
+        "head": (
+            *head_rows[-1:],
+            len(model._adapters.base_tensor(f"{model._sites.head}.weight")),
+            model.vocabulary_size,
+        ),
     }
 
 

@@ -184,6 +184,12 @@ def test_awkward_runs(two, alone, jobs, name):
         same_training(two[f"{name} {mode}"], alone(name))
 
 
+@pytest.mark.parametrize(("name", "share"), [("dream", 0.5), ("dpo", 0.5), ("retrieval", 1), ("whole head", 1)])
+def test_fsdp_splits_the_head_while_only_the_loss_needs_it(two, name, share):
+    for during, after, whole in (result["head"] for result in two[f"{name} fsdp"]):
+        assert (during, after) == (share * whole, whole)
+
+
 def test_an_expert_had_no_token_in_one_process(two):
     first, second = (result["experts"][0] for result in two["experts fsdp"])
     assert first - second

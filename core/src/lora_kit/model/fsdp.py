@@ -16,8 +16,8 @@ from lora_kit.model.split_embedding import look_up_in_turn
 class Sharded:
     """Each block and each stack of experts is gathered only while it runs, and the embedding never.
 
-    The head stays whole: it is needed when activations peak, so gathering it would raise the peak. So do tied weights,
-    which FSDP2 cannot share between units. Adapters come later, and FSDP2 never sees them.
+    The head loads whole, and training splits it. Tied weights stay whole, since FSDP2 cannot share them between
+    units. Adapters come later, and FSDP2 never sees them.
     """
 
     def __init__(self, model: Model) -> None:

@@ -36,8 +36,10 @@ from lora_kit.model import checks, hook_defaults, infilling, records, stored_ada
 from lora_kit.model.decoding_options import resolve_decoding
 from lora_kit.model.engine import chat_ids, generate_all
 from lora_kit.model.new_tokens import add_new_tokens
+from lora_kit.model.split_head import SplitHead
 from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
 from lora_kit.plugin.choices import make_objective
+from lora_kit.processes import gather
 from lora_kit.processes.dims import ParallelDims
 from lora_kit.settings import DataSettings, DecodeSettings, ModelSettings, Plan, TrainSettings
 from lora_kit.sources import Source
@@ -72,6 +74,7 @@ class Model:
         record: Record | None,
     ) -> None:
         self._installed, self._loaded, self._merged, self._checkpointing = installed, loaded, False, False
+        self._split_head: SplitHead | None = None
         self.backbone, self.source, self.settings = installed.backbone, source, settings
         self.module, self.tokenizer = loaded.module.eval().requires_grad_(False), loaded.tokenizer
         self.max_length: int | None = loaded.max_length or source.config.get("max_position_embeddings")
@@ -136,10 +139,26 @@ class Model:
 
     def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         """One pass: the state that enters the head at every segment's rows, [rows, width]."""
+        self._agree_on_head(can_stay_split=False)
+        return self._states(segments, cache)
+
+    def _losses(self, segments: Sequence[Segment], targets: np.ndarray) -> Tensor:
+        """One pass and its `cross_entropy`."""
+        self._agree_on_head(can_stay_split=True)
+        if self._split_head is None:
+            return self.cross_entropy(self.states(segments), targets)
+        return self._split_head.cross_entropy(self._states(segments), to_device(targets, self._head_device))
+
+    def _agree_on_head(self, can_stay_split: bool) -> None:
+        if self._split_head and not all(gather(can_stay_split)):
+            self._split_head.join()
+            self._split_head = None
+
+    def _states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         if not cache and not any(len(segment.rows) for segment in segments):
             # Still a real pass, with a graph: processes that share a model must all run equally many.
             source = np.array([self.chat.end_id]) if self.chat.has_encoder else None
-            return self.states([self.segment([self.chat.end_id], source=source)])[:0]
+            return self._states([self.segment([self.chat.end_id], source=source)])[:0]
         if cache and self._loaded.packed_attention:
             batch = pack(segments, cache).to(self.device)
             with self._loaded.packed_attention(batch):

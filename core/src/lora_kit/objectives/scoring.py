@@ -30,7 +30,7 @@ class Scored:
 def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
     """One pass: every row's cross-entropy and its weight, each [rows] in float32."""
     targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
-    losses = model.cross_entropy(model.states([item.segment for item in items if len(item)]), targets)
+    losses = model._losses([item.segment for item in items if len(item)], targets)
     weights = np.concatenate([np.empty(0), *(item.weights for item in items)])
     return losses, to_device(weights.astype(np.float32), losses.device)
 

@@ -15,6 +15,8 @@ from lora_kit.layers.attention_calls import _GATHERED_KEYS
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.nf4 import BYTES_PER_WEIGHT
 from lora_kit.model import Model
+from lora_kit.model.split_head import can_split_head
+from lora_kit.objectives import Supervised
 from lora_kit.training.spec import RunSpec
 
 _CUDA_CONTEXT = 600 << 20
@@ -33,6 +35,7 @@ class Workload:
     token_budget: int
     longest: int  # tokens in one sequence
     step_tokens: int  # in a large step
+    splits_head: bool = False
 
     @classmethod
     def of(cls, spec: RunSpec) -> "Workload":
@@ -55,6 +58,7 @@ class Workload:
             token_budget=spec.settings.token_budget,
             longest=int(longest * copies),
             step_tokens=int(step_tokens * copies),
+            splits_head=isinstance(spec.objective, Supervised) and can_split_head(spec.model, spec.layout),
         )
 
     @property
@@ -83,7 +87,8 @@ class Workload:
             if f"{site.name}.weight" not in repeats:
                 shrinks = self.quantized and site.layer is not None
                 whole = site.shape[0] * site.shape[1] * (BYTES_PER_WEIGHT if shrinks else self.dtype.itemsize)
-                size += whole / dims.shards if f"{site.path}.weight" in sites.split else whole
+                is_split = f"{site.path}.weight" in sites.split or (self.splits_head and site.name == sites.head)
+                size += whole / dims.shards if is_split else whole
                 blocks[site.stack, site.layer] += whole * (site.layer is not None)
         # FSDP runs one block while it gathers the next, which arrives in a buffer of its own.
         return size + (2 * max(blocks.values()) if dims.mode == "fsdp" else 0)

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
+from lora_kit.adapters.mixing import mixture
 from lora_kit.adapters.resizing import ResizedSource
 from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
 from lora_kit.common.devices import favour_memory, product_dtype, to_device
@@ -29,13 +30,16 @@ from lora_kit.layers.linear import frozen_projection
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.padding import padded_inputs
 from lora_kit.layers.projection import has_hooks
+from lora_kit.layers.usual_sizes import in_usual_sizes, usual_size, wants_usual_sizes
 from lora_kit.layers.weights import stored_name
 from lora_kit.model import checks, hook_defaults, infilling, records, stored_adapters
 from lora_kit.model.decoding_options import resolve_decoding
 from lora_kit.model.engine import chat_ids, generate_all
 from lora_kit.model.new_tokens import add_new_tokens
+from lora_kit.model.split_head import SplitHead
 from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
 from lora_kit.plugin.choices import make_objective
+from lora_kit.processes import gather
 from lora_kit.processes.dims import ParallelDims
 from lora_kit.settings import DataSettings, DecodeSettings, ModelSettings, Plan, TrainSettings
 from lora_kit.sources import Source
@@ -71,6 +75,7 @@ class Model:
         record: Record | None,
     ) -> None:
         self._installed, self._loaded, self._merged, self._checkpointing = installed, loaded, False, False
+        self._split_head: SplitHead | None = None
         self.backbone, self.source, self.settings = installed.backbone, source, settings
         self.module, self.tokenizer = loaded.module.eval().requires_grad_(False), loaded.tokenizer
         self.max_length: int | None = loaded.max_length or source.config.get("max_position_embeddings")
@@ -140,10 +145,26 @@ class Model:
 
     def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         """One pass: the state that enters the head at every segment's rows, [rows, width]."""
+        self._agree_on_head(can_stay_split=False)
+        return self._states(segments, cache)
+
+    def _losses(self, segments: Sequence[Segment], targets: np.ndarray) -> Tensor:
+        """One pass and its `cross_entropy`."""
+        self._agree_on_head(can_stay_split=True)
+        if self._split_head is None:
+            return self.cross_entropy(self.states(segments), targets)
+        return self._split_head.cross_entropy(self._states(segments), to_device(targets, self._head_device))
+
+    def _agree_on_head(self, can_stay_split: bool) -> None:
+        if self._split_head and not all(gather(can_stay_split)):
+            self._split_head.join()
+            self._split_head = None
+
+    def _states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         if not cache and not any(len(segment.rows) for segment in segments):
             # Still a real pass, with a graph: processes that share a model must all run equally many.
             source = np.array([self.chat.end_id]) if self.chat.has_encoder else None
-            return self.states([self.segment([self.chat.end_id], source=source)])[:0]
+            return self._states([self.segment([self.chat.end_id], source=source)])[:0]
         if cache and self._loaded.packed_attention:
             batch = pack(segments, cache).to(self.device)
             with self._loaded.packed_attention(batch):
@@ -151,10 +172,13 @@ class Model:
                     input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False
                 )
             return states[0, batch.to(states.device).rows]
+        count = sum(len(segment.rows) for segment in segments)
+        if self._mask_format == "packed" and self._wants_usual_sizes and not cache and not mixture.get():
+            segments = in_usual_sizes(segments, self.chat.end_id)
         with elementwise.using(self._kernels):
             states = self._run_to_head(**self.inputs(segments, cache))  # [rows, width], or [batch, length, width]
         if self._mask_format == "packed":
-            return states
+            return states[:count]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
         return states.flatten(0, 1)[to_device(rows, states.device)]
 
@@ -169,7 +193,11 @@ class Model:
 
     def head(self, states: Tensor) -> Tensor:
         """[rows, width] -> logits [rows, vocabulary]"""
-        logits = self.module.get_submodule(self._sites.head)(states.to(self._head_device))
+        head, count = self.module.get_submodule(self._sites.head), len(states)
+        if self._wants_usual_sizes and states.dim() == 2 and (spare := usual_size(count) - count):
+            logits = head(F.pad(states.to(self._head_device), (0, 0, 0, spare)))[:count]
+        else:
+            logits = head(states.to(self._head_device))
         return self._loaded.adjust_logits(logits) if self._loaded.adjust_logits else logits
 
     def soft_embeddings(self, probabilities: Tensor) -> Tensor:
@@ -442,6 +470,10 @@ class Model:
     def _token_limit(self) -> int:
         """The length at which a prompt is refused, and not tokenised any further."""
         return self.max_length or _MOST_TOKENS
+
+    @property
+    def _wants_usual_sizes(self) -> bool:
+        return wants_usual_sizes(self._adapters.base_tensor(f"{self._sites.embedding}.weight"))
 
     @property
     def _head_rows(self) -> int:

@@ -334,3 +334,10 @@ def test_the_real_template_trains_the_answer_and_its_end(tmp_path):
     (one,) = CanvasLoss(CanvasOptions()).read(model, [str(rows)], DataSettings())
     assert model.tokenizer.decode(one.ids[~one.answer]).endswith("Hi<turn|>\n<|turn>model\n")
     assert model.tokenizer.decode(one.ids[one.answer]) == "Hello<turn|>" + "<|endoftext|>" * 2
+
+
+@torch.no_grad()
+def test_bfloat16_is_near_float32(folder, native_bfloat16):
+    previous = 5 * torch.randn(4, 320, generator=torch.Generator().manual_seed(0))
+    exact, rounded = (our_logits(load(folder, dtype=dtype), CLEAN[:22], previous) for dtype in ("fp32", "bf16"))
+    assert all((a - b).abs().median() < 0.05 * a.std() for a, b in zip(exact, rounded, strict=True))

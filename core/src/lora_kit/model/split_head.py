@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def can_split_head(model: Model, *layouts: Layout) -> bool:
     """A plain matrix can be split, if nothing is tied to it and no adapter changes it."""
     name = model._sites.head
-    head = model.module.get_submodule(name)
+    head: Any = model.module.get_submodule(name)
     is_adapted = any(name in (*each.modules, *each.whole_modules, *each.token_rows) for each in layouts)
     is_plain = frozen_projection(head) and head.bias is None and not has_hooks(head) and not model._loaded.adjust_logits
     is_tied = len(model._sites.tied_to(f"{name}.weight")) > 1
@@ -41,7 +41,7 @@ class SplitHead:
         self._group, self._place, self._count = mesh.get_group(), mesh.get_local_rank(), mesh.size()
         self._rows = model._head_rows * self._count  # each process has that share of a row's logits
         self._starts = [self._vocabulary * place // self._count for place in range(self._count + 1)]
-        self._put(self._layer.weight[self._starts[self._place] : self._starts[self._place + 1]].clone())
+        self._put(self._layer.weight.tensor_split(self._starts[1:-1])[self._place].clone())
 
     def join(self) -> None:
         """Make the head whole. Every process must call it."""

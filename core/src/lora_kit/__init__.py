@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from lora_kit.model.engine import Engine
     from lora_kit.model.loading import load
     from lora_kit.model.model import Model, Notes
-    from lora_kit.tasks.answers import Answer
-    from lora_kit.tasks.evaluate import evaluate
+    from lora_kit.tasks.answers import Answer, answer_all
+    from lora_kit.tasks.evaluate import evaluate, extractor
     from lora_kit.tasks.init import init
     from lora_kit.tasks.inspect import inspect
     from lora_kit.tasks.merge import MergeResult, merge
@@ -29,10 +29,10 @@ _HOMES = {
     "builtin.preference.pair": ("Pair", "make_pair"),
     "builtin.preference.spin": ("spin",),
     "model.engine": ("Engine",),
-    "tasks.answers": ("Answer",),
+    "tasks.answers": ("Answer", "answer_all"),
     "model.loading": ("load",),
     "model.model": ("Model", "Notes"),
-    "tasks.evaluate": ("evaluate",),
+    "tasks.evaluate": ("evaluate", "extractor"),
     "tasks.init": ("init",),
     "tasks.inspect": ("inspect",),
     "tasks.merge": ("MergeResult", "merge"),
@@ -43,7 +43,7 @@ _HOMES = {
 }
 __all__ = [
     "load", "Model", "Notes", "LoraKitError", "merge", "MergeResult", "inspect",
-    "Engine", "evaluate", "Prompts", "Prompt", "Answer",
+    "Engine", "evaluate", "extractor", "Prompts", "Prompt", "Answer", "answer_all",
     "train", "TrainResult", "Callback", "Rounds", "Round", "dpo", "spin", "make_pair", "Pair", "init", "check_backbone",
 ]  # fmt: skip
 

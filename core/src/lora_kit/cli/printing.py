@@ -57,7 +57,8 @@ def print_run(run: "TrainResult") -> None:
         return print_facts(facts | {"estimated memory": size_text(sum(run.estimated_memory.values()))} | parts)
     lines = run.metrics or [{}]
     seconds = sum(line["seconds"] for line in run.metrics)
-    facts |= {name: value for name, value in (lines[0] | lines[-1]).items() if name.endswith(("loss", "accuracy"))}
+    ends = lines[0] | lines[-1]
+    facts |= {name: value for name, value in ends.items() if name.endswith(("loss", "accuracy", "eval_reward"))}
     if skipped := sum("skipped" in line for line in lines):
         facts["skipped steps"] = skipped
     if seconds:

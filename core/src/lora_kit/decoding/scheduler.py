@@ -112,8 +112,18 @@ class Scheduler:
         return self._pool.cache if jobs[0].region else None
 
     def _run(self, jobs: list[Job]) -> None:
-        states = self._model.states([segment for job in jobs for segment in job.segments], self._cache_for(jobs))
-        advance(self._choose(jobs, states))
+        segments, cache = [segment for job in jobs for segment in job.segments], self._cache_for(jobs)
+        advance(self._choose(jobs, self._model.states(segments, cache) if cache else self._each_once(segments)))
+
+    def _each_once(self, segments: list[Segment]) -> Tensor:
+        """Their states [rows, width]. The samples of a prompt begin alike, and equal segments are run only once."""
+        keys = [_content(segment) for segment in segments]
+        distinct = dict(zip(keys, segments, strict=True))
+        states = self._model.states(list(distinct.values()))
+        if len(distinct) == len(segments):
+            return states
+        parts = dict(zip(distinct, states.split([len(each.rows) for each in distinct.values()]), strict=True))
+        return torch.cat([parts[key] for key in keys])
 
     def _choose(self, jobs: Sequence[Job], states: Tensor) -> dict[Job, Any]:
         """From the jobs' states [rows, width]. Few logits are alive at once."""
@@ -170,6 +180,12 @@ def _segments_of(job: Job) -> list[Segment]:
     if job.region and any(each.cache_start + each.positions.max() >= job.region.stop for each in segments):
         raise LoraKitError(f"{type(decoder).__name__} runs positions beyond its cache_length. Fix its plugin.")
     return segments
+
+
+def _content(segment: Segment) -> Hashable:
+    if segment.source is not None or segment.vectors is not None:
+        return id(segment)
+    return *(tuple(part.tolist()) for part in (segment.ids, segment.positions, segment.rows)), tuple(segment.spans)
 
 
 def _sampling_rules(job: Job) -> Hashable:

@@ -18,8 +18,9 @@ if TYPE_CHECKING:
 def resolve_decoding(model: Model, adapter: str | None, options: Mapping[str, Any]) -> DecodeSettings:
     given = split_options(options, decoding_options())[0].given()
     defaults = _defaults(model, adapter)
-    if given.keys() & {"steps", "factor", "entropy_threshold"} or given.get("order", "confidence") != "confidence":
-        defaults.pop("threshold", None)  # the user has chosen another rule
+    rules = {"threshold", "factor", "entropy_threshold"}
+    if given.keys() & {"steps", *rules} or given.get("order", "confidence") != "confidence":  # the user's own rule
+        defaults = {option: value for option, value in defaults.items() if option not in rules}
     methods = decoders_of(model._installed, model.source, model.pattern)
     name = given.get("decoder") or defaults.get("decoder") or next(iter(methods))
     supported, group = decoder_class(model, name).supported_options, imported(methods[name].options or DecodeSettings)

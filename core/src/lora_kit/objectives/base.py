@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,10 @@ from lora_kit.data.prepare import prepare_examples
 from lora_kit.model import Model
 from lora_kit.objectives.scoring import Scored
 from lora_kit.settings import DataSettings, ReadSettings
+
+
+class StepError(LoraKitError):
+    """Raised by `Objective.run` in every process alike, it ends the run with a checkpoint of the steps that are done."""
 
 
 class Mean(NamedTuple):
@@ -46,6 +50,10 @@ class Step:
     model: Model
     draws: int = 1
     """For held-out examples: how many times to draw each one's noise."""
+    number: int = 0
+    """In training: how many steps came before."""
+    decline: Callable[[], None] = lambda: None
+    """Call it in every process, in place of `backward`, to leave the weights and the optimiser as they are."""
     _asked: list[Sequence[int]] = field(default_factory=list, init=False)
 
     def passes(self, lengths: Sequence[int]) -> list[list[int]]:
@@ -86,6 +94,12 @@ class Objective(ABC):
     command: str | None = None
     """The `lora-kit` command, if any, that trains with this class (not with a subclass), for config.toml to name."""
 
+    repeats = 1
+    """How many steps in a row get the same examples."""
+
+    best_metric: tuple[str, Literal["min", "max"]] = ("loss", "min")
+    """The held-out metric that makes an adapter the best."""
+
     @abstractmethod
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         """Compute the step's loss, calling `step.backward` on its parts. Return metrics, among them `loss`."""
@@ -115,6 +129,17 @@ class Objective(ABC):
 
     def input_paths(self) -> Inputs:
         """Other files or folders that the run reads, by what they are. The output may not overlap them."""
+        return {}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """What later steps depend on besides the adapter. Checkpoints keep the first process's."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:  # noqa: B027
+        """Called in every process with a checkpoint's `state_dict`, when a run resumes."""
+
+    def run_files(self) -> dict[str, str]:
+        """Text files for people to read, by name. They are written into the run's folder with each checkpoint."""
         return {}
 
     def likelihood(self, model: Model, example: Example, rng: np.random.Generator) -> Scored:

@@ -33,6 +33,8 @@ class Prompt:
     """The reasoning that the row gives apart from that answer."""
     template_options: dict[str, Any] | None = None
     """The row's own."""
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """All the row's values, under names in lower case."""
 
 
 class Prompts:
@@ -85,7 +87,7 @@ class Prompts:
             whole, messages=with_system(whole.messages[: -1 if answered else None], self._system)
         )
         ids = self._chat.prompt_ids(asked, self._max_length)
-        prompt = Prompt(row.where, asked.messages, asked.tools, ids, None, template_options=asked.template_options)
+        prompt = Prompt(row.where, asked.messages, asked.tools, ids, None, None, asked.template_options, row.fields)
         if answered and is_trained(last):
             return dataclasses.replace(prompt, reference=message_text(last), reasoning=last.get("reasoning_content"))
         return prompt

@@ -18,7 +18,7 @@ from lora_kit.common.devices import synchronize
 from lora_kit.common.errors import is_out_of_memory
 from lora_kit.common.ranks import process_count
 from lora_kit.model import Model
-from lora_kit.objectives.base import run_step
+from lora_kit.objectives.base import StepError, run_step
 from lora_kit.objectives.held_out import averages, held_out_metrics
 from lora_kit.processes import gather, lead
 from lora_kit.training.callbacks import Callback
@@ -28,6 +28,7 @@ from lora_kit.training.optimizer import Optimizer
 from lora_kit.training.spec import RunSpec
 
 MOST_BAD_STEPS_IN_A_ROW = 5
+_OBJECTIVE = "objective/"  # begins the keys of its state, among the optimiser's
 
 
 class Loop:
@@ -36,14 +37,26 @@ class Loop:
         self.settings, self.folder, self.adapter = spec.settings, spec.folder, model._adapters.named(None)
         self.optimizer = Optimizer(model.adapter_parameters(), self.settings, model.dtype)
         self._seconds: dict[str, float] = collections.defaultdict(float)
-        self._bad_steps = 0
+        self._bad_steps, self._has_declined, self._saved_step = 0, False, state.step
 
     def run(self) -> None:
+        try:
+            self._run()
+        except StepError as error:
+            if self.state.step > self._saved_step:
+                self._checkpoint()
+            kept = f" The run is saved after step {self.state.step:,}: continue with --resume."
+            raise StepError(f"{error}{kept * bool(self.state.step)}") from error
+
+    def _run(self) -> None:
         state = self.state
         if self.settings.checkpointing:
             self.model.enable_checkpointing()
         if state.step:
-            self.optimizer.restore(lead(lambda: self.folder.checkpoints.optimizer_state(state.step)))
+            self.optimizer.restore(stored := lead(lambda: self.folder.checkpoints.optimizer_state(state.step)))
+            self.spec.objective.load_state_dict(
+                {key.removeprefix(_OBJECTIVE): value for key, value in stored.items() if key.startswith(_OBJECTIVE)}
+            )
             self._note_steps()
             lead(self._write_adapters)  # a kill may have come between a checkpoint and its copies
         at_start = self._evaluate("start_eval_") if self.spec.held_out and not state.step else {}
@@ -54,7 +67,11 @@ class Loop:
                 line = self._step() | at_start
                 at_start = {}
                 if self.spec.held_out and (state.step % eval_every == 0 or state.step == steps):
-                    line |= self._evaluate("eval_")
+                    try:
+                        line |= self._evaluate("eval_")
+                    except StepError:
+                        lead(functools.partial(self.folder.log, line))
+                        raise
                     log.info(f"Step {state.step:,}: {_describe(line, 'eval_')}")
                 stop = self._call_back(line)
                 lead(functools.partial(self.folder.log, line))
@@ -65,8 +82,7 @@ class Loop:
                 stop, received = (max(request) for request in zip(*requests, strict=True))
                 is_due = state.step % self.settings.save_every == 0 and not self._bad_steps
                 if self._is_best(line) or is_due or state.step == steps or stop or received:
-                    self._note_steps()
-                    lead(self._save)
+                    self._checkpoint()
                 if received and state.step < steps:
                     raise InterruptedRunError(
                         f"Stopped and saved after step {state.step:,}. Continue with --resume.", *received
@@ -78,18 +94,23 @@ class Loop:
     def _step(self) -> dict[str, Any]:
         state, started = self.state, time.perf_counter()
         self._seconds.clear()
+        self._has_declined = False
         with self._timed("data"):
             examples = [self.spec.examples[index] for index in self.spec.schedule.indices(state.examples_seen)]
         dims = self.model._dims
         while (metrics := self._accumulate(examples)) is None:
             self._release_memory()
-        if "loss" not in metrics or not any(dims.gather("backward" in self._seconds)):
+        if "loss" not in metrics or not any(dims.gather("backward" in self._seconds or self._has_declined)):
             raise LoraKitError("An objective's `run` must call `step.backward`, and return a metric named `loss`.")
         self._seconds["forward"] -= self._seconds["backward"]
         rate = self.spec.schedule.learning_rate(min(state.step + 1, self.spec.schedule.steps))
         with self._timed("optimizer"):
-            dims.reduce_gradients(gradients := self.optimizer.gradients())
-            norm = self.optimizer.step(gradients, rate, math.isfinite(metrics["loss"]))
+            norm = 0.0
+            if self._has_declined:
+                self.optimizer.zero_gradients()
+            else:
+                dims.reduce_gradients(gradients := self.optimizer.gradients())
+                norm = self.optimizer.step(gradients, rate, math.isfinite(metrics["loss"]))
         state.step, state.examples_seen = state.step + 1, state.examples_seen + len(examples)
         line: dict[str, Any] = {"step": state.step, **metrics, "lr": rate, "grad_norm": norm}
         self._bad_steps = self._bad_steps + 1 if math.isnan(norm) else 0
@@ -108,6 +129,7 @@ class Loop:
         """The step's gradients and metrics, or None if it ran out of memory and should be done again."""
         seed, place = self.settings.seed, self.state.examples_seen
         same = {"training": True, "seed": seed, "token_budget": self.settings.token_budget, "backward": self._backward}
+        same |= {"number": self.state.step, "decline": functools.partial(setattr, self, "_has_declined", True)}
         # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
         torch.manual_seed(
             int(np.random.default_rng([seed, 3, self.state.step, self.model._dims.dp_rank]).integers(2**63))
@@ -171,16 +193,24 @@ class Loop:
 
     def _is_best(self, line: dict[str, Any]) -> bool:
         best = math.inf if self.state.best_loss is None else self.state.best_loss
-        if improved := line.get("eval_loss", math.nan) < best:
-            self.state.best_step, self.state.best_loss = self.state.step, line["eval_loss"]
+        name, goal = self.spec.objective.best_metric
+        value = line.get(f"eval_{name}", math.nan) * (-1 if goal == "max" else 1)
+        if improved := value < best:
+            self.state.best_step, self.state.best_loss = self.state.step, value
         return improved
+
+    def _checkpoint(self) -> None:
+        self._note_steps()
+        lead(self._save)
+        self._saved_step = self.state.step
 
     def _note_steps(self) -> None:
         self.model.notes[self.adapter].training["trained_steps"] = self.state.step
 
     def _save(self) -> None:
         save = functools.partial(self.model.save_adapter, name=self.adapter)
-        self.folder.checkpoints.save(self.state, self.optimizer.state(), save)
+        own = {_OBJECTIVE + key: value.cpu().contiguous() for key, value in self.spec.objective.state_dict().items()}
+        self.folder.checkpoints.save(self.state, self.optimizer.state() | own, save)
         self._write_adapters()
         self.folder.checkpoints.prune(self.state, self.settings.keep_checkpoints)
 
@@ -189,6 +219,9 @@ class Loop:
         self.folder.publish(save)
         if self.state.best_step == self.state.step:
             self.folder.publish(save, best=True)
+        for name, text in self.spec.objective.run_files().items():
+            if self.folder.may_write(name):
+                self.folder.files.write_text(name, text)
 
     def _diverged(self) -> LoraKitError:
         return LoraKitError(
@@ -198,5 +231,5 @@ class Loop:
 
 
 def _describe(line: dict[str, Any], prefix: str) -> str:
-    shown = [name for name in ("loss", "cross_entropy", "accuracy", "margin") if prefix + name in line]
+    shown = [name for name in ("loss", "cross_entropy", "accuracy", "margin", "reward") if prefix + name in line]
     return "  ".join(f"{prefix}{name} {line[prefix + name]:.4f}".replace("_", " ") for name in shown)

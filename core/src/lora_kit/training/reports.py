@@ -24,12 +24,13 @@ def _draw_curve(lines: Sequence[Mapping[str, Any]], path: Path) -> None:
 
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
-    for name, label, style in (("loss", "training", "-"), ("eval_loss", "held-out", "o-")):
+    metric = "reward" if lines and "reward" in lines[0] else "loss"  # a policy's loss says nothing of progress
+    for name, label, style in ((metric, "training", "-"), (f"eval_{metric}", "held-out", "o-")):
         points = [(0, line[f"start_{name}"]) for line in lines[:1] if line.get(f"start_{name}") is not None]
         if points := points + [(line["step"], line[name]) for line in lines if line.get(name) is not None]:
             axes.plot(*zip(*points, strict=True), style, label=label, linewidth=1.2)
             axes.legend()
-    axes.set(xlabel="step", ylabel="loss")
+    axes.set(xlabel="step", ylabel=metric)
     axes.grid(alpha=0.3)
     figure.savefig(path, dpi=110)
 

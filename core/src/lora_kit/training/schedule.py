@@ -14,12 +14,14 @@ from lora_kit.settings import TrainSettings
 class Schedule:
     settings: TrainSettings
     example_count: int
+    repeats: int = 1  # steps in a row that get the same examples
 
     @property
     def total_examples(self) -> int:
         if self.settings.steps:
             return self.settings.steps * self.settings.batch_size
-        return max(1, round((self.settings.epochs or 1) * self.example_count))
+        count, size = max(1, round((self.settings.epochs or 1) * self.example_count)), self.settings.batch_size
+        return count if self.repeats == 1 else math.ceil(count / size) * size * self.repeats
 
     @property
     def steps(self) -> int:
@@ -40,14 +42,16 @@ class Schedule:
 
     def indices(self, first: int) -> list[int]:
         """The examples of the step that follows the run's `first` examples."""
+        if self.repeats > 1:
+            first = first // (self.settings.batch_size * self.repeats) * self.settings.batch_size
         numbers = range(first, min(first + self.settings.batch_size, self.total_examples))
         count = self.example_count
         return [int(_order(self.settings.seed, n // count, count)[n % count]) for n in numbers]
 
     def __str__(self) -> str:
-        settings = self.settings
+        settings, epochs = self.settings, self.total_examples / self.example_count / self.repeats
         return (
-            f"{self.steps:,} steps of {settings.batch_size} ({self.total_examples / self.example_count:.3g} epochs), "
+            f"{self.steps:,} steps of {settings.batch_size} ({epochs:.3g} epochs), "
             f"{self.warmup_steps:,} of warm-up to {settings.lr:g}, then {settings.schedule}"
         )
 

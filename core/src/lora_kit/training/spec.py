@@ -126,7 +126,7 @@ def resolve_run(
         examples=examples,
         held_out=held_out,
         settings=settings,
-        schedule=Schedule(settings, len(examples)),
+        schedule=Schedule(settings, len(examples), objective.repeats),
         folder=folder,
     )
 

@@ -54,7 +54,8 @@ class Preference(Objective):
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         pairs, draws = len(step.examples), self.settings.draws if model.backbone.is_diffusion else 1
         items: list[Scored] = []
-        for index, pair in enumerate(step.examples):
+        examples = [_with_equal_tails(model, pair) for pair in step.examples]
+        for index, pair in enumerate(examples):
             # Both answers get the same random numbers, so that much of the noise cancels in their margin.
             seeds = step.rng(index).integers(2**63, size=draws)
             items += [likelihood_draw(model, side, np.random.default_rng(seed)) for side in pair for seed in seeds]
@@ -71,7 +72,7 @@ class Preference(Objective):
                 reference = score()
             with step.replayable():
                 policy = score()
-        lengths = torch.tensor([[side.answer.sum() for side in pair] for pair in step.examples])
+        lengths = torch.tensor([[side.answer.sum() for side in pair] for pair in examples])
         metrics = preference_loss(policy.requires_grad_(step.training), reference, lengths, self.settings)
         if step.training:
             gradients = (
@@ -81,6 +82,16 @@ class Preference(Objective):
                 scores = _log_likelihoods(model, [items[index] for index in group])
                 step.backward(scores @ gradients[group].to(scores))
         return {name: Mean().plus(values.sum(), pairs) for name, values in metrics.items()}
+
+
+def _with_equal_tails(model: Model, pair: Sequence[Example]) -> Sequence[Example]:
+    """Both sides with as many end tokens as the one with fewer, so that answers of one length get the same masks."""
+    if not model.backbone.is_diffusion or model.pattern != "full":  # a block's tail fills the block
+        return pair
+    is_end = [side.answer & np.isin(side.ids, list(model.stop_ids)) for side in pair]
+    tails = [int(np.cumprod(each[::-1]).sum()) for each in is_end]
+    kept = max(1, min(tails))  # a side that was cut off has none
+    return [side.cut(len(side) - max(0, tail - kept)) for side, tail in zip(pair, tails, strict=True)]
 
 
 def _log_likelihoods(model: Model, items: list[Scored]) -> Tensor:

@@ -1,0 +1,82 @@
+"""Reads rows that need only a prompt, and passes the user's decoding options on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lora_kit import LoraKitError, Model, Prompt, Prompts
+from lora_kit.commands import Data, DataSettings, GenerationSettings, ReadSettings, as_sources, log
+from lora_kit.objectives import Example, content_digest
+
+
+class PromptList(list[Prompt]):
+    @property
+    def fingerprint(self) -> str:
+        """For resuming. It leaves out where the rows lie."""
+        return content_digest([(np.array(prompt.ids), repr(prompt.columns)) for prompt in self])
+
+
+def read_prompts(
+    model: Model, sources: Sequence[str], settings: DataSettings, system: str | None, canvas: int
+) -> PromptList:
+    """Those that leave room for an answer of `canvas` tokens within --max-length, as --overlong says."""
+    if settings.overlong not in ("drop", "error"):
+        raise LoraKitError(f"--overlong {settings.overlong} would change the question. Use drop or error.")
+    reading = ReadSettings.take_from(settings.given())
+    limit, kept, dropped = min(settings.max_length, model.max_length or settings.max_length), PromptList(), []
+    for prompt in Prompts(model, sources, reading, system=system):
+        length = max(len(prompt.ids), canvas) if model.chat.has_encoder else len(prompt.ids) + canvas
+        if length <= limit:
+            kept.append(prompt)
+        else:
+            dropped.append(f"{prompt.where} ({len(prompt.ids):,} tokens)")
+    if dropped:
+        problem = (
+            f"{len(dropped):,} prompts leave no room for {canvas:,} new tokens within {limit:,}, first {dropped[0]}."
+        )
+        advice = "Lower --max-new-tokens, or raise --max-length."
+        if settings.overlong == "error" or not kept:
+            raise LoraKitError(f"{problem} {advice}")
+        log.warning(f"{problem} They are dropped. {advice}")
+    return kept
+
+
+def check_files(data: Data, eval_data: Data | None) -> None:
+    if not as_sources(data) or not (eval_data is None or as_sources(eval_data)):
+        raise LoraKitError(
+            "The data must be the names of files. Write the rows to a JSON Lines file, and give its name."
+        )
+
+
+def reference_of(prompt: Prompt) -> str | None:
+    """The row's answer, or one of the columns in which data for rewards usually has it."""
+    others = (prompt.columns.get(name) for name in ("reference", "solution", "ground_truth"))
+    return next((str(value) for value in (prompt.reference, *others) if value not in (None, "")), None)
+
+
+def answered(prompt: Sequence[int], answer: Sequence[int]) -> Example:
+    ids = np.array([*prompt, *answer], dtype=np.int64)
+    return Example(ids, np.arange(len(ids)) >= len(prompt))
+
+
+def on_canvas(model: Model, example: Example, canvas: int) -> Example:
+    """With end tokens over all that the decoder saw: the whole canvas, or the rest of the answer's last block."""
+    start = int(example.answer.argmax())
+    stop = start + canvas
+    if model.pattern != "full":
+        stop = len(example) + (block_origin(model, start) - len(example)) % model.block_size
+    return example.extended([model.chat.end_id] * (min(stop, model.max_length or stop) - len(example)), True)
+
+
+def block_origin(model: Model, answer_start: int) -> int:
+    """The position from which the blocks of attention count."""
+    return answer_start * model.backbone.blocks_from_answer
+
+
+def recorded(generation: GenerationSettings) -> dict[str, Any]:
+    """For `Objective.options`. An option that is left out must stay so when the run resumes."""
+    return dict.fromkeys(generation.options()) | generation.model_dump(mode="json", exclude_unset=True)
+
+
+FREE_ON_RESUMING = dict.fromkeys(("generation_batch_size", "generation_token_budget"))

@@ -10,6 +10,7 @@ import pytest
 
 import lora_kit
 import lora_kit_retrieval as retrieval
+import lora_kit_rl as rl
 from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit.scaffold import write_plugin
 from lora_kit.commands import OutputFolder, text_output
@@ -29,6 +30,10 @@ FOLDER_COMMANDS = {
     "spin": lambda model, data, out, **more: lora_kit.spin(
         model, data, out, adapter=ADAPTER, max_new_tokens=4, **SHORT | more
     ),
+    "grpo": lambda model, data, out, **more: rl.grpo(
+        model, data, out, reward="exact", group_size=2, max_new_tokens=1, **SHORT | more
+    ),
+    "distill": lambda model, data, out, **more: rl.distill(model, data, out, max_new_tokens=1, **SHORT | more),
     "retrieval train": lambda model, data, out, **more: retrieval.train(model, data, out, **SHORT | more),
     "retrieval encode": lambda model, data, out, **more: retrieval.encode(model, data, out, shard_size=2, **more),
     "merge": lambda model, _, out, **more: lora_kit.merge(model, out, adapter=ADAPTER, overwrite=bool(more)),

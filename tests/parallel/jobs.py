@@ -1,5 +1,6 @@
 """Work that runs the same in one process or in many. As a script: python jobs.py JOBS.json FOLDER"""
 
+import functools
 import json
 import sys
 from pathlib import Path
@@ -13,10 +14,15 @@ from lora_kit.layers import Experts
 from lora_kit.objectives import Supervised
 from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive, encode, index
+from lora_kit_rl import distill, grpo
 from support import cli, load, logits, randomize
 
 MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device", "backbone", "add_tokens")
 TRAINERS = {"train": lora_kit.train, "dpo": lora_kit.dpo, "spin": lora_kit.spin, "retrieval": contrastive.train}
+TRAINERS |= {
+    "grpo": functools.partial(grpo, reward=lambda completion_ids: [sum(ids) % 3 for ids in completion_ids]),
+    "distill": distill,
+}
 
 
 def training(folder, source, data, command="train", plan=None, stop_after=None, **options):
@@ -50,7 +56,7 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
         "gradients": first[0],
         "weights": {key: tensor.detach() for key, tensor in reloaded._adapters.tensors("default").items()},
         "parameters": len(reloaded.adapter_parameters()),
-        "metrics": [{k: v for k, v in line.items() if k != "seconds"} for line in run.metrics],
+        "metrics": [{k: v for k, v in line.items() if not k.endswith("seconds")} for line in run.metrics],
         "experts": used[:1],
         "head": (
             *head_rows[-1:],

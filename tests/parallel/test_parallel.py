@@ -32,6 +32,7 @@ def files(tmp_path_factory):
     return {
         "root": root,
         "train": str(toy_data(root / "train.jsonl", 7)),
+        **dict.fromkeys(("grpo", "distill"), str(toy_data(root / "prompts.jsonl", 3))),
         "dpo": str(write_rows(root / "pairs.jsonl", pairs)),
         "retrieval": str(write_rows(root / "queries.jsonl", queries)),
         "corpus": str(write_rows(root / "corpus.jsonl", [{"id": n, "text": f"text {n}"} for n in range(6)])),
@@ -69,6 +70,7 @@ def jobs(toys, unmasked, files):
 
     adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
     gemma = str(lora_kit.init("diffusion-gemma", files["root"] / "gemma"))
+    rewarded = {"steps": 2, "group_size": 3, "max_new_tokens": 3, "eval_every": 2}
     tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
     return {
         **{name: (job(name, plan=EVERYWHERE if name in ("llada", "t5", "bart") else {}), MODES) for name in BACKBONES},
@@ -83,6 +85,9 @@ def jobs(toys, unmasked, files):
         "diffusion": converted("llama", "diffusion"),
         "block-diffusion": converted("qwen3", "block-diffusion"),
         "dpo": (job("dream", "dpo", eval_data=files["dpo"], eval_every=10, token_budget=200), MODES),
+        "grpo": (job("dream", "grpo", **rewarded, eval_data=files["grpo"], updates=2, beta=0.1), MODES),
+        "replay": (job("llada2", "grpo", **rewarded | {"steps": 1}, estimator="replay", batch_size=1), ["fsdp"]),
+        "distill": (job("dream", "distill", steps=1, max_new_tokens=1, batch_size=1), ddp_and_fsdp),
         "dpo experts": (
             job("llada2", "dpo", plan={"targets": "all,experts"}, checkpointing=True, batch_size=2),
             ["fsdp"],
@@ -179,7 +184,7 @@ def test_two_processes_train_as_one(two, alone, name, mode):
         "dropout",
         "rare dropout",
         "whole head",
-        "spin",
+        *("spin", "grpo", "replay", "distill"),
         *("sdar", "llada-moe", "nemotron", "diffusion-gemma", "diffusion", "block-diffusion"),
     ],
 )

@@ -22,6 +22,9 @@ CASES = {
     "generate canvases": f"generate gemma --prompt a --steps 2 {SHORT}",
     "dpo": f"dpo run --data pairs.jsonl --output dpo {STEP}",
     "spin": f"spin run --data d.jsonl --output spin --rounds 1 {STEP} {SHORT}",
+    "grpo": f"grpo run --data d.jsonl --output grpo --reward r.py:varied {STEP} {SHORT} --beta 1 --group-size 2",
+    "replay": f"grpo run --data d.jsonl --output replay --reward r.py:varied {STEP} {SHORT} --estimator replay",
+    "distill": f"distill run --data d.jsonl --output distilled {STEP} --max-new-tokens 2",
     "generate": f"generate experts --data d.jsonl --output answers.jsonl --samples 2 {SHORT}",
     "infill": "infill run --text a<mask:2>b --guidance 1",
     "chat": f"chat run --cache dual {SHORT}",
@@ -42,6 +45,7 @@ def results(tmp_path_factory):
     write_rows(folder / "pairs.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
     write_rows(folder / "queries.jsonl", [{"query": f"q{n}", "positive": f"text {n}"} for n in range(2)])
     write_rows(folder / "corpus.jsonl", [{"id": n, "text": f"text {n}"} for n in range(3)])
+    (folder / "r.py").write_text("def varied(prompts):\n    return list(range(len(prompts)))")
     lora_kit.init("diffusion-gemma", folder / "canvases")
     models = {name.upper(): str(base(name)) for name in ("dream", "llada", "llada2")}
     cases = {name: [models.get(word, word) for word in line.split()] for name, line in CASES.items()}

@@ -282,3 +282,13 @@ def test_later_stages_keep_the_canvas_unless_their_wanted_answers_need_more(tmp_
     assert canvas_after(lora_kit.dpo, "rejected", chosen="a", rejected="x y z " * 20) == first
     assert canvas_after(lora_kit.spin, "spin", completion="a") == first
     assert canvas_after(lora_kit.dpo, "chosen", chosen="x y z " * 20, rejected="a") > first
+
+
+def test_end_tails_add_nothing_to_a_margin():
+    model = load("dream")
+    model.add_adapter()
+    lora_kit.make_pair(model)
+    randomize(model)
+    pair = tuple(example(4, 5).extended([model.chat.end_id] * tail, True) for tail in (2, 5))
+    metrics = Preference(PreferenceSettings()).run(model, training_step(model, [pair]))
+    assert abs(metrics["margin"].total) < 1e-5 < abs(metrics["chosen_reward"].total)

@@ -20,7 +20,7 @@ from lora_kit.settings import DataSettings, ReadSettings
 
 
 class StepError(LoraKitError):
-    """Raised by `Objective.run` in every process alike, it ends the run with a checkpoint of the steps that are done."""
+    """Raised by `Objective.run` in every process alike, it ends the run with a checkpoint of the last step."""
 
 
 class Mean(NamedTuple):

@@ -42,6 +42,7 @@ from lora_kit_rl.settings import DistillSettings, DistillTraining, own_defaults
 
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
 _MEASURED = 100  # training prompts, if none is held out
+_SAME_AFTERWARDS = ("max_new_tokens", "batch_size", "token_budget", "seed", "temperature", "stop")
 _KEPT_OPTIONS = ("decoder", "block_length", "cache", "cache_refresh")
 
 
@@ -62,7 +63,7 @@ class Distill(Rounds):
             raise LoraKitError("--samples does not apply: each prompt is answered once. Leave it out.")
         self._settings, self._generation = settings, generation
         self._extract = None if settings.extract is None else extractor(settings.extract)
-        self.measures: dict[str, dict[str, float]] = {}
+        self.measures: dict[str, Any] = {}
 
     def read(self, model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[Prompt]:
         self.check(model)
@@ -81,7 +82,8 @@ class Distill(Rounds):
         self._teacher = model.decoding(**self._generation.for_decoding())
         if not model.backbone.is_diffusion or model.mask_id is None:
             raise LoraKitError(
-                f"`distill` teaches filling more masks in a pass, and {model.backbone.name} fills none. Use a masked-diffusion backbone."
+                f"`distill` teaches filling more masks in a pass, and {model.backbone.name} fills none. "
+                "Use a masked-diffusion backbone."
             )
         try:
             model.decoding(**self._rule())
@@ -117,9 +119,7 @@ class Distill(Rounds):
             log.warning(f"With no --eval-data, the result is measured on the first {_MEASURED} training prompts.")
         measured = prompts["eval_data"] if held_out else prompts["data"][:_MEASURED]
         before = answers["eval_data" if held_out else "data"][: len(measured)]
-        others = {
-            name: getattr(teacher, name) for name in ("batch_size", "token_budget", "seed", "temperature", "stop")
-        }
+        others = {name: getattr(teacher, name) for name in _SAME_AFTERWARDS}
         after = list(answer_prompts(model, measured, model.decoding(**others)))
         self.measures = {"before": self._measure(model, measured, before, before)}
         self.measures["after"] = self._measure(model, measured, after, before)

@@ -16,7 +16,8 @@ from lora_kit_rl.rollouts import Rollout
 
 _KEPT_SAMPLES = 1000
 _WINDOW = 5  # batches of rollouts
-_STANDARD_ERRORS = 3
+# Of a fall that counts. Rollouts are compared far more often, and each time on other prompts.
+_STANDARD_ERRORS = {"reward of the rollouts": 4, "held-out reward": 2}
 _IDLE_BATCHES = 10
 
 
@@ -72,8 +73,8 @@ class Watch:
         self.idle_batches = 0 if groups.ptp(1).filled(0).any() else self.idle_batches + 1
         if self.idle_batches == _IDLE_BATCHES:
             log.warning(
-                f"For {_IDLE_BATCHES} batches, every answer has had the same reward as the rest of its group, so nothing "
-                "was learned. Unless the task is solved, use a reward with partial credit, or `train` on it first."
+                f"For {_IDLE_BATCHES} batches, every answer has had the same reward as the rest of its group, so "
+                "nothing was learned. Unless the task is solved, give partial credit, or `train` on it first."
             )
 
     def see_held_out(self, scores: Scores) -> None:
@@ -91,7 +92,7 @@ class Watch:
         peak, peak_variance = self.peaks.get(kind, (-math.inf, 0.0))
         if mean >= peak:
             self.peaks[kind], self.fallen = (mean, variance), [other for other in self.fallen if other != kind]
-        elif peak - mean > _STANDARD_ERRORS * math.sqrt(variance + peak_variance) and kind not in self.fallen:
+        elif peak - mean > _STANDARD_ERRORS[kind] * math.sqrt(variance + peak_variance) and kind not in self.fallen:
             self.fallen.append(kind)
             log.warning(
                 f"The {kind} has collapsed from {peak:.3g} to {mean:.3g}. With --eval-data, best/ keeps the best "

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, engine, estimates, retrieval, training, whole_runs
+from benchmarks import decoding, engine, estimates, retrieval, rewards, training, whole_runs
 from benchmarks.checkpoints import SIZES, write_random
 from lora_kit.common.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
@@ -17,6 +17,8 @@ SLOW = (
     "estimate",
     "preparation",
     "dpo",
+    "grpo",
+    "grpo-small",
     "dropout",
     "caches",
     "sharing",
@@ -62,6 +64,8 @@ def main() -> None:
             "estimate": lambda: [whole_runs.train(scratch, f"{family}-quarter", 4) for family in ("dream", "llada2")],
             "preparation": lambda: whole_runs.preparation(scratch),
             "dpo": lambda: whole_runs.preference_memory(scratch),
+            "grpo": lambda: rewards.step(sized("dream"), dtype, device, options.steps),
+            "grpo-small": lambda: rewards.step(write_random("dream-small", scratch), dtype, device, options.steps),
             "split": lambda: whole_runs.split_memory(scratch),
             "table": lambda: estimates.table(scratch),
             "full-size": lambda: whole_runs.full_size(scratch),

@@ -200,17 +200,17 @@ def test_a_collapse_is_announced_once_and_chance_is_not(monkeypatch):
 
 
 def test_distilling_saves_passes_and_records_its_rule(tmp_path):
-    data, out = toy_data(tmp_path / "rows.jsonl", 2), tmp_path / "run"
-    options = {"steps": 30, "batch_size": 2, "lr": 2e-2, "max_new_tokens": 6, "targets": "all,head"}
+    data, out = toy_data(tmp_path / "rows.jsonl", 1), tmp_path / "run"
+    options = {"steps": 20, "batch_size": 4, "lr": 1e-2, "max_new_tokens": 4, "targets": "all,head"}
     distill(base("dream"), data, out, callbacks=[lambda *_: True], **options)
     printed = cli("distill", "--config", out / "config.toml", "--resume").out
     before, after = map(float, re.search(r"passes +(\S+) +(\S+)", printed).groups())
     assert after < before * 2 / 3 and "exact match" in printed and re.search(r"agreement +1.0+ +1.0+", printed)
     model = load(out)
     assert (model.decoding().entropy_threshold, model.decoding().threshold) == (0.5, None)
-    assert model.decoding(steps=6).entropy_threshold is None
+    assert model.decoding(steps=4).entropy_threshold is None
     assert lora_kit.evaluate(model, data, draws=1)["passes"] == after
-    assert json.loads((out / "round-1/generations.jsonl").read_text().splitlines()[0])["passes"] == 6
+    assert json.loads((out / "round-1/generations.jsonl").read_text().splitlines()[0])["passes"] == 4
 
 
 def test_distilling_needs_masks(data, toys, tmp_path):

@@ -10,8 +10,12 @@ lora-kit eval $model --data runs/dates/test.jsonl --draws 1 --max-new-tokens 16 
 head -n 3 runs/before.jsonl
 
 echo "== Training"
-lora-kit train $model --data runs/dates/train.jsonl --output $run --steps 150 --lr 1.5e-3 --end-tail 4 --overwrite
+lora-kit train $model --data runs/dates/train.jsonl --output $run --overwrite --end-tail 4 --long-canvas 64 \
+    --steps 300 --batch-size 4 --lr 1e-3 --weighting none --min-noise 0.1 --max-noise 1
 
 echo "== After"
 lora-kit eval $run --data runs/dates/test.jsonl --draws 1 --predictions runs/after.jsonl
 head -n 3 runs/after.jsonl
+
+echo "== On a canvas of 64 tokens"
+lora-kit eval $run --data runs/dates/test.jsonl --draws 1 --max-new-tokens 64

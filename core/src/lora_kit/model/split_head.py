@@ -5,11 +5,11 @@ Any other use of the head need not come equally often in every process, so the f
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_kit.adapters import Layout
 from lora_kit.common.devices import product_dtype
@@ -36,7 +36,7 @@ def can_split_head(model: Model, *layouts: Layout) -> bool:
 
 class SplitHead:
     def __init__(self, model: Model) -> None:
-        self._layer: Any = model.module.get_submodule(model._sites.head)
+        self._layer = cast(nn.Linear, model.module.get_submodule(model._sites.head))
         mesh, self._vocabulary = model._dims.mesh(model.device)["data"], model.vocabulary_size
         self._group, self._place, self._count = mesh.get_group(), mesh.get_local_rank(), mesh.size()
         self._rows = model._head_rows * self._count  # each process has that share of a row's logits

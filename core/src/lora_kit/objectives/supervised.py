@@ -106,7 +106,7 @@ class Supervised(Objective):
         return examples
 
     def _noisy_copies(self, model: Model, step: Step, examples: Sequence[Example]) -> tuple[list[Scored], list[int]]:
-        """As `_likelihoods`. Padding adds nothing to the divisor, so that it does not weaken the answers' own loss."""
+        """As `_likelihoods`. Padding is not counted as answer tokens, or it would weaken the answers' own loss."""
         seeds = np.random.default_rng([step.seed, 4]).integers(2**63, size=self._noise.noise_draws - 1).tolist()
         steps = [replace(step, examples=examples, seed=seed) for seed in (step.seed, *seeds)]
         if self._noise.complementary:

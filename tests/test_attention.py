@@ -128,6 +128,19 @@ def test_a_long_block_diffusion_example_is_not_gathered_block_by_block(kernel, s
     compare(kernel, [("full", 9), ("two-copies", 600), ("two-copies", 30)])
 
 
+def test_no_call_is_open_to_cudnn(monkeypatch):
+    attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*given, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*given, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    ids, x = np.arange(9), torch.ones(9, 2, 8, requires_grad=True)
+    PackedAttention()(x, x, x, pack([Segment(ids, ids, ids, pattern_spans("full", 9, None))])).sum().backward()
+    assert allowed == [False, False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_band_of_causal_and_open_spans():
     spans = Span(range(5), (range(5),), True), Span(range(5, 8), (range(2), range(5, 8)), True)
     ids, last = np.arange(10), Span(range(8, 10), (range(1), range(8, 10), range(3, 5)), True)

@@ -1,5 +1,7 @@
 """Attention over a packed batch, with no mask and in memory linear in its length."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +18,17 @@ def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor, dtype: torch.
     return [part.to(dtype) for part in (query[call.queries], *parts)]
 
 
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """On an H100 or B200 PyTorch prefers cuDNN, which builds a plan for each new shape. Ours all differ."""
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(before)
+
+
 class _AttendByCalls(torch.autograd.Function):
     """Runs the calls in turn and again in the backward pass, so that their copies of the keys are never all alive."""
 
@@ -24,8 +37,9 @@ class _AttendByCalls(torch.autograd.Function):
         ctx.save_for_backward(query, key, value)
         ctx.calls = calls
         output = query.new_empty(query.shape)
-        for call in calls:
-            output[call.queries] = call(*_inputs(call, query, key, value, product_dtype(query)))
+        with _without_cudnn():
+            for call in calls:
+                output[call.queries] = call(*_inputs(call, query, key, value, product_dtype(query)))
         return output
 
     @staticmethod
@@ -36,7 +50,7 @@ class _AttendByCalls(torch.autograd.Function):
         totals = [t.new_zeros(t.shape, dtype=torch.float32) for t in (key, value)]  # many spans add to one key
         dtype = torch.float32 if query.is_cpu else query.dtype  # a CPU's 16-bit backward kernel is the slower one
         for call in ctx.calls:
-            with torch.enable_grad():
+            with torch.enable_grad(), _without_cudnn():
                 inputs = [t.requires_grad_() for t in _inputs(call, query, key, value, dtype)]
                 output = call(*inputs)
             grad_query[call.queries], *parts = torch.autograd.grad(output, inputs, grad[call.queries].to(output.dtype))

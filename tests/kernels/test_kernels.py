@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from lora_kit.common.devices import least_capable
 from lora_kit.layers import elementwise, grouped_products
 from lora_kit.layers.experts import GroupedLinear
+from lora_kit.layers.weights import fill
 from lora_kit.model import kernels
 from support import cli, close, load, logits
 
@@ -20,6 +22,7 @@ TRITON = Path(sys.prefix) / "triton"  # where `make test` puts it
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(kernels, "is_gpu", lambda _: True)
+    monkeypatch.setattr(elementwise, "_TRIAL_ROWS", 5)
     monkeypatch.setattr(elementwise, "compiled", elementwise.compiled.__wrapped__)
     monkeypatch.setattr(torch, "compile", lambda step, **_: step)
     other = grouped_products.GroupedKernel(lambda *given: grouped_products.TORCH.product(*given))
@@ -47,6 +50,23 @@ def test_any_one_wrong_step_fails_the_trial(step, as_on_a_gpu, monkeypatch, capl
 
     assert elementwise.try_kernels(elementwise.compiled(), "cpu", torch.bfloat16) is None
     assert "was off" in elementwise.try_kernels(elementwise.EAGER._replace(**{step: wrong}), "cpu", torch.bfloat16)
+
+
+def test_fused_steps_are_first_called_at_a_size_worth_tuning_for():
+    shapes = []
+    steps = elementwise.EAGER._replace(swiglu=lambda gate, up: shapes.append(gate.shape))
+    assert "failed" in elementwise.try_kernels(steps, "cpu", torch.bfloat16)
+    assert shapes[0][0] >= 512 and shapes[0][1] >= 2048  # rows for every multiprocessor, and Inductor's widest tile
+
+
+def test_a_model_on_several_devices_gets_the_kernels_of_the_least_capable(monkeypatch):
+    new, old, cpu = map(torch.device, ("cuda:0", "cuda:1", "cpu"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", {new: (9, 0), old: (8, 0)}.get)
+    assert (least_capable([new, old]), least_capable([new, cpu, old]), least_capable([new])) == (old, cpu, new)
+    monkeypatch.setattr("lora_kit.layers.loading.fill", lambda model, source, _: fill(model, source, lambda _: cpu))
+    monkeypatch.setattr("lora_kit.model.loading.choose_device_map", lambda _: (new, cpu))
+    model = load("llada2", device_map="cuda:0,cpu", dtype="bf16")
+    assert (model._loaded.attention, *chosen(model)) == ("sdpa", False, False)
 
 
 def test_kernels_that_fail_are_left_with_a_warning(as_on_a_gpu, monkeypatch, caplog):
@@ -78,6 +98,17 @@ def test_doctor_reports_what_is_chosen_and_fails_if_that_is_wrong(monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", lambda *given, **_: attend(*given))
     printed = cli("doctor", "--device", "cpu", succeeds=False)
     assert "its output was off" in printed.out and "attention: sdpa failed" in printed.err
+
+
+def test_doctor_still_reports_on_a_device_that_cannot_be_used(monkeypatch):
+    def unusable(*_):
+        raise RuntimeError("CUDA error: no kernel image is available")
+
+    for name in ("free_memory", "random_inputs"):
+        monkeypatch.setattr(f"lora_kit.tasks.doctor.{name}", unusable)
+    printed = cli("doctor", "--device", "cpu", succeeds=False)
+    assert torch.__version__ in printed.out and printed.out.count("no kernel image") == 2
+    assert "the plain path failed" in printed.err
 
 
 @pytest.mark.gpu

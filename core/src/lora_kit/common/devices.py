@@ -4,7 +4,7 @@ import ctypes
 import functools
 import os
 import platform
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,11 @@ def choose_device_map(
     if first.type == "cpu":
         return (first,)
     return tuple(torch.device(first.type, index) for index in range(torch.accelerator.device_count()))
+
+
+def least_capable(devices: Iterable[torch.device]) -> torch.device:
+    """The one that decides the kernels of a model that is spread over these."""
+    return min(devices, key=lambda each: torch.cuda.get_device_capability(each) if each.type == "cuda" else (0, 0))
 
 
 def choose_dtype(name: str, device: torch.device, quantized: bool = False) -> torch.dtype:

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from lora_kit.layers.trials import problem_with, random_inputs
 
+# Inductor tunes a kernel for the sizes of its first call and keeps it for all others, so these are like a real pass's.
+_TRIAL_ROWS, _TRIAL_WIDTH = 520, 4096
+
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
     norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
@@ -98,18 +101,20 @@ def _compile(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def try_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> str | None:
     """What is wrong with them on this device, if anything."""
-    targets = torch.arange(5, device=device)
-    cos, sin = random_inputs(device, torch.float32, (5, 1, 16), (5, 1, 16))
+    rows, width = _TRIAL_ROWS, _TRIAL_WIDTH
+    targets = torch.arange(rows, device=device)
+    cos, sin = random_inputs(device, torch.float32, (rows, 1, 64), (rows, 1, 64))
 
     @torch.no_grad()
     def every_step(steps: Kernels, x: Tensor, other: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
         norms = steps.rms_norm(x, weight, 1e-6), steps.rms_norm_gradient(grad, x, weight, 1e-6)
         gates = steps.swiglu(x, other), *steps.swiglu_gradient(grad.clone(), x, other)
-        losses, slopes = steps.loss_and_gradient(x, targets)  # the slopes are small, and must count as much
-        parts = *norms, *gates, steps.rotate(x.view(5, 3, 32), cos, sin), losses, 30 * slopes
+        losses, slopes = steps.loss_and_gradient(x, targets)
+        scaled = losses * width**0.5 / 8, slopes * width**0.5  # to count as much as the other parts
+        parts = *norms, *gates, steps.rotate(x.view(rows, -1, 128), cos, sin), *scaled
         return torch.cat([part.flatten().float() for part in parts])
 
-    inputs = random_inputs(device, dtype, (5, 96), (5, 96), (5, 96), (96,))
+    inputs = random_inputs(device, dtype, *[(rows, width)] * 3, (width,))
     return problem_with(functools.partial(every_step, kernels), functools.partial(every_step, EAGER), inputs, False)
 
 

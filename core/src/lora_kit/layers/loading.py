@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lora_kit.common import LoraKitError, name_some
+from lora_kit.common.devices import least_capable
 from lora_kit.layers.attention import PackedAttention
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.experts import GroupedLinear
@@ -46,7 +47,10 @@ def load_packed(
     device, reads_weights = request.runs_on or request.device, request.device.type != "meta"
     kernel = "sdpa"
     if device.type != "meta":
-        kernel = choose_kernel(request.attention, device, request.dtype, model.shape.head_size)
+        spread = request.device_map.values() if isinstance(request.device_map, Mapping) else request.device_map
+        kernel = choose_kernel(
+            request.attention, least_capable(spread or [device]), request.dtype, model.shape.head_size
+        )
     if reads_weights:
         check_tensors(model, request.source, _UNUSED)
     if request.quantize:

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from lora_kit.model.model import Model
 
 
-def choose_kernels(model: Model) -> list[str]:
+def choose_kernels(model: Model, device: torch.device) -> list[str]:
     """Returns what to announce."""
-    settings, device, dtype, chosen = model.settings, model.device, model.dtype, []
+    settings, dtype, chosen = model.settings, model.dtype, []
     if model._mask_format != "packed":
         for block in model._sites.blocks if settings.compile else ():
             model.module.get_submodule(block).compile(dynamic=True)

@@ -17,6 +17,7 @@ from lora_kit.common.devices import (
     choose_dtype,
     dtype_name,
     favour_memory,
+    least_capable,
     product_dtype,
 )
 from lora_kit.layers import NF4Linear, NF4Weight
@@ -117,7 +118,9 @@ class ModelSpec:
         where = ", ".join(map(str, self.devices))
         if (count := ranks.process_count()) > 1:
             where = f"{self.devices[0].type}, in {count} processes ({model._dims.mode})"
-        kernels = ", ".join([f"{model._loaded.attention} attention", *choose_kernels(model)])
+        kernels = ", ".join(
+            [f"{model._loaded.attention} attention", *choose_kernels(model, least_capable(self.devices))]
+        )
         log.info(
             f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, with {kernels}"
             + (f" and the adapter {self.adapter.name}." if self.adapter else ".")

@@ -50,7 +50,7 @@ def diagnose(device_name: str, dtype_choice: str) -> dict[str, Any]:
         "devices": _devices(),
         "device": str(device),
         "dtype": dtype_name(dtype),
-        "kernels": [*_attention(device, dtype), *_others(device, dtype)],
+        "kernels": _kernels(device, dtype),
     }
 
 
@@ -62,7 +62,25 @@ def _devices() -> dict[str, str]:
         if str(kind) == "cuda":
             major, minor = torch.cuda.get_device_capability(index)
             names[f"cuda:{index}"] = f"{torch.cuda.get_device_name(index)}, capability {major}.{minor}"
-    return {name: f"{what}, {size_text(free_memory(torch.device(name)))} free" for name, what in names.items()}
+    return {name: f"{what}, {_room(torch.device(name))}" for name, what in names.items()}
+
+
+def _room(device: torch.device) -> str:
+    try:
+        return f"{size_text(free_memory(device))} free"
+    except RuntimeError as error:  # a GPU that is full, or that another program has to itself
+        return f"not usable ({_brief(error)})"
+
+
+def _kernels(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+    try:
+        return [*_attention(device, dtype), *_others(device, dtype)]
+    except RuntimeError as error:  # such as a PyTorch that was not built for this GPU
+        return [_row("the plain path", None, _brief(error), True)]
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:200]
 
 
 def _attention(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
@@ -96,15 +114,16 @@ def _others(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
     no_gpu = None if kernels.is_gpu(device) else "it needs a CUDA device"
     no_nf4 = None if importlib.util.find_spec("bitsandbytes") else "bitsandbytes is not installed"
     no_triton = no_gpu or (None if importlib.util.find_spec("triton") else "Triton is not installed")
+    nf4 = None if no_nf4 else _try_nf4(device, dtype)
     fused = None if no_triton else kernels.try_fused(device, dtype)
-    triton = None if no_triton else kernels.try_triton(device, dtype, quantized=not no_nf4)
+    triton = None if no_triton else kernels.try_triton(device, dtype, quantized=not (no_nf4 or nf4))
     takes_triton = not (no_triton or triton or grouped_products.has_native_kernel(device, dtype))
     own = grouped_products.try_kernel(grouped_products.TORCH, device, dtype, quantized=False)
     return [
         _row("fused steps", no_triton, fused, not (no_triton or fused)),
         _row("experts: Triton", no_triton, triton, takes_triton),
         _row("experts: PyTorch", None, own, not takes_triton),
-        _row("nf4", no_nf4, None if no_nf4 else _try_nf4(device, dtype), not no_nf4),
+        _row("nf4", no_nf4, nf4, not no_nf4),
     ]
 
 
@@ -115,7 +134,7 @@ def _try_nf4(device: torch.device, dtype: torch.dtype) -> str | None:
         matrix = torch.stack([weight.code().repeat(4).roll(row) * (row + 1) for row in range(32)])
         weight.store(matrix)
     except Exception as error:  # a build for another CUDA can raise anything
-        return f"quantising failed ({' '.join(str(error).split())[:200]})"
+        return f"quantising failed ({_brief(error)})"
     inputs = random_inputs(device, dtype, (9, 64))
     return problem_with(lambda x: multiply(x, weight), lambda x: x @ matrix.T, inputs, backward=False)
 

@@ -76,6 +76,19 @@ def test_a_long_canvas_pads_some_answers_with_end_tokens(monkeypatch):
         inputs_of(blocks := load("llada2"), monkeypatch, [example(blocks)], long_canvas=30)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("llada2", {"long_canvas": 30}, "for full attention"),
+        ("dream", {"long_canvas": 10**6}, "tokens that the model takes"),
+        ("qwen3", {"objective": Supervised(NoiseSettings(noise_draws=2))}, "causal-lm has none"),
+    ],
+)
+def test_noise_that_cannot_apply_is_refused_before_loading(name, options, message, toys, tmp_path):
+    with pytest.raises(LoraKitError, match=message):
+        lora_kit.train(toys(name), toy_data(tmp_path / "d.jsonl", 2), tmp_path / "run", dry_run=True, **options)
+
+
 def test_loraplus_multiplies_the_steps_of_b_alone(tmp_path):
     data = toy_data(tmp_path / "d.jsonl", 2)
 

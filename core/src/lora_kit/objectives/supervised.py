@@ -67,6 +67,22 @@ class Supervised(Objective):
             return "next-token prediction"
         return "masked diffusion" if model.pattern == "full" else f"block diffusion in blocks of {model.block_size}"
 
+    def check(self, model: Model) -> dict[str, Any]:
+        self._check_noise(model)
+        return {}
+
+    def _check_noise(self, model: Model) -> None:
+        canvas = self._noise.long_canvas
+        if (canvas or self._copies > 1) and not model.backbone.is_diffusion:
+            raise LoraKitError(
+                f"--noise-draws, --complementary and --long-canvas need noise, and {model.backbone.name} has none. "
+                "Leave them out."
+            )
+        if canvas and model.pattern != "full":
+            raise LoraKitError("--long-canvas is for full attention: no block sees the masks after it. Leave it out.")
+        if canvas and model.max_length and canvas > model.max_length:
+            raise LoraKitError(f"--long-canvas is over the {model.max_length:,} tokens that the model takes. Lower it.")
+
     def lengths(self, example: Example) -> Sequence[int]:
         padding = max(0, (self._noise.long_canvas or 0) - int(example.answer.sum()))
         return [len(example) + padding] * self._copies
@@ -95,8 +111,7 @@ class Supervised(Objective):
         """The step's examples, some with end tokens to the end of a long canvas."""
         if not (canvas := self._noise.long_canvas):
             return step.examples
-        if model.pattern != "full":
-            raise LoraKitError("--long-canvas is for full attention: no block sees the masks after it. Leave it out.")
+        self._check_noise(model)  # a subclass's `check` may not have
         examples = list(step.examples)
         for index, example in enumerate(examples):
             rng = np.random.default_rng([step.seed, 5, step.first_place + index])

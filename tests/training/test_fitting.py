@@ -7,9 +7,10 @@ import torch
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.builtin.preference.spin import spin
 from lora_kit.training import fitting
 from lora_kit.training.memory import Workload
-from support import base, close, toy_data
+from support import REFERENCE, base, close, toy_data
 
 LARGE = {"batch_size": 4096, "dtype": "fp32"}
 
@@ -40,6 +41,24 @@ def test_small_passes_come_before_checkpointing_and_the_users_choice_stands(data
     ):
         monkeypatch.setattr(fitting, "free_memory", lambda _, free=free: int(free))
         assert estimate(data, **options) <= free and taken(caplog) == f"Taking --token-budget {wanted}"
+
+
+def test_passes_get_no_smaller_than_saves_memory(data, monkeypatch, caplog):
+    caplog.set_level("INFO", "lora_kit")
+    of = Workload.of
+    monkeypatch.setattr(Workload, "of", lambda spec: Workload(**vars(of(spec)) | {"longest": 1024}))
+    monkeypatch.setattr(fitting, "free_memory", lambda _: 1)
+    estimate(data)
+    assert taken(caplog) == "Taking --token-budget 1024 and --checkpointing"
+
+
+def test_resumed_self_play_keeps_what_its_last_round_took(tmp_path, caplog):
+    caplog.set_level("INFO", "lora_kit")
+    given = base("dream"), toy_data(tmp_path / "d.jsonl", 2), tmp_path / "run"
+    options = {"adapter": REFERENCE / "dream/adapter", "steps": 1, "max_new_tokens": 2, "rounds": 1}
+    spin(*given, token_budget=64, checkpointing=True, **options)
+    spin(*given, resume=True, dry_run=True, **options)
+    assert taken(caplog) == "Taking --token-budget 64 and --checkpointing"
 
 
 def test_a_large_gpu_gets_larger_passes(data, monkeypatch, caplog):

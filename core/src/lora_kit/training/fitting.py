@@ -23,12 +23,14 @@ def fit_to_memory(spec: RunSpec, workload: Workload) -> tuple[RunSpec, Workload]
     given, free = spec.settings.given(), _free(spec)
     if given.keys() >= {"token_budget", "checkpointing"}:
         return spec, workload
-    recorded = lead(spec.folder.checkpoints.recorded_settings) if spec.settings.resume else {}
+    recorded = lead(spec.folder.recorded_settings) if spec.settings.resume else {}
     largest = recorded.get("token_budget", largest_budget(spec.model, workload.device))
     budgets = [given["token_budget"]] if "token_budget" in given else [largest, *(n for n in _BUDGETS if n < largest)]
     modes = [given["checkpointing"]] if "checkpointing" in given else [recorded.get("checkpointing", False), True]
     choices = [dataclasses.replace(workload, token_budget=n, checkpointing=mode) for mode in modes for n in budgets]
-    fitting = next((at for at, each in enumerate(choices) if _needs(spec, each) <= _USABLE * free), len(choices) - 1)
+    needs = [_needs(spec, each) for each in choices]
+    room = max(_USABLE * free, min(needs))  # a budget below the longest example is slower, and saves nothing
+    fitting = next(at for at, size in enumerate(needs) if size <= room)
     chosen = choices[max(gather(fitting))]
     log.info(
         f"Taking --token-budget {chosen.token_budget} and --{'' if chosen.checkpointing else 'no-'}checkpointing, for "

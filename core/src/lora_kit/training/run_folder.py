@@ -66,6 +66,11 @@ class RunFolder:
         """The numbers of the rounds that this run began."""
         return sorted({int(name.partition("/")[0].removeprefix("round-")) for name in self.files.recorded("round-")})
 
+    def recorded_settings(self) -> dict[str, Any]:
+        """Those of the last checkpoint, which in a run of rounds is a round's."""
+        folders = [self, *(RunFolder(self.path / f"round-{number}") for number in reversed(self.rounds()))]
+        return next(filter(None, (each.checkpoints.recorded_settings() for each in folders)), {})
+
     def write_config(self, config: Mapping[str, Any], is_new: bool = False) -> None:
         """The first thing that a run writes. A config that the user edited stays, if it can still describe the run."""
         kept = {name: value for name, value in config.items() if value is not None and name not in ONE_OFF}

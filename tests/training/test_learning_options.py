@@ -76,6 +76,12 @@ def test_a_long_canvas_pads_some_answers_with_end_tokens(monkeypatch):
         inputs_of(blocks := load("llada2"), monkeypatch, [example(blocks)], long_canvas=30)
 
 
+@pytest.mark.parametrize("family", ["llada2", "sdar"])
+def test_a_long_canvas_is_refused_in_blocks_before_the_run_starts(family, tmp_path):
+    with pytest.raises(LoraKitError, match="for full attention"):
+        lora_kit.train(base(family), toy_data(tmp_path / "d.jsonl", 2), tmp_path / "run", long_canvas=30, dry_run=True)
+
+
 def test_loraplus_multiplies_the_steps_of_b_alone(tmp_path):
     data = toy_data(tmp_path / "d.jsonl", 2)
 

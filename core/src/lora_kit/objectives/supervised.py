@@ -67,6 +67,14 @@ class Supervised(Objective):
             return "next-token prediction"
         return "masked diffusion" if model.pattern == "full" else f"block diffusion in blocks of {model.block_size}"
 
+    def check(self, model: Model) -> dict[str, Any]:
+        self._check_canvas(model)
+        return {}
+
+    def _check_canvas(self, model: Model) -> None:
+        if self._noise.long_canvas and model.backbone.is_diffusion and model.pattern != "full":
+            raise LoraKitError("--long-canvas is for full attention: no block sees the masks after it. Leave it out.")
+
     def lengths(self, example: Example) -> Sequence[int]:
         padding = max(0, (self._noise.long_canvas or 0) - int(example.answer.sum()))
         return [len(example) + padding] * self._copies
@@ -95,8 +103,7 @@ class Supervised(Objective):
         """The step's examples, some with end tokens to the end of a long canvas."""
         if not (canvas := self._noise.long_canvas):
             return step.examples
-        if model.pattern != "full":
-            raise LoraKitError("--long-canvas is for full attention: no block sees the masks after it. Leave it out.")
+        self._check_canvas(model)  # again, since a subclass's `check` need not call ours
         examples = list(step.examples)
         for index, example in enumerate(examples):
             rng = np.random.default_rng([step.seed, 5, step.first_place + index])

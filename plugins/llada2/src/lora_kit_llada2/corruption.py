@@ -49,4 +49,4 @@ class WithCorruption(Supervised):
             )
         if not self._share and model.pattern == "block-causal" and model.decoding().decoder == "editing":
             log.info("This model decodes by editing, which masked training may erode. --corruption 0.1 trains it too.")
-        return {}
+        return super().check(model)

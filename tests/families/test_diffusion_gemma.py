@@ -302,6 +302,8 @@ def test_what_its_method_cannot_do_is_refused(folder, tmp_path):
         {"layer_types": ["full_attention", "sliding_attention"]},
         {"per_layer_config": {"0": {"head_dim": 16}}},
         {"top_k_experts": 5},
+        {"attention_k_eq_v": False},
+        {"enable_moe_block": False},
         {"sliding_window": 0},
     ],
     ids=lambda change: next(iter(change)),

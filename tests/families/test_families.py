@@ -43,6 +43,11 @@ def test_real_configs_give_the_real_tensors(name, tmp_path, caplog):
     [
         ("sdar", "use_sliding_window", True),
         ("sdar", "rope_scaling", {"type": "yarn", "factor": 4}),
+        ("sdar", "rope_scaling", {"rope_type": "llama3", "factor": 8}),
+        ("sdar", "rope_parameters", {"full_attention": {"rope_type": "yarn", "factor": 4}}),
+        ("sdar", "rope_theta", "large"),
+        ("sdar", "rope_theta", 0),
+        ("sdar", "layer_types", 2),
         ("sdar_moe", "mlp_only_layers", [0]),
         ("sdar_moe", "decoder_sparse_step", 2),
         ("sdar_moe", "num_experts_per_tok", 9),

@@ -115,7 +115,12 @@ class ConfigReader:
                 kind = given.get("rope_type", given.get("type")) if isinstance(given, dict) else None
                 if kind not in ("default", *scalings) and (kind or not isinstance(given, dict) or "factor" in given):
                     raise self.refusal(key)
-                found |= {**given, "rope_type": kind or "default"}
+                if any(isinstance(value, dict) for value in given.values()):  # a table for each kind of layer
+                    raise self.refusal(key)
+                found |= {name: value for name, value in given.items() if value is not None}
+                found["rope_type"] = kind or "default"
+        if not isinstance(theta := found["rope_theta"], int | float) or not 1 < theta < math.inf:
+            raise LoraKitError(f"{self._where} has rope_theta={theta!r}, which is not a number above 1. Fix it.")
         return found
 
     def shape(self, *scalings: str, inner_key: str = "intermediate_size") -> Shape:

@@ -46,10 +46,11 @@ class LlamaShape(Shape):
         rope = config.rope("llama3")
         if rope["partial_rotary_factor"] != 1:
             raise config.refusal("partial_rotary_factor")
-        if set(config.values.get("layer_types") or ()) - {"full_attention"}:
+        kinds = config.values.get("layer_types") or []
+        if not isinstance(kinds, list | tuple) or any(kind != "full_attention" for kind in kinds):
             raise config.refusal("layer_types")
         bias = config.get("attention_bias", bool, False)
-        scaling = tuple(float(rope[key]) for key in _LLAMA3_KEYS) if rope["rope_type"] == "llama3" else ()
+        scaling = _llama3_scaling(config) if rope["rope_type"] == "llama3" else ()
         found = {"qkv_bias": bias, "output_bias": bias, "mlp_bias": config.get("mlp_bias", bool, False)}
         return cls(**vars(config.shape("llama3", inner_key=inner_key)), llama3_scaling=scaling, **found | own)
 
@@ -59,3 +60,10 @@ class LlamaShape(Shape):
         )
         attention = LlamaAttention(self, rotary, qk_norm=qk_norm, biases="qkv" * self.qkv_bias + "o" * self.output_bias)
         return LlamaBlock(self, attention, mlp or GatedMLP(self.width, self.inner, self.mlp_bias))
+
+
+def _llama3_scaling(config: ConfigReader) -> tuple[float, ...]:
+    table = config.section("rope_scaling" if config.values.get("rope_scaling") else "rope_parameters")
+    for key in (key for key in _LLAMA3_KEYS if not table.get(key, float)):
+        raise table.refusal(key)
+    return tuple(table.get(key, float) for key in _LLAMA3_KEYS)

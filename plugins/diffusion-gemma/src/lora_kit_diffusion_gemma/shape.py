@@ -39,6 +39,7 @@ def read_shape(whole: ConfigReader) -> GemmaShape:
     config = whole.section("text_config")
     config.require(hidden_activation=("gelu_pytorch_tanh",), attention_bias=(False,))
     config.require(use_bidirectional_attention=("vision",), tie_word_embeddings=(True,))
+    config.require(attention_k_eq_v=(True,), enable_moe_block=(True,))
     layers, kinds = config.get("num_hidden_layers", int), config.values.get("layer_types")
     is_listed = isinstance(kinds, list) and len(kinds) == layers and all(kind in (_SLIDING, _FULL) for kind in kinds)
     if not kinds or not is_listed or kinds[-1] != _FULL:

@@ -45,6 +45,11 @@ def test_what_cannot_be_converted(toys, tmp_path):
     edit_json(copy(toys("mistral"), tmp_path / "mistral") / "config.json", sliding_window=16)
     with pytest.raises(LoraKitError, match="the model takes 16"):
         logits(load(tmp_path / "mistral", backbone="diffusion"))
+    config = json.loads((tmp_path / "mistral/config.json").read_text()) | {"max_position_embeddings": 9000}
+    del config["sliding_window"]
+    for window, longest in (({}, transformers.MistralConfig().sliding_window), ({"sliding_window": None}, 9000)):
+        (tmp_path / "mistral/config.json").write_text(json.dumps(config | window))
+        assert load(tmp_path / "mistral", backbone="diffusion").max_length == longest
 
 
 def seen_while_decoding(model, clean, noisy, position):
@@ -113,6 +118,16 @@ def test_the_mask_and_added_tokens_are_trained_and_kept(kind, spare, unmasked, t
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "merged").mask_token_id == 303
 
 
+def test_a_model_in_blocks_can_go_on_as_one_with_full_attention(unmasked, tmp_path):
+    model = load(unmasked("qwen3", False), backbone="block-diffusion", block_size=4)
+    model.add_adapter()
+    model.save_adapter(tmp_path / "blocks")
+    data, output = toy_data(tmp_path / "d.jsonl", 2), tmp_path / "full"
+    shown = cli("train", tmp_path / "blocks", "--backbone", "diffusion", "--data", data, "--output", output)
+    assert shown.err.count("was trained with --backbone block-diffusion") == 1
+    assert (load(output).pattern, load(output).mask_id) == ("full", model.mask_id)
+
+
 def test_rows_have_the_gradients_of_a_whole_table(unmasked):
     model = load(unmasked("llama", False), backbone="diffusion", add_tokens=WORDS)
     one = example(3, 6)
@@ -168,6 +183,7 @@ def test_any_backbone_takes_new_tokens(name, toys, tmp_path):
     model = load(tmp_path / "run")
     assert len(model.chat.vocabulary.encode_text("<city><year>")) == 2
     assert any("trainable_tokens" in key for key in model.adapter_parameters())
+    assert ["token", "rows", "2"] in map(str.split, cli("inspect", tmp_path / "run").out.splitlines())
     with pytest.raises(LoraKitError, match="not trained with these --add-tokens"):
         load(tmp_path / "run", add_tokens="<other>")
     with pytest.raises(LoraKitError, match="a control token already"):

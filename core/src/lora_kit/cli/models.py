@@ -38,6 +38,7 @@ def inspect(
         if size := facts.pop("bytes", None):
             facts["size"] = size_text(size)
         lists = {name: len(found[kind].get(name, ())) for name in ("whole_modules", "shared")}
+        lists["token_rows"] = len({token for ids in found[kind].get("token_rows", {}).values() for token in ids})
         print_facts({kind: facts.pop("source"), **facts, **{name: count for name, count in lists.items() if count}})
         columns = ("roles", "shape", *(("rank", "alpha", "dropout", "dtype") if kind == "adapter" else ()))
         rows = [(m["name"], ranges(m["layers"]), *(_cell(m.get(c)) for c in columns)) for m in found[kind]["modules"]]

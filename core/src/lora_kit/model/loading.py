@@ -38,10 +38,8 @@ from lora_kit.sources.identity import earlier_reading
 from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
-_USAGE = (
-    *("mask_token", "add_tokens", "template", "template_options", "parse_control_tokens"),
-    *("block_size", "full_attention"),
-)
+_BLOCK_USAGE = ("block_size", "full_attention")
+_USAGE = ("mask_token", "add_tokens", "template", "template_options", "parse_control_tokens", *_BLOCK_USAGE)
 
 
 def load(
@@ -232,7 +230,10 @@ def resolve(
     installed = find_backbone(backbone) if backbone else registry().detect(source.config, source.name)
     check_defaults(installed)
     if record and installed.backbone.uses_mask == bool(record.usage.get("mask_token")):
-        settings = settings.with_defaults(_recorded_usage(record, source, chosen, adapter))
+        usage = _recorded_usage(record, source, chosen, adapter)
+        if not installed.backbone.has_blocks:  # it may have been trained as another, which has
+            usage = {key: value for key, value in usage.items() if key not in _BLOCK_USAGE}
+        settings = settings.with_defaults(usage)
     return ModelSpec(source, installed, settings, own, None if settings.no_adapter else adapter)
 
 

@@ -74,4 +74,4 @@ def verify_base(model: Model, stored: StoredAdapter, allow_different_base: bool)
             message = f"{stored.name} was trained with {flag(name)} {value}, and the model has {ours[name]}."
             if name not in model.settings.given():
                 raise LoraKitError(f"{message} Load the model with that value, or with the adapter as `adapter=`.")
-            log.warning(message)
+            model._sites.say(message)

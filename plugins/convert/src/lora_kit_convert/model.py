@@ -20,7 +20,8 @@ def read_shape(config: ConfigReader) -> CausalShape:
 
 def longest_sequence(config: ConfigReader) -> int | None:
     """Within its length, Mistral's sliding window hides nothing. The other families do not use that key."""
-    window = config.get("sliding_window", int, 0) if config.values.get("model_type") == "mistral" else 0
+    implied = 0 if "sliding_window" in config.values else 4096  # as in transformers, where only null turns it off
+    window = config.get("sliding_window", int, implied) if config.values.get("model_type") == "mistral" else 0
     return min(filter(None, [window, config.get("max_position_embeddings", int, 0)]), default=None)
 
 

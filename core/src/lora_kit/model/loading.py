@@ -17,6 +17,7 @@ from lora_kit.common.devices import (
     choose_dtype,
     dtype_name,
     favour_memory,
+    least_capable,
     product_dtype,
 )
 from lora_kit.layers import NF4Linear, NF4Weight
@@ -38,10 +39,8 @@ from lora_kit.sources.identity import earlier_reading
 from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
-_USAGE = (
-    *("mask_token", "add_tokens", "template", "template_options", "parse_control_tokens"),
-    *("block_size", "full_attention"),
-)
+_BLOCK_USAGE = ("block_size", "full_attention")
+_USAGE = ("mask_token", "add_tokens", "template", "template_options", "parse_control_tokens", *_BLOCK_USAGE)
 
 
 def load(
@@ -117,7 +116,9 @@ class ModelSpec:
         where = ", ".join(map(str, self.devices))
         if (count := ranks.process_count()) > 1:
             where = f"{self.devices[0].type}, in {count} processes ({model._dims.mode})"
-        kernels = ", ".join([f"{model._loaded.attention} attention", *choose_kernels(model)])
+        kernels = ", ".join(
+            [f"{model._loaded.attention} attention", *choose_kernels(model, least_capable(self.devices))]
+        )
         log.info(
             f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, with {kernels}"
             + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
@@ -232,7 +233,10 @@ def resolve(
     installed = find_backbone(backbone) if backbone else registry().detect(source.config, source.name)
     check_defaults(installed)
     if record and installed.backbone.uses_mask == bool(record.usage.get("mask_token")):
-        settings = settings.with_defaults(_recorded_usage(record, source, chosen, adapter))
+        usage = _recorded_usage(record, source, chosen, adapter)
+        if not installed.backbone.has_blocks:  # it may have been trained as another, which has
+            usage = {key: value for key, value in usage.items() if key not in _BLOCK_USAGE}
+        settings = settings.with_defaults(usage)
     return ModelSpec(source, installed, settings, own, None if settings.no_adapter else adapter)
 
 

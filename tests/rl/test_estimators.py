@@ -13,7 +13,7 @@ from lora_kit_rl.certainty import CertaintyForcing
 from lora_kit_rl.estimators import ESPO, Noise, advantages
 from lora_kit_rl.likelihoods import SharedPass
 from lora_kit_rl.policy import GRPO, Experience
-from lora_kit_rl.prompts import answered
+from lora_kit_rl.prompts import answered, on_canvas
 from lora_kit_rl.rewards import Rewards
 from lora_kit_rl.rollouts import Rollout, roll_out
 from lora_kit_rl.settings import GRPOSettings, RolloutSettings
@@ -156,6 +156,12 @@ def test_espo_weighs_each_token_once_on_average(family, options):
             for position, weight in zip(item.segment.positions[item.segment.rows], item.weights, strict=True):
                 total[position] = total.get(position, 0) + weight * L / 600
     assert list(total.values()) == pytest.approx([1] * (3 if options else L), abs=0.06)
+
+
+def test_an_answer_that_was_cut_off_is_not_taught_to_end():
+    model = load("llada2", block_size=8)
+    example = on_canvas(model, answered([5, 6], [9, 10]), 2)
+    assert example.ids[example.answer].tolist() == [9, 10] and example.ids[4:].tolist() == [model.mask_id] * 4
 
 
 def test_a_prompts_clean_blocks_are_run_once():

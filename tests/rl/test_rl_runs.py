@@ -129,7 +129,7 @@ def test_a_faulty_reward_loses_nothing(fault, message, data, tmp_path):
 
 def test_rewards_are_called_as_trl_calls_them(tmp_path):
     chat = [{"role": "user", "content": "b"}]
-    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "nums": [1, 2]}, {"prompt": chat, "target": 3}])
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "a", "nums": [1, 2]}, {"prompt": chat, "target": 3.5}])
     model, got = load(), {}
 
     async def slow(log_metric, log_extra, **keywords):
@@ -146,7 +146,7 @@ def test_rewards_are_called_as_trl_calls_them(tmp_path):
         "completions": ["x", [{"role": "assistant", "content": "y"}]],
         "completion_ids": [[7], [7]],
         "nums": [[1, 2], None],
-        "target": [None, 3],
+        "target": [None, 3.5],
     }
     assert (scores.metrics, scores.extras) == ({"mine": [2]}, {"note": ["x", "y"]})
 
@@ -177,6 +177,7 @@ def test_built_in_rewards(name, reference, right, wrong):
         ("dream", {"temperature": 0}, "--temperature cannot be 0"),
         ("dream", {"max_length": 4}, "leave no room"),
         ("llada2", {"estimator": "replay", "decoder": "editing"}, "fills each mask once"),
+        ("dream", {"samples": 2}, "--group-size"),
         ("llama", {"estimator": "espo"}, "has exact likelihoods"),
     ],
 )
@@ -201,8 +202,8 @@ def test_a_collapse_is_announced_once_and_chance_is_not(monkeypatch):
 
 def test_distilling_saves_passes_and_records_its_rule(tmp_path):
     data, out = toy_data(tmp_path / "rows.jsonl", 1), tmp_path / "run"
-    options = {"steps": 20, "batch_size": 4, "lr": 1e-2, "max_new_tokens": 4, "targets": "all,head"}
-    distill(base("dream"), data, out, callbacks=[lambda *_: True], **options)
+    options = {"steps": 15, "batch_size": 4, "lr": 3e-3, "max_new_tokens": 4, "targets": "all,head"}
+    distill(base("llada"), data, out, callbacks=[lambda *_: True], **options)
     printed = cli("distill", "--config", out / "config.toml", "--resume").out
     before, after = map(float, re.search(r"passes +(\S+) +(\S+)", printed).groups())
     assert after < before * 2 / 3 and "exact match" in printed and re.search(r"agreement +1.0+ +1.0+", printed)
@@ -213,6 +214,8 @@ def test_distilling_saves_passes_and_records_its_rule(tmp_path):
     assert json.loads((out / "round-1/generations.jsonl").read_text().splitlines()[0])["passes"] == 4
 
 
-def test_distilling_needs_masks(data, toys, tmp_path):
+def test_backbones_that_do_not_suit_are_refused(data, toys, tmp_path):
+    with pytest.raises(LoraKitError, match="needs a likelihood or a bound"):
+        grpo(lora_kit.init("diffusion-gemma", tmp_path / "gemma"), data, tmp_path / "run", reward=low_ids, **SHORT)
     with pytest.raises(LoraKitError, match="masked-diffusion backbone"):
         distill(toys("llama"), data, tmp_path / "run")

@@ -98,7 +98,12 @@ class ESPO(Estimator):
         length = len(on_canvas(model, answered(example.ids[:start].tolist(), [0] * self.canvas), self.canvas)) - start
         chosen = rng.permutation(length) < int(level * (length + 1))
         return [
-            masked(model, example, np.pad(mask, (start, 0))[: len(example)], (length + 1) / max(1, mask.sum()))
+            masked(
+                model,
+                example,
+                np.pad(mask, (start, 0))[: len(example)] & example.answer,
+                (length + 1) / max(1, mask.sum()),
+            )
             for mask in (chosen, ~chosen)
         ]
 

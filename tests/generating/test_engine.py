@@ -71,7 +71,7 @@ def test_a_long_answer_holds_nobody_up_and_passes_keep_to_the_budget():
     tokens = counted(model := load())
     engine = Engine(model, token_budget=80, batch_size=3)
     long = engine.add([5] * 8, max_new_tokens=32, steps=32, end_penalty=99)
-    short = [engine.add([6] * 12, max_new_tokens=8, steps=2, end_penalty=99) for _ in range(6)]
+    short = [engine.add([6 + n] * 12, max_new_tokens=8, steps=2, end_penalty=99) for n in range(6)]
     while not all(each.finish_reason for each in short):
         engine.step()
     assert tokens == [80] * 6 and long.passes == 6 and len(engine) == 1

@@ -119,7 +119,7 @@ class Scheduler:
         """Their states [rows, width]. The samples of a prompt begin alike, and equal segments are run only once."""
         keys = [_content(segment) for segment in segments]
         distinct = dict(zip(keys, segments, strict=True))
-        states = self._model.states(list(distinct.values()))
+        states = self._model.states(list(distinct.values()), None)
         if len(distinct) == len(segments):
             return states
         parts = dict(zip(distinct, states.split([len(each.rows) for each in distinct.values()]), strict=True))

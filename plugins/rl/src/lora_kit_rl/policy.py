@@ -124,7 +124,7 @@ class GRPO(Objective):
             self._steps_done, seconds = step.number + 1, time.perf_counter() - started
             assert self._experience
             metrics = self.update(model, step, self._experience, is_fresh)
-        return metrics | self._experience.figures | {"rollout_seconds": Mean(seconds, 1)}
+        return self._experience.figures | metrics | {"rollout_seconds": Mean(seconds, 1)}
 
     def update(self, model: Model, step: Step, experience: Experience, is_fresh: bool) -> dict[str, Mean]:
         """The gradient of one update. In the first on a batch, the old policy is the policy itself."""

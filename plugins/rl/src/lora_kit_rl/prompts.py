@@ -23,6 +23,8 @@ def read_prompts(
     """Those that leave room for an answer of `canvas` tokens within --max-length, as --overlong says."""
     if settings.overlong not in ("drop", "error"):
         raise LoraKitError(f"--overlong {settings.overlong} would change the question. Use drop or error.")
+    if settings.end_tail != DataSettings().with_defaults(model.backbone.defaults).end_tail:
+        log.warning("--end-tail has no effect here: end tokens fill the canvas that an answer was decoded on.")
     reading = ReadSettings.take_from(settings.given())
     limit, kept, dropped = min(settings.max_length, model.max_length or settings.max_length), PromptList(), []
     for prompt in Prompts(model, sources, reading, system=system):

@@ -1,18 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
 SOURCES := core/src $(wildcard plugins/*/src) examples/uniform-diffusion
 
 .PHONY: test lint format docs dist wheel-check demo bench gpu-check
 
+# pip brings PyTorch, so that its settings choose the build. uv brings the rest, several times as fast.
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -c constraints.txt -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps -c constraints.txt torch uv
+	$(INSTALL) -r requirements-dev.txt
 	touch $@
 
 # Apart from the other packages, since PyTorch would import it in every test. Its interpreter needs no GPU.
 .venv/triton: $(READY)
-	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --quiet --no-compile --no-deps --upgrade -c constraints.txt --target $@ triton; fi
+	if [ "$$(uname)" = Linux ]; then $(INSTALL) --no-deps --target $@ triton; fi
 	mkdir -p $@ && touch $@
 
 test: $(READY) .venv/triton

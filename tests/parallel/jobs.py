@@ -11,7 +11,7 @@ import torch
 import lora_kit
 from lora_kit.common.ranks import is_leader, rank
 from lora_kit.layers import Experts
-from lora_kit.objectives import Supervised
+from lora_kit.objectives import Step, Supervised
 from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive, encode, index
 from lora_kit_rl import distill, grpo
@@ -100,7 +100,8 @@ def encoding(folder, source, data):
 def greedy_objective(folder, source, data):
     class Greedy(Supervised):
         def run(self, model, step):
-            return super().run(model, mock.Mock(wraps=step, **vars(step), passes=lambda n: [list(range(len(n)))]))
+            with mock.patch.object(Step, "passes", lambda _, lengths: [list(range(len(lengths)))]):
+                return super().run(model, step)
 
     lora_kit.train(source, data, folder, objective=Greedy(), steps=1, device="cpu")
 

@@ -48,11 +48,6 @@ TEMPTING = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("lora_kit.training.reports._draw_curve", lambda _, path: path.write_text("plot"))
-
-
 @pytest.fixture
 def data(tmp_path):
     return write_rows(tmp_path / "rows.jsonl", ROWS)

@@ -49,6 +49,11 @@ def jobs(toys, unmasked, files):
     def job(name, command="train", **options):
         return {"source": str(toys(name)), "data": files[command], "command": command, **options}
 
+    def backbone(name):
+        return job(
+            name, plan=EVERYWHERE if name in ("llada", "t5", "bart") else {}, steps=10 if name in FAMILIES else 4
+        )
+
     def command_line(*arguments):
         return {
             "do": "command_line",
@@ -73,7 +78,7 @@ def jobs(toys, unmasked, files):
     rewarded = {"steps": 2, "group_size": 3, "max_new_tokens": 3, "eval_every": 2}
     tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
     return {
-        **{name: (job(name, plan=EVERYWHERE if name in ("llada", "t5", "bart") else {}), MODES) for name in BACKBONES},
+        **{name: (backbone(name), MODES) for name in BACKBONES},
         **{
             f"{name} logits": ({"do": "forward", "source": str(toys(name))}, MODES[1:])
             for name in (*FAMILIES, *MODEL_TYPES)
@@ -84,21 +89,21 @@ def jobs(toys, unmasked, files):
         "diffusion-gemma": (job("dream", source=gemma, plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "diffusion": converted("llama", "diffusion"),
         "block-diffusion": converted("qwen3", "block-diffusion"),
-        "dpo": (job("dream", "dpo", eval_data=files["dpo"], eval_every=10, token_budget=200), MODES),
+        "dpo": (job("dream", "dpo", eval_data=files["dpo"], steps=4, eval_every=4, token_budget=200), MODES),
         "grpo": (job("dream", "grpo", **rewarded, eval_data=files["grpo"], updates=2, beta=0.1), MODES),
         "replay": (job("llada2", "grpo", **rewarded | {"steps": 1}, estimator="replay", batch_size=1), ["fsdp"]),
         "distill": (job("dream", "distill", steps=1, max_new_tokens=1, batch_size=1), ddp_and_fsdp),
         "dpo experts": (
-            job("llada2", "dpo", plan={"targets": "all,experts"}, checkpointing=True, batch_size=2),
+            job("llada2", "dpo", plan={"targets": "all,experts"}, checkpointing=True, batch_size=2, steps=4),
             ["fsdp"],
         ),
-        "retrieval": (job("dream", "retrieval", token_budget=300), MODES),
+        "retrieval": (job("dream", "retrieval", token_budget=300, steps=4), MODES),
         "retrieval alone": (job("roberta", "retrieval", batch_size=1), ddp_and_fsdp),
         "experts": (job("llada2", plan={"targets": "experts"}, data=files["tiny"], batch_size=1), MODES),
         "idle": (job("dream", batch_size=1, eval_data=files["train"]), ddp_and_fsdp),
         "unmasked": (job("llada", data=files["tiny"], batch_size=2, end_tail=0, max_noise=0.3), ddp_and_fsdp),
         "tied": (job("dream", plan=tied, checkpointing=True, token_budget=60), MODES),
-        "recomputed": (job("t5", checkpointing=True), MODES[1:]),
+        "recomputed": (job("t5", checkpointing=True, steps=4), MODES[1:]),
         "dropout": (job("dream", plan={"targets": "query,up,head", "dropout": 0.2}), ["tp"]),
         # A split input gets other masks than a whole one, so here dropout's path is taken with nothing dropped.
         "rare dropout": (job("dream", plan={"dropout": 1e-12}), ["tp"]),
@@ -223,7 +228,9 @@ def test_a_process_holds_half_the_embedding(two, alone, mode):
 def test_answers_are_the_same_and_printed_once(two, alone, job):
     (leader, other), one = two[job], alone(job.split()[0])
     assert leader["file"] == one["file"]
-    assert json.loads(leader["printed"] or "{}") == pytest.approx(json.loads(one["printed"] or "{}"), abs=1e-5)
+    found, wanted = (json.loads(each["printed"] or "{}") for each in (leader, one))
+    assert found.pop("decoding", None) == wanted.pop("decoding", None)
+    assert found == pytest.approx(wanted, abs=1e-5)
     assert other["printed"] == ""
 
 
@@ -242,7 +249,7 @@ def test_a_run_passes_from_mode_to_mode(two, alone, jobs, files):
     ("job", "cause"),
     [
         ("dora", "DoRA"),
-        ("norm", "trained whole"),
+        ("norm", "input_layernorm.weight cannot be replaced"),
         ("no plan", "no plan"),
         ("greedy", "step.passes"),
         ("other data", "differ in: data"),

@@ -10,7 +10,7 @@ import torch
 import lora_kit
 from lora_kit import Prompt
 from lora_kit_rl.certainty import CertaintyForcing
-from lora_kit_rl.estimators import ESPO, Noise, advantages
+from lora_kit_rl.estimators import ESPO, GroupNoise, advantages
 from lora_kit_rl.likelihoods import SharedPass
 from lora_kit_rl.policy import GRPO, Experience
 from lora_kit_rl.prompts import answered, on_canvas
@@ -152,7 +152,7 @@ def test_espo_weighs_each_token_once_on_average(family, options):
     estimator, total = ESPO(GRPOSettings(), model.decoding(max_new_tokens=L)), {}
     rollout = Rollout("", [9, model.chat.end_id], 1, False, [], [])
     for draw in range(600):
-        for item in estimator.parts(model, [5, 6, 7], rollout, Noise(draw, (draw + 0.5) / 600))[0]:
+        for item in estimator.parts(model, [5, 6, 7], rollout, GroupNoise(draw, (draw + 0.5) / 600))[0]:
             for position, weight in zip(item.segment.positions[item.segment.rows], item.weights, strict=True):
                 total[position] = total.get(position, 0) + weight * L / 600
     assert list(total.values()) == pytest.approx([1] * (3 if options else L), abs=0.06)
@@ -168,7 +168,7 @@ def test_a_prompts_clean_blocks_are_run_once():
     model = adapted("llada2", block_size=2)
     estimator = ESPO(GRPOSettings(), model.decoding(max_new_tokens=L))
     rollouts = [Rollout("", ids, 1, False, [], []) for ids in ([9, 10, 11, 12], [9, 13], [9, 10, 11, 12])]
-    items = [item for each in rollouts for item in estimator.parts(model, range(5, 36), each, Noise(0, 0.6))[0]]
+    items = [item for each in rollouts for item in estimator.parts(model, range(5, 36), each, GroupNoise(0, 0.6))[0]]
     shared = SharedPass([(0, item) for item in items], 4096)
     close(shared.log_probabilities(model), -lora_kit.objectives.token_losses(model, items)[0])
     assert sum(map(len, shared.sequences)) < sum(map(len, items)) / 4

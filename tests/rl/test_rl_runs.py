@@ -23,11 +23,6 @@ def low_ids(completion_ids, **_):
     return [np.mean(np.array(ids) < 100) + sum(ids) * 1e-6 for ids in completion_ids]
 
 
-@pytest.fixture(autouse=True)
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("lora_kit.training.reports._draw_curve", lambda _, path: path.write_text("plot"))
-
-
 @pytest.fixture
 def data(tmp_path):
     return write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"say {n}", "level": n} for n in range(4)])

@@ -20,7 +20,7 @@ _PROMPT_MASK_RATE = 0.15
 
 
 @dataclass(frozen=True)
-class Noise:
+class GroupNoise:
     """The same for all the answers of a group. Their advantages sum to zero, so what they share then cancels."""
 
     seed: int
@@ -43,7 +43,7 @@ class Estimator(ABC):
         self.epsilon = self.epsilon if settings.epsilon is None else settings.epsilon
 
     @abstractmethod
-    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: Noise) -> list[list[Scored]]:
+    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: GroupNoise) -> list[list[Scored]]:
         """What to score. An answer's loss is a sum over its parts, so only a part must stay in one pass."""
 
     def divisor(self, rollouts: Sequence[Rollout]) -> int:
@@ -81,7 +81,7 @@ class ESPO(Estimator):
         super().__init__(settings, decoding)
         self.sequences = 2 * settings.draws
 
-    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: Noise) -> list[list[Scored]]:
+    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: GroupNoise) -> list[list[Scored]]:
         example, rng = answered(prompt, rollout.ids), np.random.default_rng(noise.seed)
         if model.mask_id is None:  # noise of another kind, which the backbone's own bound knows
             drawn = [likelihood_draw(model, example, own) for own in rng.spawn(self.sequences)]
@@ -120,7 +120,7 @@ class Replay(Estimator):
     name = "replay"
     as_sampled = True
 
-    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: Noise) -> list[list[Scored]]:
+    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: GroupNoise) -> list[list[Scored]]:
         example, mask_id = answered(prompt, rollout.canvas), model.mask_id or 0
         stages = np.array([-1] * len(prompt) + rollout.revealed) // self.settings.stage_passes
         is_drawn = example.answer & (example.ids != mask_id)  # decoding may have ended before the canvas was full
@@ -139,7 +139,7 @@ class DiffuGRPO(Estimator):
     name = "diffu-grpo"
     epsilon = 0.5
 
-    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: Noise) -> list[list[Scored]]:
+    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: GroupNoise) -> list[list[Scored]]:
         mask_id, is_hidden = (
             model.mask_id or 0,
             np.random.default_rng(noise.seed).random(len(prompt)) < _PROMPT_MASK_RATE,
@@ -158,7 +158,7 @@ class Exact(Estimator):
     name = "exact likelihoods"
     as_sampled = True
 
-    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: Noise) -> list[list[Scored]]:
+    def parts(self, model: Model, prompt: Sequence[int], rollout: Rollout, noise: GroupNoise) -> list[list[Scored]]:
         return [[likelihood_draw(model, answered(prompt, rollout.ids), np.random.default_rng(noise.seed))]]
 
 

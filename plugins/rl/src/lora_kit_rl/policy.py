@@ -24,7 +24,7 @@ from lora_kit.commands import (
 from lora_kit.decoding import CanvasDecoder
 from lora_kit.objectives import Mean, Objective, Scored, Step, StepError
 from lora_kit.processes import lead
-from lora_kit_rl.estimators import Noise, Replay, advantages, choose_estimator
+from lora_kit_rl.estimators import GroupNoise, Replay, advantages, choose_estimator
 from lora_kit_rl.likelihoods import SharedPass, beside, joined
 from lora_kit_rl.prompts import FREE_ON_RESUMING, check_files, read_prompts, recorded
 from lora_kit_rl.rewards import Rewards, RewardSource, Scores
@@ -148,7 +148,7 @@ class GRPO(Objective):
             [],
         )
         for index, (prompt, group) in enumerate(zip(step.examples, experience.advantages, strict=True)):
-            noise = Noise(int(step.rng(index).integers(2**63)), (offset + index / len(step.examples)) % 1)
+            noise = GroupNoise(int(step.rng(index).integers(2**63)), (offset + index / len(step.examples)) % 1)
             for rollout, advantage in zip(experience.rollouts[index * size : (index + 1) * size], group, strict=True):
                 if advantage or (self.settings.beta and any(group)):
                     parts += [

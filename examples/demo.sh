@@ -10,8 +10,8 @@ lora-kit eval $model --data runs/dates/test.jsonl --draws 1 --max-new-tokens 16 
 head -n 3 runs/before.jsonl
 
 echo "== Training"
-lora-kit train $model --data runs/dates/train.jsonl --output $run --overwrite --end-tail 4 --long-canvas 64 \
-    --steps 300 --batch-size 4 --lr 1e-3 --weighting none --min-noise 0.1 --max-noise 1
+lora-kit train $model --data runs/dates/train.jsonl --output $run --overwrite --end-tail 4 --long-canvas 96 \
+    --steps 400 --batch-size 4 --lr 1e-3 --weighting none --min-noise 0.1 --max-noise 1
 
 echo "== After"
 lora-kit eval $run --data runs/dates/test.jsonl --draws 1 --predictions runs/after.jsonl

@@ -1,6 +1,8 @@
 """LoRA fine-tuning for diffusion language models. Importing this is cheap: torch loads on first use."""
 
+import gc
 import importlib
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from lora_kit.common.errors import LoraKitError
@@ -48,9 +50,20 @@ __all__ = [
 ]  # fmt: skip
 
 
+def _import(module: str) -> ModuleType:
+    """Without garbage collection, which would spend seconds walking what PyTorch and transformers define."""
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(f"lora_kit.{module}")
+    finally:
+        if collects:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name in ("commands", "decoding", "layers", "objectives", "plugin", "processes", "sources"):
-        return importlib.import_module(f"lora_kit.{name}")
+        return _import(name)
     if home := next((home for home, names in _HOMES.items() if name in names), None):
-        return getattr(importlib.import_module(f"lora_kit.{home}"), name)
+        return getattr(_import(home), name)
     raise AttributeError(f"module 'lora_kit' has no attribute '{name}'")

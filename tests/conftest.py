@@ -1,7 +1,6 @@
 import functools
 import gc
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -9,8 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from look_alikes import write_look_alike
 from lora_kit.plugin.registry import registry
-from lora_kit.training import reports
-from support import FAMILIES, NEWER, base, shared
+from support import FAMILIES, NEWER, base, few_curves, shared
 from toy_models import write_toy, write_unmasked
 
 settings.register_profile(
@@ -31,17 +29,7 @@ def _same_on_every_machine(tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def _few_curves():
-    """Drawing takes longer than a toy run, so runs with the same metrics share a picture."""
-    draw, pictures = reports._draw_curve, {}
-
-    def draw_once(lines, path):
-        metrics = frozenset((name, value is None) for line in lines for name, value in line.items())
-        if metrics not in pictures:
-            draw(lines, path)
-            pictures[metrics] = path.read_bytes()
-        path.write_bytes(pictures[metrics])
-
-    with mock.patch.object(reports, "_draw_curve", draw_once):
+    with few_curves():
         yield
 
 

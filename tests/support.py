@@ -9,6 +9,7 @@ import shutil
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from safetensors.torch import load_file, save_file
 import lora_kit
 from lora_kit.objectives import Example, Step
 from lora_kit.plugin import hookimpl
+from lora_kit.training import reports
 
 REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
@@ -33,6 +35,20 @@ def shared(path):
     if not found.exists():
         pytest.skip(f"needs ../shared/{path}")
     return found
+
+
+def few_curves():
+    """Drawing takes longer than a toy run, so runs with the same metrics share a picture."""
+    draw, pictures = reports._draw_curve, {}
+
+    def draw_once(lines, path):
+        metrics = frozenset((name, value is None) for line in lines for name, value in line.items())
+        if metrics not in pictures:
+            draw(lines, path)
+            pictures[metrics] = path.read_bytes()
+        path.write_bytes(pictures[metrics])
+
+    return mock.patch.object(reports, "_draw_curve", draw_once)
 
 
 def plugin_of(*backbones, like=None, **hooks):

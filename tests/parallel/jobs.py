@@ -1,6 +1,7 @@
 """Work that runs the same in one process or in many. As a script: python jobs.py JOBS.json FOLDER"""
 
 import functools
+import gc
 import json
 import sys
 from pathlib import Path
@@ -15,7 +16,7 @@ from lora_kit.objectives import Step, Supervised
 from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive, encode, index
 from lora_kit_rl import distill, grpo
-from support import cli, load, logits, randomize
+from support import cli, few_curves, load, logits, randomize
 
 MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device", "backbone", "add_tokens")
 TRAINERS = {"train": lora_kit.train, "dpo": lora_kit.dpo, "spin": lora_kit.spin, "retrieval": contrastive.train}
@@ -118,6 +119,8 @@ if __name__ == "__main__":
     from lora_kit.processes import gather
 
     jobs, root = json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2])
-    results = {name: gather(perform(job, root / name)) for name, job in jobs.items()}
+    gc.freeze()
+    with few_curves():
+        results = {name: gather(perform(job, root / name)) for name, job in jobs.items()}
     if is_leader():
         torch.save(results, root / "results.pt")

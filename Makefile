@@ -4,7 +4,7 @@ READY := .venv/ready
 INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
 SOURCES := core/src $(wildcard plugins/*/src) examples/uniform-diffusion
 
-.PHONY: test lint format docs dist wheel-check demo bench gpu-check
+.PHONY: test test-slow lint format docs dist wheel-check demo bench gpu-check
 
 # pip brings PyTorch, so that its settings choose the build. uv brings the rest, several times as fast.
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
@@ -19,7 +19,10 @@ $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard pl
 	mkdir -p $@ && touch $@
 
 test: $(READY) .venv/triton
-	$(BIN)/pytest -q -n 2 --dist loadgroup $(TESTS)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow' $(TESTS)
+
+test-slow: $(READY) .venv/triton
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

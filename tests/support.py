@@ -37,6 +37,11 @@ def shared(path):
     return found
 
 
+def slow(*values):
+    """Further cases of a test, which only `make test-slow` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def few_curves():
     """Drawing takes longer than a toy run, so runs with the same metrics share a picture."""
     draw, pictures = reports._draw_curve, {}

@@ -23,6 +23,7 @@ jobs:
       - name: Make room for two environments with PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+      - run: make test-slow
       - uses: actions/upload-artifact@v4
         with:
           name: dist

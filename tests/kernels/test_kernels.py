@@ -14,7 +14,7 @@ from lora_kit.layers import elementwise, grouped_products
 from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.weights import fill
 from lora_kit.model import kernels
-from support import cli, close, load, logits
+from support import cli, close, load, logits, slow
 
 TRITON = Path(sys.prefix) / "triton"  # where `make test` puts it
 
@@ -79,7 +79,7 @@ def test_kernels_that_fail_are_left_with_a_warning(as_on_a_gpu, monkeypatch, cap
 
 
 @pytest.mark.skipif(not (TRITON / "triton").exists(), reason="needs Triton, which `make test` installs on Linux")
-@pytest.mark.parametrize("mode", ["interpret", "compile"])
+@pytest.mark.parametrize("mode", ["interpret", *slow("compile")])
 def test_the_triton_kernels(mode, tmp_path):
     paths = os.pathsep.join(filter(None, [str(TRITON), os.environ.get("PYTHONPATH")]))
     variables = {"PYTHONPATH": paths, "TRITON_INTERPRET": str(int(mode == "interpret")), "TRITON_HOME": str(tmp_path)}

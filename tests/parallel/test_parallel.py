@@ -273,6 +273,7 @@ def test_two_gpus(jobs, files):
             same_training(results[f"{name} {mode}"], one)
 
 
+@pytest.mark.slow
 def test_two_by_two(jobs, alone, files):
     names = "llada2", "t5", "dpo"
     results = launch(
@@ -306,6 +307,7 @@ def test_refused_before_loading(monkeypatch, toys, count, options, cause):
         load(source, backbone="dream", **options)
 
 
+@pytest.mark.slow
 def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
     def train(output):
         return ["train", base("dream"), "--data", files["train"], "--output", output, *options]

@@ -11,7 +11,6 @@ from lora_kit.builtin.preference.loss import Preference
 from lora_kit.builtin.preference.settings import PreferenceSettings
 from lora_kit.objectives import likelihood_draw, token_losses
 from support import (
-    FAMILIES,
     REFERENCE,
     base,
     cli,
@@ -25,6 +24,7 @@ from support import (
     logits,
     randomize,
     read_rows,
+    slow,
     toy_data,
     training_step,
     write_rows,
@@ -45,7 +45,7 @@ def run_step(model, budget=4096, **options):
     return float(Preference(PreferenceSettings(**options)).run(model, step)["loss"].total) / len(PAIRS)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "llama", "roberta", "t5"])
+@pytest.mark.parametrize("name", ["dream", "llada2", "llama", *slow("llada", "roberta", "t5")])
 @pytest.mark.parametrize("quantize", [None, "nf4"])
 def test_the_first_loss_is_ln_2_and_the_reference_never_moves(name, quantize, toys, data, tmp_path):
     model = load(toys(name), quantize=quantize)
@@ -166,7 +166,7 @@ def test_a_public_file_trains_as_it_is_against_the_base(public_data, tmp_path):
     assert "the reference is the base model" in done.err and "0.6931" in done.out
 
 
-@pytest.mark.parametrize("name", ["llada2", "llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", *slow("llada2", "t5")])
 def test_self_play_resumes_within_and_between_rounds(name, toys, tmp_path):
     model, data = load(toys(name)), toy_data(tmp_path / "d.jsonl", 6)
     model.add_adapter(rank=2)

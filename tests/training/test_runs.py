@@ -14,7 +14,7 @@ from lora_kit import LoraKitError
 from lora_kit.settings import TrainSettings
 from lora_kit.tasks.evaluate import extractor
 from lora_kit.training.schedule import Schedule
-from support import FAMILIES, REFERENCE, ROOT, base, cli, close, load, logits, read_rows, toy_data, write_rows
+from support import REFERENCE, ROOT, base, cli, close, load, logits, read_rows, slow, toy_data, write_rows
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def weights(folder):
     return load_file(folder / "adapter_model.safetensors")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["dream", *slow("llada", "llada2")])
 def test_a_trained_model_answers_with_no_extra_flags(family, tmp_path):
     rows = [{"prompt": "one", "completion": "[b]1"}, {"prompt": "another", "completion": "two 2"}]
     data, run = write_rows(tmp_path / "d.jsonl", rows), tmp_path / "run"

@@ -18,7 +18,7 @@ from lora_kit import LoraKitError
 from lora_kit.objectives import Supervised
 from lora_kit.settings import flag
 from lora_kit.training.run_folder import RunFolder
-from support import base, close, contents, edit_json, read_rows, toy_data
+from support import base, close, contents, edit_json, read_rows, slow, toy_data
 
 OPTIONS = {"steps": 8, "batch_size": 5, "lr": 1e-2, "dropout": 0.1, "save_every": 2, "eval_every": 3, "rank": 2}
 
@@ -54,16 +54,18 @@ def start(train, folder, options, signal_number, when, stderr=subprocess.PIPE):
     return subprocess.Popen(command, stderr=stderr, text=True)
 
 
-def test_kills_at_random_moments(train, tmp_path):
+@pytest.mark.parametrize("random_kills", [0, *slow(2)])
+def test_kills(random_kills, train, tmp_path):
     options, rng, folder = {"steps": 24, "save_every": 1}, random.Random(0), tmp_path / "run"
-    for when in (("metrics.jsonl", 6), ("checkpoints/.partial", 9), *((folder, rng.randrange(100, 300)) for _ in "ab")):
+    at_random = [(folder, rng.randrange(100, 300)) for _ in range(random_kills)]
+    for when in (("metrics.jsonl", 6), ("checkpoints/.partial", 9), *at_random):
         process = start(train, folder, options, signal.SIGKILL, when)
         said = process.communicate()[1]
         assert process.returncode == -signal.SIGKILL, said
     assert_same_run(train(resume=True, **options).output, train("whole", **options).output)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, *slow(signal.SIGTERM, signal.SIGHUP)])
 def test_signals_save_and_a_second_run_is_kept_out(number, train, tmp_path):
     options = {"steps": 12, "save_every": 1000}
     process = start(train, tmp_path / "run", options, signal.SIGSTOP, ("metrics.jsonl", 8))

@@ -184,6 +184,17 @@ def test_dropout_is_that_of_plain_layers_and_stores_no_more(checkpointing, monke
     assert not torch.equal(*masks[:2]) and masks[0].mean() == pytest.approx(0.75, abs=0.02)
 
 
+@pytest.mark.parametrize("rate", [0.0, 0.05, 0.9, 0.999999])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_dropout_mask_has_its_rate_and_follows_its_seed(rate, dtype):
+    x = torch.ones(333, 999, dtype=dtype)  # not a whole number of 64-bit draws
+    mask = factors.dropout_mask(x, rate, 1)
+    assert mask.dtype == dtype and set(mask.unique().tolist()) <= {0, 1}
+    assert mask.float().mean() == pytest.approx(1 - rate, abs=4 * (rate * (1 - rate) / x.numel()) ** 0.5 + 2**-15)
+    assert torch.equal(mask, factors.dropout_mask(x, rate, 1))
+    assert torch.equal(mask, factors.dropout_mask(x, rate, 2)) == (rate == 0)
+
+
 def test_nf4_without_bitsandbytes_is_an_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(LoraKitError, match="pip install bitsandbytes"):

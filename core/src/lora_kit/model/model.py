@@ -1,53 +1,45 @@
-"""A loaded model, with its adapters."""
+"""A loaded model with its adapters: its state and its public methods, whose work the modules beside this one do."""
 
 import contextlib
 import copy
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan, saving
-from lora_kit.adapters.mixing import mixture
+from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan
 from lora_kit.adapters.resizing import ResizedSource
-from lora_kit.common import LoraKitError, check_choice, content_digest, name_some, staged_folder
-from lora_kit.common.devices import favour_memory, product_dtype, to_device
-from lora_kit.common.files import is_partial
+from lora_kit.common import LoraKitError, check_choice, name_some
+from lora_kit.common.devices import favour_memory
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
-from lora_kit.layers import KeyValueCache, Segment, chunked_cross_entropy, elementwise, pack
+from lora_kit.layers import KeyValueCache, Segment, elementwise
 from lora_kit.layers.batch import pattern_spans
 from lora_kit.layers.grouping import group_by_budget
-from lora_kit.layers.linear import frozen_projection
 from lora_kit.layers.loss import chunk_rows
-from lora_kit.layers.padding import padded_inputs
-from lora_kit.layers.projection import has_hooks
-from lora_kit.layers.usual_sizes import in_usual_sizes, usual_size, wants_usual_sizes
+from lora_kit.layers.usual_sizes import wants_usual_sizes
 from lora_kit.layers.weights import stored_name
-from lora_kit.model import checks, hook_defaults, infilling, records, stored_adapters
+from lora_kit.model import checks, hook_defaults, infilling, passes, records, stored_adapters, token_tables
 from lora_kit.model.decoding_options import resolve_decoding
 from lora_kit.model.engine import chat_ids, generate_all
 from lora_kit.model.new_tokens import add_new_tokens
 from lora_kit.model.split_head import SplitHead
 from lora_kit.plugin import InstalledBackbone, Loaded, MaskFormat, Pattern
 from lora_kit.plugin.choices import make_objective
-from lora_kit.processes import gather
 from lora_kit.processes.dims import ParallelDims
-from lora_kit.settings import DataSettings, DecodeSettings, ModelSettings, Plan, TrainSettings
+from lora_kit.settings import DataSettings, DecodeSettings, ModelSettings, Plan
 from lora_kit.sources import Source
 from lora_kit.sources.hub import locate
 from lora_kit.sources.identity import config_values
 
 _TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
-_EMBEDDING_ROWS = 1 << 14  # that `soft_embeddings` copies at a time
 _MOST_TOKENS = 1 << 17  # of a prompt, for a model that states no limit
 
 
@@ -88,7 +80,7 @@ class Model:
         sites.unused = loaded.fillable.unused if loaded.fillable else ()
         self._adapters, self._dims = Adapters(self.module, sites), ParallelDims.of(settings)
         self._kernels, self._config_values = elementwise.EAGER, config_values(loaded.config_values or source.config)
-        self.dtype = self._adapters.base_tensor(f"{self._sites.embedding}.weight").dtype
+        self.dtype = self._embedding.dtype
         if record and record.eos_token and not source.given_tokenizer:
             self.tokenizer.eos_token = record.eos_token
         add_new_tokens(self)
@@ -104,7 +96,7 @@ class Model:
     @property
     def device(self) -> torch.device:
         """The embedding's device, where inputs go."""
-        return self._adapters.base_tensor(f"{self._sites.embedding}.weight").device
+        return self._embedding.device
 
     def logits(self, sequences: Sequence[ArrayLike], sources: Sequence[ArrayLike] | None = None) -> list[Tensor]:
         """Lists of token ids -> one [length, vocabulary] tensor each, unshifted.
@@ -145,93 +137,28 @@ class Model:
 
     def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         """One pass: the state that enters the head at every segment's rows, [rows, width]."""
-        self._agree_on_head(can_stay_split=False)
-        return self._states(segments, cache)
-
-    def _losses(self, segments: Sequence[Segment], targets: np.ndarray) -> Tensor:
-        """One pass and its `cross_entropy`."""
-        self._agree_on_head(can_stay_split=True)
-        if self._split_head is None:
-            return self.cross_entropy(self.states(segments), targets)
-        return self._split_head.cross_entropy(self._states(segments), to_device(targets, self._head_device))
-
-    def _agree_on_head(self, can_stay_split: bool) -> None:
-        if self._split_head and not all(gather(can_stay_split)):
-            self._split_head.join()
-            self._split_head = None
-
-    def _states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
-        if not cache and not any(len(segment.rows) for segment in segments):
-            # Still a real pass, with a graph: processes that share a model must all run equally many.
-            source = np.array([self.chat.end_id]) if self.chat.has_encoder else None
-            return self._states([self.segment([self.chat.end_id], source=source)])[:0]
-        if cache and self._loaded.packed_attention:
-            batch = pack(segments, cache).to(self.device)
-            with self._loaded.packed_attention(batch):
-                states = self._run_to_head(
-                    input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False
-                )
-            return states[0, batch.to(states.device).rows]
-        count = sum(len(segment.rows) for segment in segments)
-        if self._mask_format == "packed" and self._wants_usual_sizes and not cache and not mixture.get():
-            segments = in_usual_sizes(segments, self.chat.end_id)
-        with elementwise.using(self._kernels):
-            states = self._run_to_head(**self.inputs(segments, cache))  # [rows, width], or [batch, length, width]
-        if self._mask_format == "packed":
-            return states[:count]
-        rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
-        return states.flatten(0, 1)[to_device(rows, states.device)]
+        passes.agree_on_head(self, can_stay_split=False)
+        return passes.run(self, segments, cache)
 
     def inputs(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> dict[str, Any]:
         """The keyword arguments that `module` takes for these segments, on its device."""
-        if self._mask_format == "packed":
-            return {"batch": pack(segments, cache).to(self.device)}
-        if cache:
-            raise LoraKitError(f"{self.backbone.name}'s module takes no cache. If it `supports_cache`, use `states`.")
-        inputs = padded_inputs(segments, self._mask_format, self.backbone, self.tokenizer.pad_token_id, self.dtype)
-        return {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
+        return passes.inputs(self, segments, cache)
 
     def head(self, states: Tensor) -> Tensor:
         """[rows, width] -> logits [rows, vocabulary]"""
-        head, count = self.module.get_submodule(self._sites.head), len(states)
-        if self._wants_usual_sizes and states.dim() == 2 and (spare := usual_size(count) - count):
-            logits = head(F.pad(states.to(self._head_device), (0, 0, 0, spare)))[:count]
-        else:
-            logits = head(states.to(self._head_device))
-        return self._loaded.adjust_logits(logits) if self._loaded.adjust_logits else logits
+        return token_tables.all_logits(self, states)
 
     def soft_embeddings(self, probabilities: Tensor) -> Tensor:
         """[rows, vocabulary] -> each row's mean embedding, [rows, width], as a `Segment` takes for its `vectors`."""
-        embedding = self.module.get_submodule(self._sites.embedding)  # called, so that any adapter or split applies
-        total = torch.zeros(len(probabilities), self.width, device=self.device)
-        for ids in torch.arange(self.vocabulary_size, device=self.device).split(_EMBEDDING_ROWS):
-            table = embedding(ids)
-            dtype = product_dtype(table)
-            total += probabilities.to(self.device).index_select(1, ids).to(dtype) @ table.to(dtype)
-        return total.to(self.dtype)
+        return token_tables.soft_embeddings(self, probabilities)
 
     def token_logits(self, states: Tensor, tokens: ArrayLike) -> Tensor:
         """[rows, width] -> the logits of some tokens, [rows, tokens]. A plain head computes no others."""
-        wanted = to_device(torch.as_tensor(tokens, dtype=torch.int64), self._head_device)
-        head: Any = self.module.get_submodule(self._sites.head)
-        whole = head.projection() if hasattr(head, "projection") else frozen_projection(head)
-        is_plain = not has_hooks(head) and not self._loaded.adjust_logits
-        if whole is None or whole.split or not isinstance(whole.weight, Tensor) or not is_plain:
-            return torch.cat([self.head(chunk)[:, wanted] for chunk in states.split(self._head_rows)])
-        states = states.to(self._head_device)
-        logits = F.linear(states, whole.weight[wanted], None if whole.bias is None else whole.bias[wanted])
-        if whole.factors:
-            a, b = whole.factors
-            logits = logits + (whole.scale * (states.to(a.dtype) @ a.T) @ b[wanted].T).to(logits.dtype)
-        return logits
+        return token_tables.token_logits(self, states, tokens)
 
     def cross_entropy(self, states: Tensor, targets: ArrayLike) -> Tensor:
         """states [rows, width], target ids [rows] -> float32 losses [rows], without ever holding all the logits."""
-        trained = any(p.requires_grad for p in self.module.get_submodule(self._sites.head).parameters())
-        wanted = to_device(torch.as_tensor(targets, dtype=torch.int64), self._head_device)
-        options = {"rows": self._head_rows, "head_is_frozen": not trained, **self._recompute_options}
-        with elementwise.using(self._kernels):
-            return chunked_cross_entropy(states.to(self._head_device), wanted, self.head, **options)
+        return token_tables.cross_entropy(self, states, targets)
 
     def group(self, lengths: Sequence[int], budget: int) -> list[list[int]]:
         """Indices of sequences, in passes of at most `budget` tokens with any padding. A longer one goes alone."""
@@ -239,7 +166,7 @@ class Model:
 
     def enable_checkpointing(self) -> None:
         """From now on, recompute activations in the backward pass in place of storing them."""
-        options = self._recompute_options
+        options = passes.recompute_options(self)
         if not self._checkpointing and not self._installed.ask("checkpointing", module=self.module, options=options):
             hook_defaults.checkpoint_blocks(self.module, self._sites.blocks, options)
         self._checkpointing = True
@@ -312,18 +239,7 @@ class Model:
 
     def save_adapter(self, folder: str | os.PathLike[str], name: str | None = None, *, dtype: Any = None) -> None:
         """Write an adapter, by default the active one, as a PEFT folder with a record. It replaces only an adapter."""
-        name, path = self._adapters.named(name), Path(folder).expanduser()
-        own = {*saving.FILES, *(file.name for file in self._adapters.tokenizer_files), "lost+found"}
-        if path.is_file() or (others := {file.name for file in path.glob("*") if not is_partial(file)} - own):
-            held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
-            raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
-        self._check_saveable(name)
-        layout, tensors = saving.export(self._adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
-        record = records.usage_record(self, name).model_copy(
-            update={"base": records.base_identity(self), "adapter": layout}
-        )
-        with staged_folder(path) as staging:
-            saving.write_adapter(staging, self._adapters, record, tensors)
+        stored_adapters.save(self, folder, name, dtype)
 
     def set_adapter(self, name: str | None) -> None:
         """Make an adapter active, or with None the bare base. It never changes which parameters are frozen."""
@@ -368,22 +284,15 @@ class Model:
         """Where this model came from, to store beside its outputs. `load(model, **options)` loads it again, and `base`
         and `adapter` are fingerprints that tell whether it is still the same.
         """
-        name, base = self.active_adapter, records.base_identity(self)
-        folder = name and self.notes[name].folder
-        given = {key: getattr(self.settings, key) for key in ("quantize", "trust_remote_code", "allow_different_base")}
-        options = {"backbone": self.backbone.name, "revision": base.revision, "dtype": str(self.dtype), **given}
-        options |= {"adapter": folder and str(folder), "no_adapter": name is None, **records.usage_options(self)}
-        adapter = name and content_digest([self._adapters.tensors(name), self._adapters.layouts[name].model_dump()])
-        return {
-            "model": base.source,
-            "options": options | base.supplied,
-            "base": base.model_dump(include={"weights", "config", "vocabulary"}),
-            "adapter": adapter,
-        }
+        return records.origin(self)
 
     @property
     def _sites(self) -> SiteMap:
         return self._adapters.sites
+
+    @property
+    def _embedding(self) -> Tensor:
+        return self._adapters.base_tensor(f"{self._sites.embedding}.weight")
 
     @property
     def _has_blocks(self) -> bool:
@@ -406,15 +315,6 @@ class Model:
         self.notes[name] = Notes(stored.record.decoding, stored.record.training) if stored.record else Notes()
         self.notes[name].folder = stored.folder
         self._adapters.select(name)
-
-    def _check_saveable(self, name: str | None = None) -> None:
-        """Raise now for what would stop `save_adapter` whatever the adapter's values."""
-        if self._merged:
-            raise LoraKitError(
-                "This base exists only in memory, since an adapter was merged into it, so nothing could load an "
-                "adapter for it. Write it with `lora-kit merge`, and train on that."
-            )
-        saving.check_nothing_is_left_out(self._adapters, self._adapters.named(name))
 
     def _whole_tensor(self, parameter: str) -> Tensor:
         """A base parameter. It comes from the checkpoint if this process holds only a part."""
@@ -453,27 +353,13 @@ class Model:
         return tokens.astype(np.int64)
 
     @property
-    def _recompute_options(self) -> dict[str, Any]:
-        """For `torch.utils.checkpoint`: recompute with the adapter and the kernels that the forward pass used."""
-
-        @contextlib.contextmanager
-        def as_before(name: str | None, dropout: bool) -> Iterator[None]:
-            with self._adapters.using(name, dropout), elementwise.using(self._kernels):
-                yield
-
-        def contexts() -> tuple[Any, Any]:
-            return contextlib.nullcontext(), as_before(self.active_adapter, self._adapters.dropout_on)
-
-        return {"use_reentrant": False, "context_fn": contexts}
-
-    @property
     def _token_limit(self) -> int:
         """The length at which a prompt is refused, and not tokenised any further."""
         return self.max_length or _MOST_TOKENS
 
     @property
     def _wants_usual_sizes(self) -> bool:
-        return wants_usual_sizes(self._adapters.base_tensor(f"{self._sites.embedding}.weight"))
+        return wants_usual_sizes(self._embedding)
 
     @property
     def _head_rows(self) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from lora_kit.adapters import BaseRecord, Record, StoredAdapter
-from lora_kit.common import LoraKitError, log
+from lora_kit.common import LoraKitError, content_digest, log
 from lora_kit.settings import flag
 from lora_kit.sources.identity import earlier_reading, weights_digest
 
@@ -49,6 +49,21 @@ def base_identity(model: Model) -> BaseRecord:
         vocabulary=model.chat.vocabulary.fingerprint,
         supplied=model.settings.supplied(),
     )
+
+
+def origin(model: Model) -> dict[str, Any]:
+    name, base = model.active_adapter, base_identity(model)
+    folder = name and model.notes[name].folder
+    given = {key: getattr(model.settings, key) for key in ("quantize", "trust_remote_code", "allow_different_base")}
+    options = {"backbone": model.backbone.name, "revision": base.revision, "dtype": str(model.dtype), **given}
+    options |= {"adapter": folder and str(folder), "no_adapter": name is None, **usage_options(model)}
+    adapter = name and content_digest([model._adapters.tensors(name), model._adapters.layouts[name].model_dump()])
+    return {
+        "model": base.source,
+        "options": options | base.supplied,
+        "base": base.model_dump(include={"weights", "config", "vocabulary"}),
+        "adapter": adapter,
+    }
 
 
 def verify_base(model: Model, stored: StoredAdapter, allow_different_base: bool) -> None:

@@ -1,17 +1,21 @@
-"""Attaches a stored adapter to a model, with any tokenizer and vocabulary size that come with it."""
+"""Saves a model's adapter, and attaches a stored one with any tokenizer and vocabulary size that come with it."""
 
 from __future__ import annotations
 
 import copy
-from typing import TYPE_CHECKING
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lora_kit.adapters import StoredAdapter
+from lora_kit.adapters import StoredAdapter, saving
 from lora_kit.adapters.resizing import resize_vocabulary
-from lora_kit.common import log
+from lora_kit.common import LoraKitError, log, name_some, staged_folder
+from lora_kit.common.files import is_partial
 from lora_kit.model import checks, records
 from lora_kit.plugin import LoadRequest
+from lora_kit.settings import TrainSettings
 from lora_kit.sources.tokenizer import find_tokenizer, tokenizer_files
 
 if TYPE_CHECKING:
@@ -75,3 +79,28 @@ def _new_vocabulary_size(model: Model, stored: StoredAdapter) -> int | None:
         size = max(len(model.tokenizer), sites.vocabulary_size)  # as in PEFT's auto classes
     is_free = not (model._adapters.layouts or sites.is_resized or sites.split)
     return size if is_free and size != sites.vocabulary_size else None
+
+
+def save(model: Model, folder: str | os.PathLike[str], name: str | None, dtype: Any) -> None:
+    name, path = model._adapters.named(name), Path(folder).expanduser()
+    own = {*saving.FILES, *(file.name for file in model._adapters.tokenizer_files), "lost+found"}
+    if path.is_file() or (others := {file.name for file in path.glob("*") if not is_partial(file)} - own):
+        held = "is a file" if path.is_file() else f"holds {name_some(sorted(others), 3)}"
+        raise LoraKitError(f"{path} {held}, which saving would replace. Choose a new or empty folder.")
+    check_saveable(model, name)
+    layout, tensors = saving.export(model._adapters, name, TrainSettings(save_dtype=dtype).save_dtype)
+    record = records.usage_record(model, name).model_copy(
+        update={"base": records.base_identity(model), "adapter": layout}
+    )
+    with staged_folder(path) as staging:
+        saving.write_adapter(staging, model._adapters, record, tensors)
+
+
+def check_saveable(model: Model, name: str | None = None) -> None:
+    """Raise now for what would stop `save_adapter` whatever the adapter's values."""
+    if model._merged:
+        raise LoraKitError(
+            "This base exists only in memory, since an adapter was merged into it, so nothing could load an "
+            "adapter for it. Write it with `lora-kit merge`, and train on that."
+        )
+    saving.check_nothing_is_left_out(model._adapters, model._adapters.named(name))

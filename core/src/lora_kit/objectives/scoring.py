@@ -12,7 +12,7 @@ from lora_kit.common.devices import to_device
 from lora_kit.data.examples import Example
 from lora_kit.layers import Segment, Span, open_blocks
 from lora_kit.layers.batch import block_spans
-from lora_kit.model import Model
+from lora_kit.model import Model, passes
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Scored:
 def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
     """One pass: every row's cross-entropy and its weight, each [rows] in float32."""
     targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
-    losses = model._losses([item.segment for item in items if len(item)], targets)
+    losses = passes.losses(model, [item.segment for item in items if len(item)], targets)
     weights = np.concatenate([np.empty(0), *(item.weights for item in items)])
     return losses, to_device(weights.astype(np.float32), losses.device)
 

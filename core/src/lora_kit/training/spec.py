@@ -11,6 +11,7 @@ from lora_kit.adapters import Layout, resolve_plan
 from lora_kit.common import LoraKitError, content_digest, log
 from lora_kit.data.reading.locations import Data, as_sources
 from lora_kit.model import Model, ModelSpec, Notes, resolve
+from lora_kit.model.stored_adapters import check_saveable
 from lora_kit.objectives import Objective
 from lora_kit.plugin.choices import make_objective, objective_of, objective_options
 from lora_kit.processes import lead
@@ -62,7 +63,7 @@ class RunSpec:
         if self.plan and not model.active_adapter:
             model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
         self.objective.prepare(model)
-        model._check_saveable()
+        check_saveable(model)
         return model
 
 

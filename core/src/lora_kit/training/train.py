@@ -9,6 +9,7 @@ from typing import Any
 from lora_kit.common import LoraKitError, log, name_some
 from lora_kit.data.reading.locations import Data
 from lora_kit.model import Model, verify_base
+from lora_kit.model.passes import agree_on_head
 from lora_kit.model.split_head import SplitHead, can_split_head
 from lora_kit.objectives import Objective
 from lora_kit.plugin import installed_backbones
@@ -138,7 +139,7 @@ def _run(spec: RunSpec, callbacks: Sequence[Callback]) -> Model:
         if not model._split_head and can_split_head(model, *model._adapters.layouts.values()):
             model._split_head = SplitHead(model)
         Loop(spec, model, state, [*callbacks, *tracking]).run()
-        model._agree_on_head(can_stay_split=False)
+        agree_on_head(model, can_stay_split=False)
     if is_leader() and (state.step > first_step or not (folder.path / CARD).exists()):
         reports.write_reports(folder, model)
     return model

@@ -15,8 +15,8 @@ from benchmarks.measure import timed
 from benchmarks.training import Ours
 from lora_kit import Prompt
 from lora_kit.objectives import Step
+from lora_kit.scores import Rewards
 from lora_kit_rl.policy import GRPO
-from lora_kit_rl.rewards import Rewards
 from lora_kit_rl.settings import GRPOSettings, RolloutSettings
 
 PROMPT_LENGTHS = (80, 112, 144, 176)

@@ -14,8 +14,9 @@ from lora_kit import LoraKitError
 from lora_kit.cli.app import build_app
 from lora_kit.commands import ReadSettings
 from lora_kit.objectives import Supervised
+from lora_kit.settings import TrainSettings
 from lora_kit.settings.spellings import ADVICE, SYNONYMS
-from support import ROOT, base, cli, load, toy_data
+from support import ROOT, base, cli, load, read_rows, toy_data
 
 OURS = {"lr": 0.01, "rank": 3, "alpha": 5, "dropout": 0.1, "checkpointing": True, "targets": ["all"], "steps": 1}
 THEIRS = {
@@ -66,6 +67,24 @@ def test_switches_and_lists_are_taken_as_transformers_parses_them(tmp_path):
     ]
     flags = ["--data", tmp_path / "a.jsonl", "--output", tmp_path / "dry", "--dry-run"]
     cli("train", *flags, "--target_modules", "q_proj", base("dream"))  # the last word is the model
+
+
+@pytest.mark.parametrize("way", ["flag", "equals", "config", "python"])
+def test_a_warmup_ratio_of_one_is_the_whole_run(way, tmp_path):
+    data, output = toy_data(tmp_path / "rows.jsonl", 2), tmp_path / "run"
+    (config := tmp_path / "trl.yaml").write_text("warmup_ratio: 1.0")
+    given = {"flag": ["--warmup_ratio", "1.0"], "equals": ["--warmup-ratio=1"], "config": ["--config", config]}
+    if way == "python":
+        lora_kit.train(base("dream"), data, output, steps=4, lr=0.004, warmup_ratio=1.0)
+    else:
+        cli("train", base("dream"), "--data", data, "--output", output, "--steps", 4, "--lr", 0.004, *given[way])
+    assert [line["lr"] for line in read_rows(output / "metrics.jsonl")] == pytest.approx([0.001, 0.002, 0.003, 0.004])
+    assert "Resuming after step 4" in cli("train", "--config", output / "config.toml", "--resume").err
+
+
+def test_a_warmup_ratio_never_counts_steps():
+    assert "share of the run" in cli("train", "dream", "--warmup_ratio", 5, succeeds=False).err
+    assert [TrainSettings(**{name: 1}).warmup for name in ("warmup", "warmup_steps")] == [1, 1]
 
 
 def test_a_spelling_overrules_a_commands_own_default(tmp_path):

@@ -1,6 +1,9 @@
 """Ordinary mistakes end in a message, with nothing lost and nothing ignored."""
 
+import io
 import json
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +12,9 @@ import torch
 import lora_kit
 import lora_kit_retrieval as retrieval
 from lora_kit import LoraKitError
+from lora_kit.common import progress
 from lora_kit.objectives import Supervised
+from lora_kit.settings import flag
 from support import base, cli, contents, copy, load, load_adapted, toy_data, write_rows
 
 SHORT = {"steps": 1, "batch_size": 2}
@@ -139,3 +144,61 @@ def test_options_with_no_effect_are_named(run, data, tmp_path):
 
 def test_a_dry_run_of_self_play_counts_every_round(run, data, tmp_path):
     assert lora_kit.spin(run, data, tmp_path / "spin", steps=5, rounds=3, dry_run=True).steps == 15
+
+
+def test_no_escape_code_reaches_the_terminal(tmp_path, monkeypatch):
+    code, shown = "\x1b]0;title\x07", r"\x1b]0;title\x07"
+    rows = write_rows(tmp_path / f"{code}.jsonl", [{"prompt": "a", "completion": "b"}, {"prompt": "a"}])
+    error = cli("preview", base("dream"), "--data", rows, succeeds=False).err
+    notice = cli("preview", base("dream"), "--data", rows, "--skip-bad-rows").err
+    monkeypatch.setattr(sys, "stderr", terminal := io.StringIO())
+    terminal.isatty = lambda: True
+    with progress(code, 1) as advance:
+        advance(note=code)
+    assert all(shown in said and code not in said for said in (error, notice, terminal.getvalue()))
+
+
+@pytest.mark.parametrize("digits", [20, 400, 5000])
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [("train", "steps"), ("train", "save_every"), ("train", "rank"), ("eval", "steps"), ("eval", "batch_size")],
+)
+def test_an_absurd_integer_is_refused(command, option, digits, data, tmp_path):
+    output = {"output": tmp_path / "run"} if command == "train" else {}
+    words = command, base("dream"), "--data", data, *(f"--output={path}" for path in output.values())
+    (config := tmp_path / "options.toml").write_text(f"{option} = {'9' * digits}")
+    for way in ((flag(option), "9" * digits), ("--config", config)):
+        said = cli(*words, *way, succeeds=False).err.partition("Error:")[2]
+        assert re.search("below|less than|maximum size", said) and len(said) < 300
+    with pytest.raises(LoraKitError, match=f"{flag(option)} cannot be"):
+        (lora_kit.train if output else lora_kit.evaluate)(base("dream"), data, **output, **{option: 10**digits})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mix": "5e-324,1e30"},
+        {"mix": [1e308, 1e308]},
+        {"lr": 5e-324},
+        {"block_size": 2**40},
+        {"layers": range(10**30)},
+        {"layers": "0-99999,0"},
+    ],
+    ids=str,
+)
+def test_other_absurd_numbers_are_refused(options, data, tmp_path):
+    with pytest.raises(LoraKitError, match=f"{flag(*options)} cannot be"):
+        lora_kit.train(base("sdar"), [data, data], tmp_path, **options)
+
+
+def test_absurd_numbers_in_texts_and_plugins_are_refused(corpus, tmp_path):
+    with pytest.raises(LoraKitError, match="gaps of 1 to"):
+        load().infill(f"a<mask:1>b<mask:{'9' * 5000}>")
+    with pytest.raises(LoraKitError, match="--part cannot be"):
+        retrieval.encode(base("dream"), corpus, tmp_path / "index", part=f"1/{'9' * 5000}")
+    with pytest.raises(LoraKitError, match="--steps is over the limit"):
+        load(lora_kit.init("diffusion-gemma", tmp_path / "toy")).generate(["a"], steps=10**12)
+
+
+def test_the_length_that_transformers_gives_for_no_limit_is_taken(data, tmp_path):
+    assert lora_kit.train(base("dream"), data, tmp_path, max_length=int(1e30), dry_run=True).examples == 4

@@ -91,3 +91,19 @@ def test_a_given_tokenizers_template_is_used_on_an_untrained_model(usage, toy, t
     edit_json(copy(toy, tmp_path / "toy") / "lora_kit.json", usage=usage)
     shown = cli("preview", tmp_path / "toy", "--data", ROWS, "--tokenizer", CASES / "sticky-plain/tokenizer")
     assert "<|turn|>user" in shown.out and "User:" not in shown.out
+
+
+@pytest.mark.parametrize(
+    ("changes", "where"),
+    [
+        ({"lora_alpha": 0}, "every module"),
+        ({"alpha_pattern": {"1.self_attn.q_proj": 0}}, "model.layers.1.self_attn.q_proj, so"),
+        ({}, None),
+    ],
+)
+def test_an_alpha_of_zero_is_named(changes, where, toy, tmp_path):
+    adapter = copy(CASES / "adapter-note-keys/adapter", tmp_path / "adapter")
+    edit_json(adapter / "adapter_config.json", **changes)
+    for command in (("merge", "--output", tmp_path / "merged"), ("generate", "--prompt", "Hi", "--max-new-tokens", 1)):
+        said = cli(*command, toy, "--adapter", adapter).err
+        assert said.count("no effect") == said.count(f"lora_alpha or alpha_pattern is 0 for {where}") == bool(where)

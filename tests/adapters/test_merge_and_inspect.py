@@ -146,3 +146,16 @@ def test_merge_says_what_rounding_kept_and_what_that_costs(tmp_path):
     told = cli("merge", tmp_path / "adapter", "--output", tmp_path / "whole")
     assert "kept 100%" in told.out and "keeps only" not in told.err
     assert "--quantize" not in cli("merge", "--help").out
+
+
+@pytest.mark.parametrize(
+    ("backbone", "key"), [("sdar", "block_size"), ("nemotron", "block_size"), ("diffusion-gemma", "canvas_length")]
+)
+def test_a_merged_config_has_the_adapters_block_size(backbone, key, tmp_path):
+    model = load(lora_kit.init(backbone, tmp_path / "base"), block_size=6)
+    model.add_adapter()
+    model.save_adapter(tmp_path / "adapter")
+    merged = lora_kit.merge(tmp_path / "adapter", tmp_path / "merged").output
+    assert json.loads((merged / "config.json").read_text())[key] == 6
+    (merged / "lora_kit.json").unlink()  # which other engines do not read
+    assert load(merged).block_size == 6

@@ -6,6 +6,7 @@ import shlex
 
 import huggingface_hub
 import pytest
+from markdown_it import MarkdownIt
 
 import lora_kit
 from adapters.hub_stand_in import serving
@@ -117,3 +118,20 @@ def test_what_cannot_be_pushed_gets_the_next_step(hub, tmp_path, monkeypatch):
     assert "hf auth login" in cli("push", run, "me/tuned", succeeds=False).err
     (run / "adapter_model.safetensors").write_bytes(b"cut short")
     assert "checksum" in cli("push", run, "me/tuned", succeeds=False).err and not hub.private
+
+
+def test_no_name_is_markup_in_a_card(hub, tmp_path):
+    name = "`<img src=x>` [a](b) *c* | \x1b[31m\n# d"
+    data = toy_data(tmp_path / f"{name}.jsonl", 2)
+    run = lora_kit.train(copy(base("dream"), tmp_path / name), data, tmp_path / "run", steps=1, add_tokens="<b>").output
+    merged = lora_kit.merge(run, tmp_path / "merged").output
+    lora_kit.push(run, "me/tuned", base="makers/dream")
+    for folder in (run, merged, hub.root / "me/tuned"):
+        card = (folder / "README.md").read_text()
+        blocks = MarkdownIt().enable("table").parse(card.split("---\n", 2)[2])
+        parts = [part for block in blocks for part in block.children or ()]
+        assert [block.tag for block in blocks if block.type == "heading_open"] == ["h1", "h2", "h2"]
+        assert not {"html_inline", "link_open", "em_open"} & {part.type for part in parts} and "\x1b" not in card
+        code = {part.content for part in parts if part.type == "code_inline"}
+        assert code >= {"<b>", r"`<img src=x>` [a](b) *c* | \x1b[31m # d.jsonl"}
+    assert "A LoRA adapter for `makers/dream`" in card

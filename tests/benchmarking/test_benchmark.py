@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import typing
@@ -20,7 +21,7 @@ from lora_kit import LoraKitError
 from lora_kit_lm_eval.presets import PRESETS, preset_options
 from lora_kit_lm_eval.settings import RunSettings
 from parallel.launching import torchrun
-from support import REFERENCE, ROOT, base, cli, load, load_adapted, read_rows, slow
+from support import REFERENCE, ROOT, base, cli, contents, load, load_adapted, randomize, read_rows, slow
 
 pytestmark = pytest.mark.xdist_group("lm-eval")  # which takes seconds to import
 DREAM = base("dream"), "--adapter", REFERENCE / "dream/adapter"
@@ -149,6 +150,59 @@ def test_lm_evals_own_interface_takes_the_class_by_name(folder, run, monkeypatch
     theirs = lm_eval.simple_evaluate(model="lora-kit", tasks=["read"], task_manager=manager, **arguments)
     assert theirs["results"]["read"]["bits_per_byte,none"] == run(base("llada"), "read")["scores"][0]["value"]
     assert theirs["config"]["lora_kit"]["options"]["draws"] == 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "size"),
+    [
+        ({"batch_size": "auto"}, 16),
+        ({"batch_size": "auto:4", "max_batch_size": 3}, 3),
+        ({"batch_size": "auto", "max_batch_size": 64}, 16),
+        ({"batch_size": "8", "max_batch_size": 3}, 8),
+    ],
+)
+def test_lm_evals_batch_sizes(arguments, size, folder, monkeypatch):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    assert lora_kit_lm_eval.LoraKitLM  # whose import registers it
+    monkeypatch.setattr("lm_eval.evaluator.add_env_info", lambda _: None)
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    with mock.patch.object(lora_kit, "answer_all", wraps=lora_kit.answer_all) as spy:
+        found = lm_eval.simple_evaluate(
+            "lora-kit", f"pretrained={base('dream')}", ["write"], limit=1, task_manager=manager, **arguments
+        )
+    assert spy.call_args.args[2].batch_size == size and found["config"]["lora_kit"]["counts"]["answers"] == 1
+
+
+@pytest.mark.parametrize("options", [{"batch_size": "auto:x"}, {"batch_size": "auto", "max_batch_size": 0}])
+def test_a_bad_batch_size_is_refused(options, never_loads):
+    with pytest.raises(LoraKitError, match=r"batch.size cannot be"):
+        lora_kit_lm_eval.LoraKitLM(base("dream"), **options)
+
+
+@pytest.mark.parametrize(
+    ("conversion", "options"),
+    [
+        ({"backbone": "diffusion"}, {"steps": 2, "guidance": 0.5, "add_eos_token": True}),
+        ({"add_tokens": "Question"}, {}),
+    ],
+    ids=["converted", "new tokens"],
+)
+def test_the_base_is_the_model_that_the_user_began_with(conversion, options, unmasked, run, tmp_path, caplog):
+    source, path = unmasked("llama", False), tmp_path / "p.jsonl"
+    model = load(source, **conversion)
+    model.add_adapter()
+    randomize(model)
+    results = run(model, "choose,write", limit=2, compare_base=True, predictions=path, **options)
+    compared = responses(line for line in read_rows(path) if line["model"] == "base")
+    alone = run(load(source), "choose,write", limit=2, predictions=path)
+    assert compared == responses(read_rows(path))
+    assert [each["origin"] for each in results["runs"]] == [alone["model"], results["model"]] * 2
+    if options:
+        assert [each["tasks"]["choose"]["add_eos_token"] for each in results["runs"][:2]] == [False, True]
+        assert [each["tasks"]["write"]["decoding"].get("steps") for each in results["runs"][2:]] == [None, 2]
+        assert "without --add-eos-token, --guidance" in caplog.text and caplog.text.count("--steps") == 1
 
 
 def test_repeats_differ_and_follow_the_seed(run, tmp_path, caplog):
@@ -354,6 +408,35 @@ def test_an_interrupted_run_keeps_what_ended_and_a_rerun_replaces_it(run, tmp_pa
     assert len(read_rows(files["predictions"])) == len(ROWS)
     monkeypatch.setenv("LORA_KIT_CACHE", str(tmp_path / "cache"))  # so that the files are known by their headers
     assert run(model, "write", **files) == json.loads(files["output"].read_text())
+    assert not list(tmp_path.glob("*incomplete*"))
+
+
+@pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGHUP", "error"])
+def test_an_interrupted_run_replaces_nothing(how, run, tmp_path, caplog):
+    def interrupt(*_):
+        at_a_kill.append(json.loads((tmp_path / f"results.incomplete-{number}.json").read_text()))
+        assert len(read_rows(tmp_path / f"p.incomplete-{number}.jsonl")) == 2
+        if how == "error":
+            raise LoraKitError("No.")
+        assert callable(signal.getsignal(getattr(signal, how)))  # or it would end the tests
+        signal.raise_signal(getattr(signal, how))
+
+    if how != "error" and signal.getsignal(getattr(signal, how)) == signal.SIG_IGN:
+        pytest.skip(f"{how} is ignored here")
+    model, files = load("llada"), {"output": tmp_path / "results.json", "predictions": tmp_path / "p.jsonl"}
+    run(model, "choose", limit=1, **files)
+    at_a_kill, kind = [], {"SIGINT": KeyboardInterrupt, "error": LoraKitError}.get(how, SystemExit)
+    for number in (1, 2):
+        before = contents(tmp_path)
+        with mock.patch.object(lora_kit.Engine, "step", interrupt), pytest.raises(kind) as raised:
+            run(model, "continue,write", limit=2, **files)
+        drafts = tmp_path / f"results.incomplete-{number}.json", tmp_path / f"p.incomplete-{number}.jsonl"
+        assert before.items() <= contents(tmp_path).items() and len(contents(tmp_path)) == len(before) + 2
+        kept = json.loads(drafts[0].read_text())
+        assert kept == at_a_kill[-1] and not kept["complete"] and [s["task"] for s in kept["scores"]] == ["continue"]
+        assert all(f"{draft} has the runs that ended" in caplog.text for draft in drafts)
+    assert kind is not SystemExit or raised.value.code == 128 + getattr(signal, how)
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
 @pytest.mark.slow

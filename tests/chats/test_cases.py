@@ -68,6 +68,13 @@ def answer(text, lead=""):
             None,
         ),
         (
+            "text-then-call",
+            "User: How far is Lyon from Turin?\nAssistant:⟦ Let me look.\n<tool_call>\n"
+            '{"name": "distance", "arguments": {"from": "Lyon", "to": "Turin"}}'
+            f"\n</tool_call>{END}⟧\nUser: <tool_response>\n312\n</tool_response>\nAssistant:⟦ 312 km.{END}⟧",
+            None,
+        ),
+        (
             "parallel-calls",
             turn("user", "Tea and jam?")
             + answer(f"{CALL}\n{CALL.replace('tea', 'jam')}")

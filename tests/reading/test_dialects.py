@@ -229,3 +229,24 @@ def test_each_answer_of_a_tree_is_trained_once(read):
     for wrong, problem in ((rows[1:], "leads to no first message"), (rows + rows[:1], "is also that of")):
         with pytest.raises(LoraKitError, match=problem):
             read(wrong)
+
+
+THOUGHT = turn("assistant", "", reasoning_content="U")
+
+
+@pytest.mark.parametrize(
+    ("entries", "turns"),
+    [
+        ([A, CALLS], [CALLS | {"content": "A"}]),
+        ([A, B, CALLS], [CALLS | {"content": "A\nB"}]),
+        ([THINKS, CALLS], [CALLS | THINKS]),
+        ([THINKS, THOUGHT, CALLS], [CALLS | THINKS | {"reasoning_content": "T\n\nU"}]),
+        ([A, B], None),
+        ([CALLS, A], None),
+        ([SKIPPED, CALLS], None),
+        ([A | {"name": "planner"}, CALLS | {"name": "worker"}], None),
+    ],
+)
+def test_text_and_the_call_after_it_are_one_turn(entries, turns, read):
+    [found], _ = read([chat(Q, *entries)])
+    assert found.messages == [Q, *(turns or entries)]

@@ -69,7 +69,7 @@ def test_patterns_and_files_of_one_name():
     assert places(write("copy [2].jsonl")) == ["copy [2].jsonl, line 1"]
 
 
-@pytest.mark.parametrize("typed", ["data/train.jsonl", "data/train.jsnol", "here/train", "a/b/c", "./x", "*.csv"])
+@pytest.mark.parametrize("typed", ["data/train.jsonl", "data/train.jsnol", "here/train.csv", "a/b/c", "./x", "*.csv"])
 def test_a_mistyped_path_is_no_hub_data_set(typed, hub_calls):
     Path("here").mkdir()
     with pytest.raises(LoraKitError, match="no such file"):
@@ -92,6 +92,14 @@ def test_hub_data_sets(typed, call, hub_calls):
     [example] = reader.read(to_conversation)
     assert (example.text, example.where) == ("from the Hub", f"{':'.join(filter(None, call))}, row 1")
     assert hub_calls == [call]
+
+
+def test_a_folder_with_the_owners_name_hides_no_hub_data_set(hub_calls, caplog):
+    write("owner/name.jsonl")
+    assert places("owner/name") == ["owner/name:train, row 1"] and hub_calls == [("owner/name", None, "train")]
+    assert "looked for on the Hub. Did you mean 'name.jsonl'?" in caplog.text
+    with pytest.raises(LoraKitError, match="there is no such file"):
+        places("owner/absent")
 
 
 def test_hub_failures_are_explained(monkeypatch):

@@ -11,12 +11,12 @@ import lora_kit
 from lora_kit import Prompt
 from lora_kit.model.passes import run as run_pass
 from lora_kit.objectives import masked
+from lora_kit.scores import Rewards
 from lora_kit_rl.certainty import CertaintyForcing
 from lora_kit_rl.estimators import ESPO, DiffuGRPO, GroupNoise, advantages
 from lora_kit_rl.likelihoods import SharedPass
 from lora_kit_rl.policy import GRPO, Experience
 from lora_kit_rl.prompts import answered, on_canvas
-from lora_kit_rl.rewards import Rewards
 from lora_kit_rl.rollouts import Rollout, roll_out
 from lora_kit_rl.settings import GRPOSettings, RolloutSettings
 from support import close, gradients, load, randomize, training_step

@@ -9,8 +9,8 @@ import pytest
 
 import lora_kit
 from lora_kit import LoraKitError, Prompt
+from lora_kit.scores import Rewards, Scores
 from lora_kit_rl import distill, grpo
-from lora_kit_rl.rewards import Rewards, Scores
 from lora_kit_rl.rollouts import Rollout
 from lora_kit_rl.watching import Watch
 from support import base, cli, close, load, read_rows, shared, toy_data, write_rows
@@ -136,8 +136,9 @@ def test_rewards_are_called_as_trl_calls_them(tmp_path):
         return [None, 2]
 
     rewards = Rewards([slow, lambda completions: [None, 1.5]], [0.5, 2])
-    rewards.check_rows(model, prompts := list(lora_kit.Prompts(model, [rows], lora_kit.commands.ReadSettings())))
-    scores = rewards.score(model, prompts, [Rollout(text, [7], 1, False, [], []) for text in "xy"], 5)
+    reading = lora_kit.commands.ReadSettings()
+    prompts = list(lora_kit.Prompts(model, [rows], reading, check=lambda row: rewards.check(model, row)))
+    scores = rewards.score(model, prompts, [Rollout(text, [7], 1, False, [], []) for text in "xy"], global_step=5)
     assert got.pop("trainer_state").global_step == 5 and np.isnan(scores.total[0]) and scores.total[1] == 4
     assert got == {
         "prompts": ["a", chat],
@@ -166,15 +167,15 @@ def test_rewards_are_called_as_trl_calls_them(tmp_path):
     ],
 )
 def test_built_in_rewards(name, reference, right, wrong):
-    row = Prompt("row 1", [{"content": "?"}], None, [1], None, columns={"solution": reference})
+    row = Prompt("row 1", [{"content": "?"}], None, [1], None, references=(reference,))
     rollouts = [Rollout(text, [], 1, False, [], []) for text in (right, wrong)]
-    assert Rewards(name, None).score(load(), [row] * 2, rollouts, 0).total.tolist() == [1, 0]
+    assert Rewards(name, None).score(load(), [row] * 2, rollouts).total.tolist() == [1, 0]
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
-        ("dream", {"reward": "exact"}, "has no answer for the reward 'exact'"),
+        ("dream", {"reward": "exact"}, "ends in no answer to compare with"),
         ("dream", {"reward": "exactly"}, "Use: exact, number"),
         ("dream", {"reward": "missing.py:f"}, "Cannot load"),
         ("dream", {"reward": "regex:("}, "not a regular expression"),
@@ -182,6 +183,7 @@ def test_built_in_rewards(name, reference, right, wrong):
         ("dream", {"temperature": 0}, "--temperature cannot be 0"),
         ("dream", {"max_length": 4}, "leave no room"),
         ("llada2", {"estimator": "replay", "decoder": "editing"}, "fills each mask once"),
+        ("dream", {"batch_size": 2**20, "group_size": 2**10}, "1,073,741,824 rollouts a step"),
         ("dream", {"samples": 2}, "--group-size"),
         ("llama", {"estimator": "espo"}, "has exact likelihoods"),
     ],
@@ -195,9 +197,9 @@ def test_mistakes(name, options, message, data, toys, tmp_path):
 @pytest.mark.parametrize(
     ("reward", "row", "message"),
     [
-        *(("number", {"solution": each}, "End it in a plain number") for each in ("1/2", r"\frac{1}{2}", 1e-5, "2^3")),
-        ("exact", {"ground_truth": ["a", "b"]}, "as text or a number"),
-        ("exact", {"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "So"}]}, "start of"),
+        *(("number", {"solution": each}, "one plain number") for each in ("2,5", "(2,6)", "112_3", "2^3", r"5\pi")),
+        ("math", {"solution": "First 3, and then we get 4 more"}, "no one mathematical result"),
+        ("exact", {"ground_truth": {"target": 3}}, "as text, a number or a list"),
     ],
 )
 def test_rows_that_would_be_misread_are_refused(reward, row, message, tmp_path):

@@ -17,8 +17,9 @@ import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.objectives import Supervised
 from lora_kit.settings import flag
+from lora_kit.training.loop import Loop
 from lora_kit.training.run_folder import RunFolder
-from support import base, close, contents, edit_json, read_rows, slow, toy_data
+from support import REFERENCE, base, close, contents, edit_json, read_rows, slow, toy_data
 
 OPTIONS = {"steps": 8, "batch_size": 5, "lr": 1e-2, "dropout": 0.1, "save_every": 2, "eval_every": 3, "rank": 2}
 
@@ -80,6 +81,31 @@ def test_signals_save_and_a_second_run_is_kept_out(number, train, tmp_path):
     assert process.returncode == 128 + number and "--resume" in said and "Traceback" not in said
     assert RunFolder(tmp_path / "run").checkpoints.latest().step == len(read_rows(tmp_path / "run/metrics.jsonl"))
     assert_same_run(train(resume=True, **options).output, train("whole", **options).output)
+
+
+@pytest.mark.parametrize("moment", ["_step", "_save"], ids=["in the last step", "after the last check"])
+@pytest.mark.parametrize("function", [lora_kit.train, lora_kit.spin])
+def test_a_signal_at_the_end_of_a_run_is_not_lost(function, moment, tmp_path, monkeypatch):
+    data, usual = toy_data(tmp_path / "data.jsonl", 2), getattr(Loop, moment)
+    options = {"steps": 2, "batch_size": 1} | ({"max_new_tokens": 2} if function is lora_kit.spin else {})
+
+    def signalled(loop):
+        result = usual(loop)
+        if loop.state.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(LoraKitError, match="saved after step 2") as stopped:
+        patch.setattr(Loop, moment, signalled)
+        function(base("dream"), data, tmp_path / "run", adapter=REFERENCE / "dream/adapter", **options)
+    folder = tmp_path / "run" / ("round-1" if function is lora_kit.spin else "")
+    assert stopped.value.exit_code == 128 + signal.SIGTERM and not (tmp_path / "run/round-2").exists()
+    assert "took 2 steps" in (folder / "README.md").read_text() and (folder / "loss.png").exists()
+    resumed, whole = (
+        function(base("dream"), data, tmp_path / name, adapter=REFERENCE / "dream/adapter", resume=True, **options)
+        for name in ("run", "whole")
+    )
+    close(*(load_file(run.output / "adapter_model.safetensors") for run in (resumed, whole)), 0)
 
 
 @pytest.mark.parametrize(

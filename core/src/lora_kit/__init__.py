@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from lora_kit.common.errors import LoraKitError
 
 if TYPE_CHECKING:
-    from lora_kit import commands, decoding, keywords, layers, objectives, plugin, processes, sources  # noqa: F401
+    from lora_kit import commands, decoding, keywords, layers, objectives, plugin, processes, scores, sources  # noqa: F401
     from lora_kit.builtin.plugin_kit.conformance import check_backbone
     from lora_kit.builtin.preference.dpo import dpo
     from lora_kit.builtin.preference.pair import Pair, make_pair
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from lora_kit.model.engine import Engine
     from lora_kit.model.likelihood import Likelihood
     from lora_kit.model.loading import load
-    from lora_kit.model.matching import extractor
     from lora_kit.model.model import Model, Notes
     from lora_kit.model.prompts import Prompt, Prompts
+    from lora_kit.model.untuned import Untuned
+    from lora_kit.scores.matching import extractor
     from lora_kit.tasks.combine import CombineResult, combine
     from lora_kit.tasks.compare import Comparison, compare
     from lora_kit.tasks.evaluate import evaluate
@@ -43,7 +44,7 @@ _HOMES = {
     "model.loading": ("load",),
     "model.model": ("Model", "Notes"),
     "tasks.evaluate": ("evaluate",),
-    "model.matching": ("extractor",),
+    "scores.matching": ("extractor",),
     "tasks.compare": ("Comparison", "compare"),
     "tasks.combine": ("CombineResult", "combine"),
     "tasks.push": ("PushResult", "push"),
@@ -52,6 +53,7 @@ _HOMES = {
     "tasks.merge": ("MergeResult", "merge"),
     "tasks.merged_weights": ("MergedWeights",),
     "model.prompts": ("Prompt", "Prompts"),
+    "model.untuned": ("Untuned",),
     "training.callbacks": ("Callback",),
     "training.rounds": ("Round", "Rounds"),
     "training.train": ("TrainResult", "train"),
@@ -59,7 +61,7 @@ _HOMES = {
 __all__ = [
     "load", "Model", "Notes", "LoraKitError", "merge", "MergeResult", "inspect", "compare", "Comparison",
     "Likelihood", "MergedWeights", "combine", "CombineResult", "push", "PushResult",
-    "Engine", "evaluate", "extractor", "Prompts", "Prompt", "Answer", "answer_all",
+    "Engine", "evaluate", "extractor", "Prompts", "Prompt", "Answer", "answer_all", "Untuned",
     "train", "TrainResult", "Callback", "Rounds", "Round", "dpo", "spin", "make_pair", "Pair", "init", "check_backbone",
 ]  # fmt: skip
 
@@ -78,7 +80,17 @@ def _import(module: str) -> ModuleType:
 if not TYPE_CHECKING:  # or a mistyped name would pass
 
     def __getattr__(name: str) -> Any:
-        if name in ("commands", "decoding", "keywords", "layers", "objectives", "plugin", "processes", "sources"):
+        if name in (
+            "commands",
+            "decoding",
+            "keywords",
+            "layers",
+            "objectives",
+            "plugin",
+            "processes",
+            "scores",
+            "sources",
+        ):
             return _import(name)
         if home := next((home for home, names in _HOMES.items() if name in names), None):
             return getattr(_import(home), name)

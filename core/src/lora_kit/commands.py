@@ -2,7 +2,16 @@
 
 from lora_kit.cli.canvas import canvas_view
 from lora_kit.cli.config_files import read_yaml
-from lora_kit.cli.options import DataOption, HeldOutOption, Json, ModelArgument, RunOption, SystemOption, command
+from lora_kit.cli.options import (
+    DataOption,
+    HeldOutOption,
+    Json,
+    ModelArgument,
+    RewardOption,
+    RunOption,
+    SystemOption,
+    command,
+)
 from lora_kit.cli.printing import print_facts, print_json, print_run, print_table, printable
 from lora_kit.common import (
     Inputs,
@@ -47,6 +56,7 @@ from lora_kit.settings import (
 
 __all__ = [
     "takes", "command", "DataOption", "HeldOutOption", "Json", "ModelArgument", "RunOption", "SystemOption",
+    "RewardOption",
     "Settings", "Location", "Numbers", "split_options", "ModelSettings", "Plan", "Selection", "ReadSettings",
     "DataSettings", "TrainSettings", "NoiseSettings", "DecodeSettings", "GenerationSettings", "decoding_options",
     "Data", "as_sources", "data_sources", "absolute", "Reader", "Row", "RowError", "read_json", "import_extra",

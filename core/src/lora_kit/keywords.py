@@ -218,7 +218,9 @@ class DecodeOptions(TypedDict, total=False):
     max_new_tokens: int | None
     """Most tokens to generate. Default: the adapter's or the backbone's, else 256."""
     steps: int | None
-    """Diffusion: denoising passes. Default: as few as --threshold allows, and at most one per token."""
+    """Diffusion: denoising passes, with at least one for each block. Default: as few as --threshold allows. A
+    backbone with blocks fills its last one whole, even beyond --max-new-tokens.
+    """
     block_length: int | None
     """Full attention: fill the canvas in blocks of this length. Default: the backbone's."""
     confidence: Literal["probability", "margin", "entropy"] | None
@@ -277,6 +279,8 @@ class LoopOptions(TypedDict, total=False):
     """The held-out rows of each --data: a share if below 1, else a count."""
     split_seed: int | None
     """Seed of --eval-split, apart from --seed. Default: 0."""
+    split_by: Literal["prompt", "row"] | None
+    """prompt keeps rows that ask the same on one side of --eval-split. One of: prompt, row. Default: prompt."""
     eval_every: int | None
     """Steps between evaluations. Default: a fifth of the run."""
     best: Literal["auto", "exact-match"] | None
@@ -354,8 +358,18 @@ class EvalOptions(DecodeOptions, LoadOptions, DataOptions, total=False):
     """The held-out rows of each --data: a share if below 1, else a count."""
     split_seed: int | None
     """Seed of --eval-split, apart from --seed. Default: 0."""
+    split_by: Literal["prompt", "row"] | None
+    """prompt keeps rows that ask the same on one side of --eval-split. One of: prompt, row. Default: prompt."""
     extract: str | None
     """Compare only the last non-empty match of this regular expression; 'number' for the final number."""
+    reward_weights: str | float | Sequence[float] | None
+    """A weight for each --reward, such as 1,0.2. Default: 1 each."""
+    system: str | None
+    """System prompt, for conversations that have none."""
+    compare_base: bool | None
+    """Also measure the model as it was before tuning."""
+    plot: str | None
+    """PNG file for --sweep. The command's default: sweep.png."""
     draws: int | None
     """Diffusion: noise draws per example for the loss bound. Default: 4."""
     loss_only: bool | None

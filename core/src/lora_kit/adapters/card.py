@@ -1,6 +1,7 @@
 """The model card of an adapter or a merged model, from its record. It names no local path."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from lora_kit.adapters.record import RECORD, BaseRecord, Record
+from lora_kit.common.errors import printable
 from lora_kit.plugin.registry import find_backbone
 
 CARD = "README.md"
@@ -36,8 +38,9 @@ def card(record: Record, base: BaseRecord | None, config: Mapping[str, Any] | No
     header["tags"] = ["lora", "lora-kit", backbone.name, *["diffusion-language-model"] * backbone.is_diffusion]
     if base and base.revision:  # the Hub refuses a card whose base is a local path
         header["base_model"] = base.source
-    what = f"A LoRA adapter for `{name}`" if config is None else f"`{name}` with a LoRA adapter merged into it"
-    parts = [f"# {kind}: {PurePath(name).name}", f"{what}, made with lora-kit."]
+    span = code_span(name)
+    what = f"A LoRA adapter for {span}" if config is None else f"{span} with a LoRA adapter merged into it"
+    parts = [f"# {kind}: {code_span(PurePath(name).name)}", f"{what}, made with lora-kit."]
     if backbone.is_diffusion:
         parts.append(
             "**This is a diffusion language model.** It denoises a whole stretch of tokens in several passes, and does "
@@ -76,18 +79,25 @@ def _table(record: Record, base: BaseRecord | None) -> str:
         facts |= {"rank": sorted({each.rank for each in modules}), "alpha": sorted({each.alpha for each in modules})}
         facts["adapted modules"] = sorted({name.rpartition(".")[2] for name in record.adapter.modules})
     facts |= {name: training.get(name) for name in _SETTINGS} | record.usage | record.decoding
-    rows = (
-        f"| {name.replace('_', ' ')} | {_cell(value)} |" for name, value in facts.items() if value or type(value) is int
-    )
+    rows = (f"| {_label(name)} | {_cell(value)} |" for name, value in facts.items() if value or type(value) is int)
     return "\n".join(["| | |", "|---|---|", *rows])
 
 
+def _label(name: str) -> str:
+    """A record from elsewhere can have any keys."""
+    return name.replace("_", " ") if re.fullmatch(r"[\w -]+", name) else _cell(name)
+
+
 def _cell(value: Any) -> str:
-    """As code, so that no name is taken for markup."""
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    text = " ".join(str(value).split()).replace("|", "\\|")
+    return code_span(str(value)).replace("|", "\\|")
+
+
+def code_span(text: str) -> str:
+    """Markdown for a user's text: one line of code, so that none of it is taken for markup."""
+    text = printable(" ".join(text.split())) or " "
     fence = "`" * (text.count("`") + 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

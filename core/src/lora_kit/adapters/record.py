@@ -36,7 +36,10 @@ class Record(Frozen):
     adapter: Layout | None = None
     vocabulary_size: int | None = pydantic.Field(default=None, gt=0)  # if the adapter's is not its base's
     eos_token: str | None = None  # the end of a text, if a merged model's tokenizer names the end of a turn instead
-    _later_fields = ("vocabulary_size", "eos_token")
+    # In base64, a hash of 6 bytes for each prompt in the training data, earlier runs' too.
+    trained_prompts: str | None = pydantic.Field(default=None, pattern=r"^(?:[A-Za-z0-9+/]{8})+$")
+    has_unlisted_prompts: bool = False
+    _later_fields = ("vocabulary_size", "eos_token", "trained_prompts", "has_unlisted_prompts")
 
     @pydantic.model_validator(mode="after")
     def _is_whole(self) -> "Record":

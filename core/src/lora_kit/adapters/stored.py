@@ -136,6 +136,13 @@ class StoredAdapter:
             whole = layout.whole_parameters(sites)
             layout = _sharing(layout, ([name for name in names if name in whole] for names in sites.ties))
         layout.check(sites)
+        if unscaled := [name for name, module in layout.modules.items() if not module.scaling]:
+            is_all = len(unscaled) == len(layout.modules)
+            sites.say(
+                f"In {self.name}, lora_alpha or alpha_pattern is 0 for "
+                f"{'every module' if is_all else name_some(unscaled, 3)}, so the adapter's LoRA weights have no effect"
+                f"{' there' * (not is_all)}, and cannot learn. Put the alpha that it was trained with in its {CONFIG}."
+            )
         for first, *others in layout.shared:
             if odd := [key for key in others if not torch.equal(tensors[key], tensors[first])]:
                 raise LoraKitError(f"In {self.name}, {first} and {odd[0]} are shared, yet differ. Restore the adapter.")

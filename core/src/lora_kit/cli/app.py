@@ -18,12 +18,12 @@ from typer.core import TyperCommand
 
 from lora_kit.cli.help import GroupedHelp
 from lora_kit.common import LoraKitError, log
-from lora_kit.common.errors import is_out_of_memory
+from lora_kit.common.errors import is_out_of_memory, printable
 from lora_kit.common.ranks import is_leader
 from lora_kit.plugin import Command
 from lora_kit.plugin.registry import registry
 from lora_kit.settings import flag
-from lora_kit.settings.spellings import our_name, refuse_foreign
+from lora_kit.settings.spellings import our_name, our_value, refuse_foreign
 
 _COMMANDS = (
     Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),
@@ -31,7 +31,7 @@ _COMMANDS = (
     Command("preview", "lora_kit.cli.preview:preview", "Show examples as the model will see them."),
     Command("generate", "lora_kit.cli.generating:generate", "Answer one prompt, or each prompt in a file."),
     Command("infill", "lora_kit.cli.generating:infill", "Fill gaps of given lengths in a text."),
-    Command("eval", "lora_kit.cli.generating:evaluate", "Report the loss (for diffusion, its bound) and exact match."),
+    Command("eval", "lora_kit.cli.evaluating:evaluate", "Measure the loss, and the score and speed of answers."),
     Command("compare", "lora_kit.cli.runs:compare", "Put runs side by side: their settings, results and curves."),
     Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
     Command("combine", "lora_kit.cli.sharing:combine", "Make one adapter from several, by weight."),
@@ -101,8 +101,8 @@ def _checked(command: Any, words: list[str]) -> list[str]:
     while rest and rest[0] != "--":
         spelt, equals, value = (word := rest.popleft()).partition("=")
         is_theirs = spelt.startswith("--") and spelt not in takes_value
-        if is_theirs and (name := our_name(spelt[2:].replace("-", "_"), known)) in known:
-            word = flag(name) + equals + value
+        if is_theirs and (name := our_name(theirs := spelt[2:].replace("-", "_"), known)) in known:
+            word = flag(name) + equals + str(our_value(theirs, value))
         elif is_theirs:
             refuse_foreign(name, spelt)
         # Their parser takes True or False after a switch, and a list as several words.
@@ -111,7 +111,7 @@ def _checked(command: Any, words: list[str]) -> list[str]:
             continue
         found.append(word)
         if takes_value.get(word) and rest:
-            found.append(rest.popleft())
+            found.append(str(our_value(theirs, rest.popleft())) if is_theirs else rest.popleft())
             is_model_given = not words[0].startswith("-")  # or the last word could be it
             while is_theirs and word in lists and is_model_given and rest and not rest[0].startswith("-"):
                 found[-1] += f",{rest.popleft()}"
@@ -153,7 +153,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(error.exit_code)
     except OSError as error:
-        print(f"Error: {error}. Check that path, its permissions and the free space.", file=sys.stderr)
+        print(printable(f"Error: {error}. Check that path, its permissions and the free space."), file=sys.stderr)
         sys.exit(1)
     except UnicodeEncodeError as error:
         print(f"Error: {error.object[:300]!a} is not valid UTF-8. Rename or retype it.", file=sys.stderr)

@@ -71,6 +71,8 @@ def _read(path: Path, load: Callable[[str], Any]) -> Any:
         return load(text)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        if "set_int_max_str_digits" in str(error):
+            raise LoraKitError(f"{path} has a number of thousands of digits. Give one below 2**63.") from error
         raise LoraKitError(f"Cannot read the config file {path}: {reason}. Check its syntax.") from error
 
 

@@ -1,7 +1,6 @@
 """Commands that generate and evaluate."""
 
 import contextlib
-import shlex
 import sys
 from typing import Annotated, Any
 
@@ -9,11 +8,11 @@ import typer
 
 import lora_kit
 from lora_kit.cli.canvas import canvas_view
-from lora_kit.cli.options import DataOption, Json, ModelArgument, SystemOption, command
-from lora_kit.cli.printing import print_facts, print_json, printable
+from lora_kit.cli.options import ModelArgument, SystemOption, command
+from lora_kit.cli.printing import printable
 from lora_kit.common import LoraKitError, log
 from lora_kit.plugin.choices import decoding_options
-from lora_kit.settings import DataSettings, EvalSettings, ModelSettings, ReadSettings, flag, split_options
+from lora_kit.settings import ModelSettings, ReadSettings, split_options
 
 
 @command(ModelSettings, decoding_options(), ReadSettings)
@@ -73,15 +72,3 @@ def _print_answers(answers: list[str], cache: str) -> None:
         if len(answers) > 1:
             print(f"--- Sample {number}")
         print(printable(answer) if sys.stdout.isatty() else answer)
-
-
-@command(ModelSettings, DataSettings, decoding_options(), EvalSettings)
-def evaluate(model: ModelArgument, data: DataOption, json: Json = False, **options: Any) -> None:
-    result = lora_kit.evaluate(model, data, **options)
-    if not json and "decoding" in result:
-        result["decoding"] = " ".join(
-            f"{flag(name)} {shlex.quote(str(each))}"
-            for name, value in result["decoding"].items()
-            for each in (value if isinstance(value, list) else [value])
-        )
-    (print_json if json else print_facts)(result)

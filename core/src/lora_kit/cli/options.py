@@ -1,7 +1,6 @@
 """Builds a command's flags from groups of settings, and fills them in from a config file."""
 
 import inspect
-import reprlib
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +14,7 @@ from lora_kit.cli.help import USUAL, heading
 from lora_kit.cli.printing import printable
 from lora_kit.common import LoraKitError, log
 from lora_kit.settings import Settings, flag
+from lora_kit.settings.base import short_repr
 from lora_kit.settings.describing import meaning, plain_type
 
 ModelArgument = Annotated[
@@ -29,6 +29,10 @@ DataOption = Annotated[
 HeldOutOption = Annotated[list[str] | None, typer.Option(help="Held-out data, given as --data is.")]
 RunOption = Annotated[str, typer.Option(help="The run's folder.")]
 SystemOption = Annotated[str | None, typer.Option(help="System prompt, for conversations that have none.")]
+RewardOption = Annotated[
+    list[str] | None,
+    typer.Option(help="exact, number, math, regex:PATTERN, FILE.py:FUNCTION or MODULE.FUNCTION. Can be repeated."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _CONFIG = Annotated[Path | None, typer.Option(help="TOML or YAML file with any of these options. Flags win.")]
 
@@ -105,5 +109,5 @@ def _own_value(name: str, value: Any, kind: Any) -> Any:
         return pydantic.TypeAdapter(kind).validate_python([value] if takes_list and isinstance(value, str) else value)
     except pydantic.ValidationError as error:
         raise LoraKitError(
-            f"In the config file, {name} cannot be {reprlib.repr(value)}: {error.errors()[0]['msg']}."
+            f"In the config file, {name} cannot be {short_repr(value)}: {error.errors()[0]['msg']}."
         ) from None

@@ -19,7 +19,9 @@ _PREVIEWED = 3
 def preview(
     model: ModelArgument,
     data: DataOption,
-    limit: Annotated[int | None, typer.Option(min=1, help="How many examples. Default: 3, or with --json all.")] = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, max=sys.maxsize, help="How many examples. Default: 3, or with --json all.")
+    ] = None,
     json: Json = False,
     **options: Any,
 ) -> None:

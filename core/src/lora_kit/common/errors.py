@@ -2,14 +2,26 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Collection, Iterable
 from types import ModuleType
+
+# Control characters, the marks that reorder text, and lone surrogates.
+_ACTED_ON = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A user's text with what a terminal would act on written as escapes, such as \\x1b. Line feeds and tabs stay."""
+    return _ACTED_ON.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class LoraKitError(Exception):
     """Base class of every error that a user can cause. Its message names the cause and the next step."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it quotes names and rows, which anyone may have written
 
 
 def name_some(names: Iterable[object], limit: int = 5) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import re
@@ -12,7 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common.errors import LoraKitError, suggest
+from lora_kit.common.logs import log
 
 _PARTIAL = ".partial-"
 
@@ -21,6 +23,26 @@ def absolute(source: str) -> str:
     """A name that finds the same thing from any working folder."""
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises on an unknown user
     return str(path.resolve()) if path.exists() else source
+
+
+def suggest_path(path: Path) -> str:
+    """A sentence, with a leading space, that offers the nearest name in the path's folder. Empty if none is near."""
+    with contextlib.suppress(OSError):
+        others = sorted(path.parent.iterdir())
+        with_ending = [other.name for other in others if other.stem == path.name]
+        return f" Did you mean '{with_ending[0]}'?" if with_ending else suggest(path.name, (o.name for o in others))
+    return ""
+
+
+def note_local_owner(hub_id: str) -> None:
+    """Say that owner/name is taken for a Hub id, if a folder named like its owner could make it a mistyped path."""
+    if (path := Path(hub_id)).parent.is_dir():
+        _note_local_owner(hub_id, path.absolute())
+
+
+@functools.cache  # a command looks a name up several times
+def _note_local_owner(hub_id: str, path: Path) -> None:
+    log.warning(f"There is no file or folder {hub_id}, so it is looked for on the Hub.{suggest_path(path)}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

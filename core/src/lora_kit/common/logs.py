@@ -8,13 +8,22 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lora_kit.common.errors import printable
 from lora_kit.common.ranks import is_leader
 
 log = logging.getLogger("lora_kit")
-log.addFilter(lambda record: is_leader() or record.levelno >= logging.ERROR)
 Advance = Callable[..., None]
 _SECONDS_BETWEEN_LINES = 15
 _bars: list[Any] = []
+
+
+def _prepare(record: logging.LogRecord) -> bool:
+    """Escape a notice for whichever handler prints it, and say whether this process should."""
+    record.msg, record.args = printable(record.getMessage()), ()
+    return is_leader() or record.levelno >= logging.ERROR
+
+
+log.addFilter(_prepare)
 
 
 def size_text(size: float) -> str:
@@ -47,10 +56,10 @@ def _bar(title: str, total: int | None, done: int) -> Iterator[Advance]:
             _bars.append(stack.enter_context(display))
             stack.callback(_bars.clear)
         bar = _bars[0]
-        task = bar.add_task(title, total=total, completed=done, note="")
+        task = bar.add_task(printable(title), total=total, completed=done, note="")
         if is_inner:
             stack.callback(bar.remove_task, task)
-        yield lambda count=1, note="": bar.update(task, advance=count, note=note)
+        yield lambda count=1, note="": bar.update(task, advance=count, note=printable(note))
 
 
 @contextlib.contextmanager

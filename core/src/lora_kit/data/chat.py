@@ -129,11 +129,13 @@ class ChatFormat:
             raise _no_room("The prompt", len(ids), max_length)
         return ids
 
-    def prompt_ids(self, conversation: Conversation, max_length: int | None = None) -> list[int]:
-        """The whole conversation, ready for the next answer, which must have room within `max_length`."""
+    def prompt_ids(self, conversation: Conversation, max_length: int | None = None, start: str = "") -> list[int]:
+        """The whole conversation and any `start` of the next answer, which must have room within `max_length`."""
+        if start and self.has_encoder:
+            raise RowError(f"{conversation.where}: an encoder-decoder cannot continue an answer. Remove that turn.")
         if conversation.notices is None:  # from Python, so no reader will announce them
             notices = Notices()
-            ids = self.prompt_ids(dataclasses.replace(conversation, notices=notices), max_length)
+            ids = self.prompt_ids(dataclasses.replace(conversation, notices=notices), max_length, start)
             for kind, line in zip(notices.kinds(), notices.lines(), strict=True):
                 if kind not in self.announced:
                     self.announced.add(kind)
@@ -141,7 +143,7 @@ class ChatFormat:
             return ids
         count = len(conversation.messages)  # each takes a token at least
         if not max_length or count < max_length:
-            ids = self.vocabulary.encode_start(self._writer.prompt(conversation), max_length)
+            ids = self.vocabulary.encode_start(self._prompt_text(conversation, start), max_length)
             if not max_length or (count := len(ids)) < max_length:
                 return ids
         raise _no_room(conversation.where, count, max_length)
@@ -150,11 +152,12 @@ class ChatFormat:
         """For each turn to train on, the text before it and its own text with its end token. Both are escaped."""
         return self._writer.turns(conversation, only_last)
 
-    def answer_text(self, ids: Sequence[int]) -> str:
-        """What generated tokens say, up to the first end token."""
+    def answer_text(self, ids: Sequence[int], prompt: Sequence[int] = (), is_whole: bool = True) -> str:
+        """What generated tokens say, up to the first end token, and without an empty block of reasoning."""
         end = next((index for index, token in enumerate(ids) if token in self.stop_ids), len(ids))
         text = self.vocabulary.decode(ids[:end])
-        return text.removeprefix(" ") if self.template == "plain" else text
+        text = text.removeprefix(" ") if self.template == "plain" else text
+        return reasoning.without_empty_reasoning(text, self._tags, self._opens_reasoning(prompt), is_whole)
 
     def continued_text(self, ids: Sequence[int]) -> str:
         """What they add to a text: as `answer_text`, but with any leading space, which decoders drop at the start."""
@@ -162,24 +165,51 @@ class ChatFormat:
         own = itertools.takewhile(lambda token: token not in self.stop_ids, ids)
         return decode([*lead, *own]).removeprefix(decode(lead))
 
-    def read_answer(self, text: str) -> Message:
-        """An answer's text as a message: its reasoning apart, and without what the template puts around the two."""
+    def read_answer(self, text: str, prompt: Sequence[int] = ()) -> Message:
+        """An answer's text as a message, with any `reasoning_content` apart from its `content`.
+
+        The ids of its `prompt` tell an answer that was cut off in reasoning which the template began.
+        """
         if self.is_legacy:
             return {"role": "assistant", "content": text}
-        (start, _, end), (opening, closing, _) = self._frames
-        inline = reasoning.split_inline(text)
-        thought, answer = inline.reasoning, inline.answer
-        if not inline.block and closing.strip() and closing.strip() in text:
-            thought, _, answer = text.partition(closing.strip())
-            thought, answer = thought.lstrip().removeprefix(opening.strip()).strip("\n"), answer.lstrip("\n")
-        elif not inline.block and opening.strip() and text.lstrip().startswith(opening.strip()):
-            thought, answer = text.lstrip().removeprefix(opening.strip()).strip("\n"), ""  # cut off while reasoning
+        thought, answer = reasoning.split_answer(text, self._tags, self._opens_reasoning(prompt))
+        start, _, end = self._frames[0]
         message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}
         return message | {"reasoning_content": thought} if thought.strip() else message
 
-    def final_answer(self, text: str) -> str:
+    def final_answer(self, text: str, prompt: Sequence[int] = ()) -> str:
         """What an answer says after its reasoning."""
-        return self.read_answer(text)["content"].strip()
+        return self.read_answer(text, prompt)["content"].strip()
+
+    def _opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        end = self.vocabulary.decode(prompt[-8:]).rstrip() if len(prompt) else ""
+        return any(opening and end.endswith(opening) for opening, _ in self._tags)
+
+    def _with_reasoning_apart(self, message: Message) -> Message:
+        """An earlier answer that comes back as it was given, in tags that the template would take for text."""
+        is_tagged = any(opening and message["content"].lstrip().startswith(opening) for opening, _ in self._tags[1:])
+        if message["role"] != "assistant" or not is_tagged or "reasoning_content" in message:
+            return message
+        return message | self.read_answer(message["content"])
+
+    def _prompt_text(self, conversation: Conversation, start: str) -> str:
+        messages = list(map(self._with_reasoning_apart, conversation.messages))
+        text = self._writer.prompt(dataclasses.replace(conversation, messages=messages))
+        if not start:
+            return text
+        escape = self.vocabulary.escape
+        start = escape(start).replace(escape(reasoning.OPEN), reasoning.OPEN)
+        start = start.replace(escape(reasoning.CLOSE), reasoning.CLOSE)
+        if reasoning.OPEN in start:  # in place of the template's
+            text = reasoning.without_empty_block(text)
+        return text + " " * (self.template == "plain") + start
+
+    @functools.cached_property
+    def _tags(self) -> list[reasoning.Tags]:
+        """The usual ones, then any of the template's own."""
+        usual = reasoning.OPEN, reasoning.CLOSE
+        opening, closing = ("", "") if self.is_legacy else (each.strip() for each in self._frames[1][:2])
+        return [usual, (opening, closing)] if closing and reasoning.CLOSE not in closing else [usual]
 
     @functools.cached_property
     def _frames(self) -> list[tuple[str, str, str]]:

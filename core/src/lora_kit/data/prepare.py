@@ -65,11 +65,9 @@ def prepare(
     sources: Sequence[str], encoder: Encoder, settings: DataSettings, kind: str, convert: Convert
 ) -> ExampleStore:
     reader = encoder.chat.reader(sources, settings)
-    # All the code that makes examples is in this package, so a change to any of it makes a new cache.
-    code = [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
     model = vars(encoder) | {"chat": encoder.chat.fingerprint, "settings": encoder.settings.plain()}
     names = [Path(source).name for source in sources]  # the cached notices hold them
-    key = [kind, reader.fingerprint(), names, settings.plain(), model, code]
+    key = [kind, reader.fingerprint(), names, settings.plain(), model, code_digests()]
     lengths = LengthFilter(encoder.max_length, settings.overlong, encoder.enough)
     store = ExampleStore(cached_folder("examples", key, lambda folder: _tokenise(reader, convert, lengths, folder)))
     for notice in store.summary["notices"]:
@@ -81,6 +79,11 @@ def prepare(
             "plain text use --overlong split."
         )
     return store
+
+
+def code_digests() -> list[str]:
+    """All the code that reads rows is in this package, so a change to any of it makes a new cache."""
+    return [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
 
 
 def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: Path) -> None:

@@ -1,11 +1,14 @@
-"""Reasoning that is written inside an answer's text, in <think> tags."""
+"""Reasoning that is written inside an answer's text, in <think> tags or a template's own."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 OPEN, CLOSE = "<think>", "</think>"
 _EMPTY_AT_END = re.compile(rf"{OPEN}\s*({CLOSE}\s*)?\Z")
 _EMPTY_AT_START = re.compile(rf"\s*{OPEN}\s*({CLOSE}\s*)?")
+
+Tags = tuple[str, str]  # what opens reasoning, and what closes it
 
 
 class Inline(NamedTuple):
@@ -23,6 +26,37 @@ def split_inline(content: str) -> Inline:
         return Inline("", "", content)
     answer = after.lstrip("\n")
     return Inline(content[: len(content) - len(answer)], reasoning.strip("\n"), answer)
+
+
+def split_answer(text: str, tags: Sequence[Tags], is_open: bool = False) -> tuple[str, str]:
+    """A model's reasoning and what follows it. An answer that was cut off while reasoning has nothing after it.
+
+    `is_open` says that the prompt opened the block.
+    """
+    if (inline := split_inline(text)).block:
+        return inline.reasoning, inline.answer
+    for opening, closing in tags:
+        thought, closed, answer = text.partition(closing)
+        if (closed and closing != CLOSE) or (opening and text.lstrip().startswith(opening)):
+            return thought.lstrip().removeprefix(opening).strip("\n"), answer.lstrip("\n")
+    return (text.strip("\n"), "") if is_open and CLOSE not in text else ("", text)
+
+
+def without_empty_reasoning(text: str, tags: Sequence[Tags], is_open: bool, is_whole: bool) -> str:
+    """Of a text that is still growing, the start of what may become an empty block is held back too."""
+    space = "" if is_open else text[: len(text) - len(text.lstrip())]
+    for opening, closing in tags:
+        opening = "" if is_open else opening
+        rest = text.lstrip()
+        if not (is_whole or is_open) and opening.startswith(rest):
+            return space
+        if rest.startswith(opening):
+            rest = rest.removeprefix(opening).lstrip()
+            if rest.startswith(closing):
+                return space + rest.removeprefix(closing).lstrip("\n")
+            if not is_whole and closing.startswith(rest):
+                return space
+    return text
 
 
 def think_block(reasoning: str) -> str:

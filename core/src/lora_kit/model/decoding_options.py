@@ -54,6 +54,16 @@ def check_decoding(model: Model, adapter: str | None, settings: DecodeSettings) 
         raise LoraKitError(f"The {model.backbone.name} backbone keeps no cache. Leave out --cache.")
 
 
+def foreign_options(model: Model, options: Mapping[str, Any]) -> set[str]:
+    """Those of another model's options that this one's decoder would refuse."""
+    methods = decoders_of(model._installed, model.source, model.pattern)
+    asked = options.get("decoder")
+    name = asked if asked in methods else _defaults(model, None).get("decoder") or next(iter(methods))
+    unsupported = {*CanvasDecoder.supported_options} - {*decoder_class(model, name).supported_options}
+    taken = imported(methods[name].options or DecodeSettings).options().keys() - unsupported
+    return options.keys() - (taken if asked == name else taken - {"decoder"})
+
+
 def decoder_class(model: Model, name: str | None) -> type[Decoder]:
     methods = decoders_of(model._installed, model.source, model.pattern)
     name = name or next(iter(methods))

@@ -72,8 +72,13 @@ class Engine(Scheduler):
         To fill gaps, give as `canvas` the ids that follow the prompt, with the mask token in the gaps.
         """
         name, settings = self._resolve(adapter, settings, options)
-        to_text = self.model.chat.answer_text if canvas is None else self.model.chat.vocabulary.decode
-        return self._queue(name, self._request(prompt, settings, stream, canvas), to_text)
+        chat, request = self.model.chat, self._request(prompt, settings, stream, canvas)
+        if canvas is not None:
+            return self._queue(name, request, chat.vocabulary.decode)
+        prompt_end = request.prompt[-32:].tolist()
+        made = self._queue(name, request, lambda ids: chat.answer_text(ids, prompt_end))
+        made._to_settled_text = lambda ids: chat.answer_text(ids, prompt_end, False)
+        return made
 
     @takes(DecodeSettings)
     def complete(

@@ -46,8 +46,8 @@ def infill(model: Model, text: str | Sequence[str | int], prompt: Any, options: 
 def _parts(text: str | Sequence[str | int], mask_token: str) -> list[str | int]:
     parts = list(text)
     if isinstance(text, str):
-        split = re.split(rf"(<mask:\d{{1,9}}>|{re.escape(mask_token)})", text)
-        parts = [part if at % 2 == 0 else 1 if part == mask_token else int(part[6:-1]) for at, part in enumerate(split)]
+        split = re.split(rf"(<mask:\d+>|{re.escape(mask_token)})", text)
+        parts = [part if at % 2 == 0 else 1 if part == mask_token else _length(part) for at, part in enumerate(split)]
         if mistyped := re.search(r"<mask\s*:[^<>]{0,20}>", " ".join(split[::2])):
             raise LoraKitError(f"{mistyped[0]} is not a gap. Write its number of tokens with no space, as in <mask:3>.")
     gaps = [part for part in parts if not isinstance(part, str)]
@@ -57,6 +57,11 @@ def _parts(text: str | Sequence[str | int], mask_token: str) -> list[str | int]:
             "'It opens on<mask:3>, 1999.'"
         )
     return [part for part in parts if part != ""]
+
+
+def _length(gap: str) -> int:
+    """Of <mask:N>. Nine digits are enough to refuse it, and `int` would fail on thousands."""
+    return int(gap[6:-1].lstrip("0")[:9] or 0)
 
 
 def _filled(model: Model, parts: list[str | int], pieces: list[list[int]], start: list[int], made: Generation) -> str:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from lora_kit.adapters import Adapters, Record, SiteMap, StoredAdapter, merge_in_place, resolve_plan
 from lora_kit.adapters.resizing import ResizedSource
+from lora_kit.adapters.trained_prompts import TrainedPrompts
 from lora_kit.common import LoraKitError, check_choice, name_some
 from lora_kit.common.devices import dtype_name, favour_memory
 from lora_kit.data.chat import ChatFormat
@@ -53,6 +54,7 @@ class Notes:
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
+    _trained: TrainedPrompts = field(default_factory=TrainedPrompts, repr=False)
 
 
 class Model:
@@ -92,7 +94,7 @@ class Model:
         self._run_to_head: Callable[..., Tensor] = hidden or hook_defaults.capture_at_head(
             self.module, self._sites.head
         )
-        base = Notes(record.decoding, record.training, source.folder) if record else Notes()
+        base = Notes(record.decoding, record.training, source.folder, TrainedPrompts.of(record)) if record else Notes()
         self.notes: dict[str | None, Notes] = {None: base}  # None is the base, with any adapter merged into it
         checks.check_options(self)
 
@@ -320,7 +322,10 @@ class Model:
             )
         merge_in_place(self._adapters, name)
         merged, self._merged = self.notes.pop(name), True
-        self.notes[None] = Notes(self.notes[None].decoding | merged.decoding, merged.training, merged.folder)
+        base = self.notes[None]
+        self.notes[None] = Notes(
+            base.decoding | merged.decoding, merged.training, merged.folder, base._trained | merged._trained
+        )
 
     def origin(self) -> dict[str, Any]:
         """Where this model came from, to store beside its outputs. `load(model, **options)` loads it again, and `base`
@@ -355,7 +360,7 @@ class Model:
     def _attach_stored(self, stored: StoredAdapter, name: str, trainable: bool, allow_different_base: bool) -> None:
         stored_adapters.attach(self, stored, name, trainable, allow_different_base)
         self.notes[name] = Notes(stored.record.decoding, stored.record.training) if stored.record else Notes()
-        self.notes[name].folder = stored.folder
+        self.notes[name].folder, self.notes[name]._trained = stored.folder, TrainedPrompts.of(stored.record)
         self._adapters.select(name)
 
     def _whole_tensor(self, parameter: str) -> Tensor:

@@ -2,17 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from lora_kit.common import log, progress
 from lora_kit.common.ranks import process_count
-from lora_kit.data.reading import Reader, Row, to_prompt
-from lora_kit.data.reading.chats import is_trained
-from lora_kit.data.reading.fields import ANSWERS
+from lora_kit.data.reading import Reader, Row
 from lora_kit.data.reading.in_memory import data_sources
 from lora_kit.data.reading.locations import Data
+from lora_kit.data.reading.questions import to_question
 from lora_kit.data.reading.rows import normal_name
 from lora_kit.data.template_fit import message_text
 from lora_kit.model.answers import Answer, answer_all
@@ -20,8 +19,6 @@ from lora_kit.model.model import Model
 from lora_kit.model.prompt_ids import with_system
 from lora_kit.processes.collectives import agree
 from lora_kit.settings import DataSettings, DecodeSettings, ReadSettings, Settings
-
-_REFERENCES = ("reference", "solution", "ground_truth")
 
 
 @dataclass(frozen=True)
@@ -41,12 +38,18 @@ class Prompt:
     """The row's own."""
     columns: dict[str, Any] = dataclasses.field(default_factory=dict)
     """All the row's values, under the names that the file or --columns gives them."""
+    references: tuple[str, ...] = ()
+    """The answers that count as right: that one, or those in a column such as `solution`."""
+    row: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The row as a reward function gets it: as the file has it, and with the names that --columns adds."""
 
 
 class Prompts:
     """The prompts in data files. All are checked at once, then read again on each use, so that none is kept.
 
     With `DataSettings`, which are for comparing with the answers, a row is left out if training would leave it out.
+    `check` may refuse a prompt with a `RowError`. With `continues`, a `prompt` column that ends in an assistant turn
+    is always continued, as in TRL; otherwise only beside a reference.
     """
 
     def __init__(
@@ -57,7 +60,10 @@ class Prompts:
         limit: int | None = None,
         *,
         system: str | None = None,
+        check: Callable[[Prompt], object] = lambda _: None,
+        continues: bool = False,
     ) -> None:
+        self._check, self._continues = check, continues
         self._chat, self._max_length, self._limit, self._system = model.chat, model._token_limit, limit, system
         self._reader = model.chat.reader(data_sources(sources), settings.with_defaults(model.backbone.defaults))
         self._as_trained = isinstance(settings, DataSettings)
@@ -89,30 +95,25 @@ class Prompts:
                 advance(1)
 
     def _prompt(self, row: Row) -> Prompt:
-        whole = to_prompt(row if self._as_trained else _without_references(row), self._as_trained)
-        last = whole.messages[-1]
-        answered = last["role"] == "assistant"
-        asked = dataclasses.replace(
-            whole, messages=with_system(whole.messages[: -1 if answered else None], self._system)
-        )
-        ids = self._chat.prompt_ids(asked, self._max_length)
+        asked, start, answer, references = to_question(row, self._as_trained, self._continues)
+        asked = dataclasses.replace(asked, messages=with_system(asked.messages, self._system))
         spelt = {normal_name(key): key for key in row.spellings if normal_name(key) not in row.mapped}
         columns = {spelt.get(name, name): value for name, value in row.fields.items()}
-        prompt = Prompt(row.where, asked.messages, asked.tools, ids, None, None, asked.template_options, columns)
-        if answered and is_trained(last):
-            return dataclasses.replace(prompt, reference=message_text(last), reasoning=last.get("reasoning_content"))
+        reference = message_text(answer) if answer else None
+        prompt = Prompt(
+            row.where,
+            asked.messages + [{"role": "assistant", "content": start}] * bool(start),
+            asked.tools,
+            self._chat.prompt_ids(asked, self._max_length, start),
+            reference,
+            answer.get("reasoning_content") if answer else None,
+            asked.template_options,
+            columns,
+            references or tuple(filter(None, [reference])),
+            row.as_stored | {name: row.fields[name] for name in row.mapped},
+        )
+        self._check(prompt)
         return prompt
-
-
-def _without_references(row: Row) -> Row:
-    """What an answer is checked against is no part of the prompt, and need not be text."""
-
-    def is_reference(name: str, value: Any) -> bool:
-        items = value if isinstance(value, list) else [value]
-        is_chat = any(isinstance(item, dict) and item.keys() & {"role", "from", "content"} for item in items)
-        return name in _REFERENCES or (name in ANSWERS and isinstance(value, list | dict) and not is_chat)
-
-    return dataclasses.replace(row, fields={k: v for k, v in row.fields.items() if not is_reference(k, v)})
 
 
 def agree_on_inputs(model: Model, sources: Sequence[str], reading: ReadSettings, *others: Settings) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from lora_kit.adapters import BaseRecord, Record, StoredAdapter
+from lora_kit.adapters.trained_prompts import TrainedPrompts
 from lora_kit.common import LoraKitError, content_digest, log
 from lora_kit.settings import flag
 from lora_kit.sources.identity import earlier_reading, weights_digest
@@ -31,7 +32,13 @@ def usage_record(model: Model, name: str | None) -> Record:
     usage = usage_options(model)
     if name is None and not model._merged:  # nothing was trained on a template, so any tokenizer's own will do
         del usage["template"]
-    return Record(backbone=model.backbone.name, usage=usage, decoding=decoding, training=training)
+    record = Record(backbone=model.backbone.name, usage=usage, decoding=decoding, training=training)
+    return record.model_copy(update=trained_prompts(model, name).fields())
+
+
+def trained_prompts(model: Model, name: str | None) -> TrainedPrompts:
+    """Those of this adapter, and of any that was merged into the base."""
+    return model.notes[None]._trained | model.notes[name]._trained
 
 
 def _default_decoders(model: Model, source: Source | None) -> list[str]:

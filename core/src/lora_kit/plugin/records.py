@@ -49,6 +49,8 @@ class Backbone:
     """
     block_size: int = 32
     """Tokens in a block of the block-causal and open-block patterns."""
+    block_size_key: str | None = None
+    """The key of config.json that holds the block size, if any. `merge` writes the adapter's size there."""
     blocks_from_answer: bool = False
     """Whether open blocks count from the answer's first token in training, and not from position 0."""
     shift: int = 0

@@ -13,6 +13,7 @@ from lora_kit.settings.spellings import our_name, refuse_foreign, respelt
 CONFIG_VERSION = 1  # of config files, whose keys are the options below
 RUN_CONFIG, RUN_MARK = "config.toml", ".lora-kit-run"  # the config that a run writes, and a marker beside it
 FROM_PYTHON = "python"  # such a config's `command`, if no command could repeat the run
+_CUT_TO_THE_MODELS_LIMIT = ("max_length", "max_new_tokens")  # transformers writes "no limit" as int(1e30)
 _ALTERNATIVES = ({"steps", "epochs"}, {"resume", "overwrite"}, {"adapter", "no_adapter"})
 
 
@@ -23,6 +24,13 @@ def overruled_by(given: Collection[str]) -> set[str]:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def short_repr(value: object) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python does not write out an integer that long
+        return "a number of thousands of digits"
 
 
 class Settings(pydantic.BaseModel):
@@ -45,12 +53,17 @@ class Settings(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _check_number(cls, value: Any, validate: Any) -> Any:
+    def _check_number(cls, value: Any, validate: Any, info: pydantic.ValidationInfo) -> Any:
         result = validate(value)
         if isinstance(value, bool) and type(result) in (int, float):  # as YAML reads yes, on and true
             raise ValueError("give a number")
-        if type(result) is float and abs(result) > 1e30:  # float32 ends soon after
-            raise ValueError("give a number below 1e30")
+        if type(result) is int and abs(result) >= 2**63 and info.field_name not in _CUT_TO_THE_MODELS_LIMIT:
+            raise ValueError("give a number below 2**63")  # which is all that numpy and itertools take
+        for number in result if isinstance(result, tuple) else [result]:  # float32 ends soon after either limit
+            if type(number) in (int, float) and abs(number) > 1e30:
+                raise ValueError("give a number below 1e30")
+            if type(number) is float and 0 < abs(number) < 1e-30:
+                raise ValueError("give a number of at least 1e-30 in size")
         return result
 
     @classmethod
@@ -76,7 +89,7 @@ class Settings(pydantic.BaseModel):
             return f"Unknown option '{name}'.{suggest(name, cls.options())} Choose from: {', '.join(cls.options())}."
         if problem["type"] == "missing":
             return f"{flag(name)} is required. Give it as a flag or in --config."
-        return f"{flag(name)} cannot be {reprlib.repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."
+        return f"{flag(name)} cannot be {short_repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."
 
     def given(self) -> dict[str, Any]:
         """The options that were set, as opposed to left at their defaults."""

@@ -31,6 +31,9 @@ class SplitSettings(Settings):
         default=None, gt=0, description="The held-out rows of each --data: a share if below 1, else a count."
     )
     split_seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of --eval-split, apart from --seed.")
+    split_by: Literal["prompt", "row"] = Field(
+        default="prompt", description="prompt keeps rows that ask the same on one side of --eval-split."
+    )
 
     @field_validator("eval_split")
     @classmethod

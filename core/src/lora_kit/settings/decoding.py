@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field
 
 from lora_kit.settings.base import Settings
 from lora_kit.settings.data import SplitSettings
-from lora_kit.settings.values import Location, Texts
+from lora_kit.settings.values import Location, Numbers, Texts
 
 
 class DecodeSettings(Settings):
@@ -21,7 +21,8 @@ class DecodeSettings(Settings):
     steps: int | None = Field(
         default=None,
         ge=1,
-        description="Diffusion: denoising passes. Default: as few as --threshold allows, and at most one per token.",
+        description="Diffusion: denoising passes, with at least one for each block. Default: as few as --threshold "
+        "allows. A backbone with blocks fills its last one whole, even beyond --max-new-tokens.",
     )
     block_length: int | None = Field(
         default=None,
@@ -103,6 +104,12 @@ class EvalSettings(SplitSettings):
         default=None,
         description="Compare only the last non-empty match of this regular expression; 'number' for the final number.",
     )
+    reward_weights: Numbers | None = Field(
+        default=None, description="A weight for each --reward, such as 1,0.2. Default: 1 each."
+    )
+    system: str | None = Field(default=None, description="System prompt, for conversations that have none.")
+    compare_base: bool = Field(default=False, description="Also measure the model as it was before tuning.")
+    plot: Location | None = Field(default=None, description="PNG file for --sweep. The command's default: sweep.png.")
     draws: int = Field(default=4, ge=1, le=2**16, description="Diffusion: noise draws per example for the loss bound.")
     token_budget: int = Field(
         default=2048, ge=1, description="Most tokens in one pass. Default: 2048 for the loss, 4096 to generate."

@@ -62,7 +62,9 @@ class SourceSettings(Settings):
     add_tokens: Words = Field(
         default=(), description="Tokens to add to the vocabulary. A new adapter trains their rows, and keeps them."
     )
-    block_size: int | None = Field(default=None, ge=1, description="Block size of a backbone that has blocks.")
+    block_size: int | None = Field(
+        default=None, ge=1, le=2**20, description="Block size of a backbone that has blocks."
+    )
     full_attention: bool = Field(default=False, description="Let a backbone that has blocks see every token.")
     template: Literal["auto", "plain", "raw"] = Field(
         default="auto",

@@ -1,5 +1,6 @@
 """What PEFT, TRL and dllm call our options, and what to use in place of those that we lack."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -81,12 +82,25 @@ def our_name(name: str, known: Collection[str]) -> str:
     return _OURS[name] if name not in known and _OURS.get(name) in known else name
 
 
+def our_value(name: str, value: Any) -> Any:
+    """What another tool's option means by this value, in the terms of ours."""
+    if name != "warmup_ratio" or isinstance(value, bool):
+        return value
+    try:
+        ratio = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return value  # for the option's own check to explain
+    if ratio > 1:
+        raise LoraKitError(f"warmup_ratio cannot be {ratio:g}: it is a share of the run, up to 1. Use warmup_steps.")
+    return math.nextafter(1, 0) if ratio == 1 else value  # from 1 up, `warmup` counts steps
+
+
 def respelt(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     """The options under our names. None stands for one left out."""
     found: dict[str, Any] = {}
     for name, value in options.items():
         if found.get(ours := our_name(name, known)) is None:
-            found[ours] = value
+            found[ours] = our_value(name, value) if ours != name else value
         elif value is not None:
             both = [each for each in options if our_name(each, known) == ours]
             raise LoraKitError(f"{' and '.join(both)} are the same option. Give one.")

@@ -1,5 +1,6 @@
 """The types of options that users can spell in several ways."""
 
+import collections
 import re
 from typing import Annotated, Any
 
@@ -29,7 +30,9 @@ def as_words(value: object) -> object:
 
 
 def _layer_numbers(value: object) -> list[int]:
-    words = as_words(list(value) if isinstance(value, range) else str(value) if isinstance(value, int) else value)
+    if isinstance(value, range):
+        value = list(value[:100_001])  # enough to reach a number that is refused
+    words = as_words(str(value) if isinstance(value, int) else value)
     numbers: list[int] = []
     for word in words if isinstance(words, list) else [str(words)]:
         match = re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", word)
@@ -42,7 +45,7 @@ def _layer_numbers(value: object) -> list[int]:
 def _each_once(items: tuple[Any, ...]) -> tuple[Any, ...]:
     if not items:
         raise ValueError("the list is empty: name at least one, or leave the option out")
-    if repeated := [item for item in items if items.count(item) > 1]:
+    if repeated := [item for item, count in collections.Counter(items).items() if count > 1]:
         raise ValueError(f"{repeated[0]} is named twice: name it once")
     return items
 

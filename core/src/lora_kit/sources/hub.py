@@ -6,11 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common import LoraKitError
+from lora_kit.common import LoraKitError, log, name_some
+from lora_kit.common.files import note_local_owner, suggest_path
 from lora_kit.common.outputs import check_name
+from lora_kit.sources.tokenizer import is_tokenizer_file
 
 _SECONDS_BEFORE_BARS = 2
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
+# Without one of these, a model would load and be prompted or decoded wrongly. Other needed files have their own errors.
+_DECISIVE_FILES, _DECISIVE_TOKENIZER_FILES = ("lora_kit.json",), ("tokenizer_config.json", "chat_template.jinja")
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,43 @@ def locate(name: str, revision: str | None = None) -> Repository:
             raise LoraKitError(f"--revision is for Hub ids, and {name} is a local folder. Leave it out.")
         check_name(path.resolve())
         return Repository(str(path.resolve()), path.resolve())
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or path.parent.is_dir():
-        raise LoraKitError(f"There is no file or folder {name}. Give one, a Hub id (owner/name) or a backbone's name.")
-    folder = _download(name, revision, _SMALL_FILES)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise LoraKitError(
+            f"There is no file or folder {name}.{suggest_path(path)} Give one, a Hub id (owner/name) or a backbone's "
+            "name."
+        )
+    note_local_owner(name)
+    try:
+        folder = _download(name, revision, _SMALL_FILES)
+    except LoraKitError as error:
+        if not (cached := _partly_cached(name, revision, error.__cause__)):
+            raise
+        folder = cached
     return Repository(name, folder, revision=folder.name)
+
+
+def _partly_cached(name: str, revision: str | None, failure: BaseException | None) -> Path | None:
+    """The cached snapshot, if the Hub is out of reach and it lacks some small files. transformers fetches fewer."""
+    import huggingface_hub as hub
+
+    # A client that keeps no list of a repository's files returns such a snapshot by itself.
+    if not isinstance(failure, hub.errors.LocalEntryNotFoundError) or not hasattr(hub, "get_cached_repo_tree"):
+        return None
+    try:
+        listed = [Path(file.path) for file in hub.get_cached_repo_tree(name, revision=revision)]
+        folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=[], local_files_only=True))
+    except (hub.errors.CachedRepoTreeNotFoundError, hub.errors.LocalEntryNotFoundError):
+        return None
+    small = [file for file in listed if len(file.parts) == 1 and any(map(file.match, _SMALL_FILES))]
+    missing = [file.name for file in small if not (folder / file).exists()]
+    needed = _DECISIVE_FILES + _DECISIVE_TOKENIZER_FILES * any(map(is_tokenizer_file, folder.iterdir()))
+    if lacking := [file for file in missing if file in needed]:
+        raise LoraKitError(
+            f"The Hub cannot be reached, and the cached copy of {name} lacks {name_some(lacking)}. Run this once with "
+            "a connection, and without HF_HUB_OFFLINE."
+        ) from failure
+    log.warning(f"The Hub cannot be reached, so {name} is used as it is cached, without {name_some(missing)}.")
+    return folder
 
 
 def small_files(name: str, revision: str | None = None) -> Path:
@@ -53,9 +90,7 @@ def locate_tokenizer(name: str | None) -> Path | None:
     try:
         return Path(name).expanduser() if Path(name).expanduser().is_file() else small_files(name)
     except LoraKitError as error:
-        raise LoraKitError(
-            f"--tokenizer {name} cannot be found. Give a folder, a Hub id or a tokenizer.json."
-        ) from error
+        raise LoraKitError(f"--tokenizer takes a folder, a Hub id or a tokenizer.json. {error}") from error
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

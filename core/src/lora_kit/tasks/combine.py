@@ -1,6 +1,8 @@
 """Writes one adapter from several, by weight."""
 
+import functools
 import itertools
+import operator
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from lora_kit.adapters import BaseRecord, Record, StoredAdapter, saving
 from lora_kit.adapters.card import CARD, card
 from lora_kit.adapters.combining import Term, combined
 from lora_kit.adapters.resizing import resized
+from lora_kit.adapters.trained_prompts import TrainedPrompts
 from lora_kit.common import LoraKitError, OutputFolder, log
 from lora_kit.common.outputs import check_vacancy
 from lora_kit.keywords import CombineOptions
@@ -68,7 +71,8 @@ def combine(
     record = usage_record(model, model.active_adapter)
     training = _shared_settings(stored) | {"combined": [each.name for each in stored], "weights": list(weights)}
     changes = {"base": base, "adapter": layout, "training": training, "decoding": _decoding(record, stored)}
-    record = record.model_copy(update=changes)
+    trained = functools.reduce(operator.or_, (TrainedPrompts.of(each.record) for each in stored))
+    record = record.model_copy(update=changes | trained.fields())
     with folder.locked(), folder.staged(last=saving.WEIGHTS) as staging:
         check_vacancy(folder, settings.overwrite, "adapter")
         saving.write_adapter(staging, model._adapters, record, tensors)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common import LoraKitError, check_replaceable, file_output, log
+from lora_kit.common import LoraKitError, log
 from lora_kit.settings import RUN_CONFIG, DataSettings, SplitSettings, TrainSettings
+from lora_kit.tasks.plots import plot_output
 from lora_kit.training.curves import HELD_OUT, METRICS, Lines, draw_curves, main_metric, points, smoothed, step_of
 
 _DECIDE_HELD_OUT = {"eval_data", "template", "template_options", *SplitSettings.options(), *DataSettings.options()}
-_MARK = "lora-kit compare"  # in the plot's header, so that only such a plot is ever replaced
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ def compare(runs: Sequence[str | os.PathLike[str]], *, plot: str | os.PathLike[s
     settings = {name: row for name, row in _rows(configs).items() if any(value != row[0] for value in row)}
     _warn_of_other_measures(configs, settings)
     if plot is not None:
-        _check_plot(path := Path(plot).expanduser())
-        with file_output(path) as staging:
-            draw_curves(dict(zip(names, metrics, strict=True)), staging, {"Software": _MARK})
+        with plot_output(plot, "compare") as (staging, metadata):
+            draw_curves(dict(zip(names, metrics, strict=True)), staging, metadata)
     return Comparison(names, settings, _rows([_results(lines) for lines in metrics]))
 
 
@@ -80,14 +79,3 @@ def _results(lines: Lines) -> dict[str, Any]:
 
 def _rows(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
     return {name: [column.get(name) for column in columns] for own in columns for name in own}
-
-
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() != ".png":
-        raise LoraKitError(f"The plot is a PNG file. End the name {path} in .png.")
-
-    def is_ours(_: bytes) -> bool:
-        with path.open("rb") as file:
-            return _MARK.encode() in file.read(256)
-
-    check_replaceable(path, is_ours, "a plot that `compare` drew")

@@ -1,95 +1,225 @@
-"""Measures a model on held-out data: its loss, and how many answers it gets exactly right."""
+"""Measures a model on held-out data: its loss, and the score, cost and speed of its answers."""
 
+import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Unpack
 
 import numpy as np
 
-from lora_kit.common import LoraKitError, absolute, json_lines, log, progress
+from lora_kit.common import LoraKitError, json_lines, log, progress
+from lora_kit.common.logs import quiet
+from lora_kit.data.reading import RowError
 from lora_kit.data.reading.in_memory import data_sources
 from lora_kit.data.reading.locations import Data
-from lora_kit.data.reading.splitting import side_of
-from lora_kit.decoding import CanvasDecoder
+from lora_kit.data.reading.splitting import as_recorded, side_of
 from lora_kit.keywords import EvalOptions
 from lora_kit.model import Model, inspect_then_load
-from lora_kit.model.decoding_options import decoder_class
-from lora_kit.model.matching import check_references, extractor
-from lora_kit.model.prompts import Prompts, agree_on_inputs
+from lora_kit.model.overlap import prompt_keys, warn_of_overlap
+from lora_kit.model.prompts import Prompt, Prompts, agree_on_inputs
+from lora_kit.model.records import trained_prompts
+from lora_kit.model.untuned import Untuned
+from lora_kit.objectives import Example, likelihood_draw
 from lora_kit.objectives.held_out import held_out_metrics
 from lora_kit.plugin.choices import decoding_options
-from lora_kit.processes import together
-from lora_kit.settings import DataSettings, DecodeSettings, EvalSettings, ModelSettings, split_options, takes
-from lora_kit.tasks.predictions import check_predictions_file, prediction_row
+from lora_kit.processes import lead, together
+from lora_kit.scores import Matcher, Rewards, RewardSource
+from lora_kit.scores.matching import warn_of_long_references
+from lora_kit.settings import (
+    DataSettings,
+    DecodeSettings,
+    EvalSettings,
+    ModelSettings,
+    ReadSettings,
+    split_options,
+    takes,
+)
+from lora_kit.tasks.measuring import Scoring
+from lora_kit.tasks.plots import check_plot, plot_output
+from lora_kit.tasks.predictions import check_predictions_file
+from lora_kit.tasks.sweep import Sweep, draw_sweep, grid, label
+
+Options = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What one model is to be measured on. It is all checked before the weights are read."""
+
+    examples: Sequence[Any] | None  # for the loss
+    prompts: Prompts | None
+    scoring: Scoring
+    decodings: list[tuple[Options, DecodeSettings]]  # each after the values that --sweep gives it
 
 
 @together()
 @takes(ModelSettings, DataSettings, DecodeSettings, EvalSettings)
-def evaluate(model: Model | str | os.PathLike[str], data: Data, **options: Unpack[EvalOptions]) -> dict[str, Any]:
-    """Return `loss` (per answer token; for masked diffusion its bound), `exact_match` (0 to 1) and `examples`.
+def evaluate(
+    model: Model | str | os.PathLike[str],
+    data: Data,
+    *,
+    reward: RewardSource | Sequence[RewardSource] | None = None,
+    sweep: Sweep | None = None,
+    **options: Unpack[EvalOptions],
+) -> dict[str, Any]:
+    """Return `loss` (per answer token; `loss_kind` says if it is a bound), `exact_match` (0 to 1) and `examples`.
 
-    With them come `exact_match_stderr`, the mean `passes` of an answer, the share `cut_off`, and `decoding`.
+    With them come `exact_match_stderr`; an answer's mean `passes` and `tokens`; the share `cut_off`; `seconds`,
+    `tokens_per_second` and `decoding`. A `reward`, given as to `grpo`, adds `reward`, and `samples` add `pass_at_k`
+    and `majority`. With a `sweep` such as {"threshold": [0.7, 0.9]}, these are in the list `sweep`, beside each
+    point's `options`. With `compare_base`, `base` has the same for the model before tuning.
 
     `model` is a loaded model, or anything that `load` takes. `options` are those of `lora-kit eval`.
     """
     groups = split_options(options, ModelSettings, DataSettings, decoding_options(), EvalSettings)
-    model_settings, data_settings, decoding, settings = groups
-    extract, sources = None if settings.extract is None else extractor(settings.extract), data_sources(data)
-    sources = side_of(sources, settings, is_held_out=True) if settings.eval_split else sources
+    loading, reading, decoding, settings = groups
+    sources, points = data_sources(data), grid(sweep or (), decoding)
+    _check_options(settings, sources, reward, sweep)
+    scoring = Scoring(Matcher(settings.extract), Rewards(reward, settings.reward_weights) if reward else None)
+    meta_model, load = inspect_then_load(model, loading)
+    if settings.eval_split:
+        split = as_recorded(settings, meta_model.notes[meta_model.active_adapter].training)
+        sources = side_of(sources, split, is_held_out=True)
+    plan = functools.partial(_plan, sources=sources, reading=reading, settings=settings, scoring=scoring)
+    variants = [(point, decoding.given() | point) for point in points]
+    tuned = plan(meta_model, variants)
+    if base := settings.compare_base and Untuned(meta_model):
+        variants = _base_variants(base, variants)
+        with quiet():  # the rows' notices have been given
+            untuned = plan(base._meta_model, variants)
+    trained = trained_prompts(meta_model, meta_model.active_adapter)
+    keys = prompt_keys(meta_model, sources, reading, settings.limit)
+    overlap = warn_of_overlap(trained, keys, bool(settings.eval_split))
+    with json_lines(settings.predictions) as write:
+        loaded = load()
+        agree_on_inputs(loaded, sources, reading, decoding, settings)
+        result = _run(loaded, tuned, settings, write, {"model": "adapter"} if base else {})
+        result |= {"trained_examples": overlap} if overlap else {}
+        if base:
+            base = Untuned(loaded)
+            del loaded  # before any second model is loaded
+            log.info("Measuring the base.")
+            with base.model.using_adapter(None):
+                result["base"] = {"backbone": base.model.backbone.name}
+                result["base"] |= _run(base.model, untuned, settings, write, {"model": "base"})
+    if settings.plot:
+        lead(lambda: _draw(result, settings.plot))
+    return result
+
+
+def _check_options(settings: EvalSettings, sources: Sequence[str], reward: object, sweep: object) -> None:
     check_predictions_file(settings.predictions, sources)
     if settings.loss_only and settings.predictions:
         raise LoraKitError("--loss-only makes no predictions to write. Leave out one of the two options.")
+    if settings.loss_only and (reward or sweep or settings.system):
+        raise LoraKitError("--loss-only makes no answers for --reward, --sweep or --system. Leave one out.")
     if settings.loss_only and settings.extract:
         log.warning("--extract has no effect with --loss-only.")
-    meta_model, load = inspect_then_load(model, model_settings)
-    if settings.eval_split:
-        _warn_of_another_split(meta_model.notes[meta_model.active_adapter].training, sources, settings)
-    extract = extract or meta_model.chat.final_answer
-    data_settings = data_settings.with_defaults(meta_model.backbone.defaults)
-    decoding = decoding if settings.loss_only else meta_model.decoding(**decoding.given())
-    examples = meta_model._objective.read(meta_model, sources, data_settings)
+    if settings.reward_weights and not reward:
+        raise LoraKitError("--reward-weights has nothing to weigh. Give --reward too.")
+    if settings.plot and not sweep:
+        raise LoraKitError("--plot draws the results of --sweep. Give that too.")
+    if settings.plot:
+        lead(lambda: check_plot(settings.plot or "", "eval"))
+
+
+def _base_variants(base: Untuned, variants: Sequence[tuple[Options, Options]]) -> list[tuple[Options, Options]]:
+    """Each once. Options that the base lacks can make several the same."""
+    taken = [(point, base.decoding_options(options)) for point, options in variants]
+    taken = [({name: value for name, value in point.items() if name in own}, own) for point, own in taken]
+    return [each for index, each in enumerate(taken) if each not in taken[:index]]
+
+
+def _plan(
+    model: Model,
+    variants: Sequence[tuple[Options, Options]],
+    sources: Sequence[str],
+    reading: DataSettings,
+    settings: EvalSettings,
+    scoring: Scoring,
+) -> Evaluation:
+    reading, prompts, decodings, has_loss = reading.with_defaults(model.backbone.defaults), None, [], True
+    if not settings.loss_only:
+        decodings = [(point, model.decoding(**options)) for point, options in variants]
+        prompts, scoring, has_loss = _read_prompts(model, sources, reading, settings, scoring)
+        warn_of_long_references(model, prompts, min((each for _, each in decodings), key=lambda it: it.max_new_tokens))
+    if settings.system or not has_loss:
+        cause = "`train` has no --system" if has_loss else "not every row has an answer that `train` would learn"
+        log.info(f"There is no loss, since {cause}.")
+        return Evaluation(None, prompts, scoring, decodings)
+    examples = model._objective.read(model, sources, reading)
     examples = list(itertools.islice(examples, settings.limit)) if settings.limit else examples
-    prompts = None if settings.loss_only else Prompts(meta_model, sources, data_settings, settings.limit)
-    if prompts is not None:
-        check_references(meta_model, prompts, decoding, extract)
-    model = load()
-    agree_on_inputs(model, sources, data_settings, decoding, settings)
-    with progress("Scoring", len(examples)) as advance:
-        metrics = held_out_metrics(model, model._objective, examples, settings.token_budget, settings.draws, advance)
-    if prompts is None:
-        return {"examples": len(examples), "loss": metrics["loss"]}
-    counts = {"examples": len(prompts)} | ({"scored_examples": len(examples)} if len(examples) != len(prompts) else {})
-    return counts | {"loss": metrics["loss"]} | _match(model, prompts, decoding, extract, settings.predictions)
+    return Evaluation(examples, prompts, scoring, decodings)
 
 
-def _warn_of_another_split(training: Mapping[str, Any], sources: Sequence[str], settings: EvalSettings) -> None:
-    size, seed = training.get("eval_split"), training.get("split_seed", 0)
-    trained = [source for source in sources if str(absolute(source)) in training.get("data", ())]
-    if trained and (size, seed) != (settings.eval_split, settings.split_seed):
-        how = f"--eval-split {size:g} --split-seed {seed}. Give those" if size else "no --eval-split. Give other --data"
-        log.warning(f"These rows may not be held out: the model was trained on {trained[0]} with {how}.")
+def _read_prompts(
+    model: Model, sources: Sequence[str], reading: DataSettings, settings: EvalSettings, scoring: Scoring
+) -> tuple[Prompts, Scoring, bool]:
+    """And how they can be scored, and whether they have a loss. With a reward, rows need no reference."""
+    matcher, rewards, lacking = scoring.matcher, scoring.rewards, set[str]()
+    assert matcher
+
+    def check(prompt: Prompt) -> None:
+        if rewards:
+            rewards.check(model, prompt)
+        try:
+            matcher.references(model, prompt)
+        except RowError as error:
+            if not rewards or settings.extract:
+                raise RowError(f"{error} Or give --reward, or measure only the loss with --loss-only.") from None
+            lacking.add("reference")
+        if prompt.reference is None:
+            lacking.add("loss")
+
+    # Rewards get every row that `grpo` would take, and not only those that `train` would.
+    rules = ReadSettings.take_from(reading.given()) if rewards else reading
+    prompts = Prompts(
+        model, sources, rules, settings.limit, system=settings.system, check=check, continues=bool(rewards)
+    )
+    return prompts, Scoring(None if "reference" in lacking else matcher, rewards), "loss" not in lacking
 
 
-def _match(
-    model: Model, prompts: Prompts, settings: DecodeSettings, extract: Callable[[str], object], path: str | None
+def _run(
+    model: Model, plan: Evaluation, settings: EvalSettings, write: Callable[[Any], object], marks: Options
 ) -> dict[str, Any]:
-    outcomes = []
-    with json_lines(path) as write:
-        for index, (prompt, answer) in enumerate(prompts.answers(model, settings)):
-            found, wanted = extract(answer.text), extract(prompt.reference or "")
-            row = {"correct": found == wanted, "cut_off": answer.finish_reason == "length"}
-            parts = {"extracted": None if found is None else str(found), "extracted_reference": str(wanted)}
-            write(prediction_row(prompt, answer.text, index, settings) | row | parts)
-            outcomes.append((row["correct"], answer.passes, row["cut_off"]))
-    # [3, prompts]: a prompt's samples are not independent, so they count as one.
-    correct, passes, cut_off = np.array(outcomes, dtype=float).reshape(-1, settings.samples, 3).mean(1).T
-    left_out = {*CanvasDecoder.supported_options} - {*decoder_class(model, settings.decoder).supported_options}
-    used = settings.model_dump(mode="json", exclude_defaults=True, exclude={"batch_size", "token_budget", *left_out})
-    return {
-        "exact_match": float(correct.mean()),
-        "exact_match_stderr": float(correct.std(ddof=1) / len(correct) ** 0.5) if len(correct) > 1 else None,
-        "passes": float(passes.mean()),
-        "cut_off": float(cut_off.mean()),
-        "decoding": {"max_new_tokens": settings.max_new_tokens, "temperature": settings.temperature} | used,
-    }
+    examples, prompts = plan.examples, plan.prompts
+    result: dict[str, Any] = {"examples": len(prompts or examples or ())}
+    if examples is not None:
+        with progress("Scoring", len(examples)) as advance:
+            found = held_out_metrics(model, model._objective, examples, settings.token_budget, settings.draws, advance)
+        result |= {"scored_examples": len(examples)} if len(examples) != result["examples"] else {}
+        result |= {"loss": found["loss"], "loss_kind": _loss_kind(model)}
+    measured = []
+    for point, decoding in plan.decodings:
+        assert prompts
+        own = marks | ({"options": point} if point else {})
+        if point:
+            log.info(f"Answering with {label(point)}.")
+        measured.append(plan.scoring.measure(model, prompts, decoding, lambda row, own=own: write({**row, **own})))  # type: ignore[misc]
+    if any(point for point, _ in plan.decodings):
+        return result | {
+            "sweep": [{"options": point} | own for (point, _), own in zip(plan.decodings, measured, strict=True)]
+        }
+    return result | (measured[0] if measured else {})
+
+
+def _loss_kind(model: Model) -> str:
+    """`exact` for a negative log-likelihood, `bound` for an upper bound on one, and else `training`."""
+    with contextlib.suppress(LoraKitError):
+        likelihood_draw(model, Example(np.arange(2), np.arange(2) > 0), np.random.default_rng(0))
+        return "bound" if model.backbone.is_diffusion else "exact"
+    return "training"
+
+
+def points_by_model(result: Mapping[str, Any]) -> dict[str, list[dict[str, Any]]]:
+    """The measures of each set of options, with or without a sweep."""
+    models = {"adapter": result} | ({"base": result["base"]} if "base" in result else {})
+    return {name: own.get("sweep") or [{"options": {}, **own}] for name, own in models.items()}
+
+
+def _draw(result: Mapping[str, Any], name: str) -> None:
+    with plot_output(name, "eval") as (staging, metadata):
+        draw_sweep(points_by_model(result), staging, metadata)

@@ -2,12 +2,13 @@
 
 import contextlib
 import json
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lora_kit.common import LoraKitError, log, name_some, read_json, write_json
+from lora_kit.common import LoraKitError, digest, log, name_some, read_json, write_json
 from lora_kit.common.results import growing_output, note_file
 from lora_kit.model import Model, inspect_then_load
 from lora_kit.model.prompts import Prompts, agree_on_inputs
@@ -45,18 +46,19 @@ def write_answers(
         model, done = load(), lead(lambda: len(kept))
         agree_on_inputs(model, data, reading, decoding)
         note, facts = note_file(Path(output).expanduser().resolve(), "settings"), _facts(model, decoding)
+        inputs, first = [digest(prompt.ids)[:8] for prompt in prompts], done - done % decoding.samples
         if done:
-            lead(lambda: _check_unchanged(output, note, facts, done))
-        first = done - done % decoding.samples
+            lead(lambda: _check_unchanged(output, note, facts, inputs[: math.ceil(done / decoding.samples)], done))
         for index, (prompt, answer) in enumerate(
             prompts.answers(model, decoding, skip=first // decoding.samples), first
         ):
             for add in adders if index >= done else ():
-                if not index:  # the note describes the earlier answers for as long as the file has them
+                if index == done:  # the note describes the earlier answers for as long as the file has them
                     add("")
                     with contextlib.suppress(LoraKitError):  # a read-only cache
-                        write_json(note, facts)
-                add(json.dumps(prediction_row(prompt, answer.text, index, decoding), ensure_ascii=False) + "\n")
+                        write_json(note, facts | {"inputs": " ".join(inputs)})
+                row = prediction_row(model, prompt, answer, index, decoding)
+                add(json.dumps(row, ensure_ascii=False) + "\n")
     return len(prompts) * decoding.samples
 
 
@@ -65,7 +67,7 @@ def _finished_lines(path: Path, prompts: Prompts, settings: DecodeSettings) -> l
     sizes, expected = [], (shown_prompt(prompt) for prompt in prompts for _ in range(settings.samples))
     with path.open("rb") as file:
         for number, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
-            if "correct" in (row := json.loads(line)):
+            if "cut_off" in (row := json.loads(line)):
                 raise LoraKitError(f"Cannot resume {path}: `eval` wrote it. Give another --output.")
             if row["prompt"] != next(expected, None):
                 raise LoraKitError(
@@ -81,14 +83,29 @@ def _facts(model: Model, settings: DecodeSettings) -> dict[str, Any]:
     origin = model.origin()
     options = {name: origin["options"].get(name) for name in ("backbone", "dtype", "quantize")} | usage_options(model)
     facts = settings.model_dump(mode="json", exclude={"batch_size", "token_budget"}) | options
+    facts |= {"model_config": digest(model.source.config), "tokenizer": model.chat.fingerprint}
     return facts | {"model": origin["base"]["weights"], "adapter": origin["adapter"]}
 
 
-def _check_unchanged(output: str, note: Path, facts: dict[str, Any], done: int) -> None:
+def _check_unchanged(output: str, note: Path, facts: dict[str, Any], inputs: Sequence[str], done: int) -> None:
+    """`inputs` has a hash of the token ids of each prompt that was answered."""
     if not note.exists():
         log.warning(f"Resuming after {done:,} answers. Their model and options are unknown here, and are not checked.")
         return
     before = read_json(note)
+    if "inputs" not in before:
+        log.warning(
+            "An earlier lora-kit wrote these answers, so the config, tokenizer and tools are not checked."
+        )
+        before = {name: facts[name] for name in ("model_config", "tokenizer")} | before
+    earlier = before.pop("inputs", " ".join(inputs)).split()
     if changed := [flag(name) for name in before | facts if facts.get(name) != before.get(name)]:
         raise LoraKitError(f"Cannot resume {output}: {name_some(changed)} changed. Use the same, or another --output.")
+    if odd := next(
+        (number for number, pair in enumerate(zip(earlier, inputs, strict=False), 1) if pair[0] != pair[1]), None
+    ):
+        raise LoraKitError(
+            f"Cannot resume {output}: prompt {odd:,} now has other tokens, as after a change of its tools. Give the "
+            "same --data, or another --output."
+        )
     log.info(f"Resuming after {done:,} answers.")

@@ -49,6 +49,8 @@ def write_small_files(folder: Path, model: Model, unties: bool, dtype: torch.dty
         if not (file.name == saving.CONFIG or is_tokenizer_file(file) or (folder / file.name).exists()):
             shutil.copyfile(file, folder / file.name)
     changes: dict[str, Any] = {"eos_token_id": end_ids(model)} | ({"tie_word_embeddings": False} if unties else {})
+    if key := model.backbone.block_size_key:  # other engines read it there, and not in our record
+        changes[key] = model.block_size
     if dtype:
         changes |= dict.fromkeys({"dtype", "torch_dtype"} & source.config.keys() or ["dtype"], dtype_name(dtype))
     write_json(folder / CONFIG, resized_config(source.config, model._sites) | changes)
@@ -64,7 +66,8 @@ def check_same_architecture(base: Model, merged: Model) -> None:
             f"This adapter has a vocabulary of {sites.vocabulary_size:,} tokens, which the model's config has no key "
             "for. Keep it as an adapter, or merge in memory with load(..., merge=True)."
         )
-    before = {key: value for key, value in resized_config(base._config_values, sites).items() if key not in _FREE_KEYS}
+    free = (*_FREE_KEYS, base.backbone.block_size_key)
+    before = {key: value for key, value in resized_config(base._config_values, sites).items() if key not in free}
     if changes := config_changes(before, merged._config_values):
         raise LoraKitError(
             f"This adapter needs the head untied, which would change the model ({name_some(changes)}). "

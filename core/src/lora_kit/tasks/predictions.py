@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from typing import Any
 
 from lora_kit.common import check_replaceable
+from lora_kit.model import Model
+from lora_kit.model.answers import Answer
 from lora_kit.model.prompts import Prompt
 from lora_kit.processes import lead
 from lora_kit.settings import DecodeSettings
 
 _OPENING = b'{"prompt": '
 _KEYS = {
-    "prompt",
-    "prediction",
-    "reference",
-    "sample",
-    "cache",
-    "correct",
-    "extracted",
-    "extracted_reference",
-    "cut_off",
+    *("prompt", "prediction", "reasoning", "reference", "tokens", "passes", "sample", "cache"),
+    *("correct", "extracted", "extracted_reference", "cut_off", "reward", "rewards", "model", "options"),
 }
 
 
-def prediction_row(prompt: Prompt, prediction: str, index: int, settings: DecodeSettings) -> dict[str, Any]:
+def prediction_row(
+    model: Model, prompt: Prompt, answer: Answer, index: int, settings: DecodeSettings
+) -> dict[str, Any]:
     """`index` counts the rows before it."""
-    row = {"prompt": shown_prompt(prompt), "prediction": prediction, "reference": prompt.reference}
+    row = {"prompt": shown_prompt(prompt), "prediction": answer.text}
+    row["reasoning"] = model.chat.read_answer(answer.text, prompt.ids).get("reasoning_content")
+    row["reference"] = list(prompt.references) if len(prompt.references) > 1 else next(iter(prompt.references), None)
+    row |= {"tokens": len(answer.ids), "passes": answer.passes}
     row["sample"] = index % settings.samples if settings.samples > 1 else None
     row["cache"] = settings.cache if settings.cache != "none" else None
     return {name: value for name, value in row.items() if value is not None}

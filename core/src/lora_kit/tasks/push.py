@@ -10,7 +10,7 @@ from typing import Any, Unpack
 import huggingface_hub as hub
 
 from lora_kit.adapters import RECORD, Record, StoredAdapter, holds_adapter, read_record, saving
-from lora_kit.adapters.card import CARD, HERE, card, without_paths
+from lora_kit.adapters.card import CARD, HERE, card, code_span, without_paths
 from lora_kit.common import LoraKitError, OutputFolder, log, name_some, read_json
 from lora_kit.keywords import PushOptions
 from lora_kit.settings import PushSettings, split_options, takes
@@ -125,7 +125,7 @@ def _card(folder: Path, record: Record, shared: Record, config: Mapping[str, Any
         else card(shared, shared.base, config)
     )
     if record.base and shared.base and record.base.source != shared.base.source:
-        text = text.replace(f"`{without_paths(record.base.source)}`", f"`{shared.base.source}`")
+        text = text.replace(code_span(without_paths(record.base.source)), code_span(shared.base.source))
         text = text.replace(
             "---\n", f"---\nbase_model: {shared.base.source}\n", text.startswith("---\n") and "base_model:" not in text
         )

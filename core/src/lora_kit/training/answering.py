@@ -1,13 +1,14 @@
 """What an evaluation generates: the exact match of --best, and the answers of --show-answers."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lora_kit.common import LoraKitError, log
 from lora_kit.common.logs import quiet
 from lora_kit.model import Model
-from lora_kit.model.matching import check_references, extractor
-from lora_kit.model.prompts import Prompts
+from lora_kit.model.prompts import Prompt, Prompts
+from lora_kit.scores.matching import Matcher, warn_of_long_references
 from lora_kit.settings import ReadSettings, TrainSettings
 
 
@@ -22,6 +23,7 @@ class Answering:
         settings: TrainSettings,
         decoding: Mapping[str, Any],
         system: str | None,
+        continues: bool,
     ) -> None:
         self._shown, self._is_matched = settings.show_answers, settings.best == "exact-match"
         asked = sources["eval_data"] if self._is_matched else sources["eval_data"] or sources["data"]
@@ -30,25 +32,31 @@ class Answering:
                 "--best exact-match and --show-answers need held-out rows, not tokenised examples. "
                 "Give --eval-data or --eval-split."
             )
+        self._matcher = Matcher(settings.extract)
+        check = functools.partial(self._check, model)
         with quiet():  # its notices have been given
-            self._prompts = Prompts(model, asked, reading, None if self._is_matched else self._shown, system=system)
-        self._extract = model.chat.final_answer if settings.extract is None else extractor(settings.extract)
+            limit = None if self._is_matched else self._shown
+            self._prompts = Prompts(model, asked, reading, limit, system=system, check=check, continues=continues)
         if self._is_matched:
-            if unanswered := next((each for each in self._prompts if each.reference is None), None):
-                raise LoraKitError(
-                    f"--best exact-match needs an answer in each held-out row, and {unanswered.where} ends in none. "
-                    "Preference pairs and plain text have none. Add one, or leave out --best."
-                )
-            check_references(model, self._prompts, model.decoding(**decoding), self._extract)
+            warn_of_long_references(model, self._prompts, model.decoding(**decoding))
+
+    def _check(self, model: Model, prompt: Prompt) -> None:
+        if self._is_matched and not prompt.references:
+            raise LoraKitError(
+                f"--best exact-match needs an answer in each held-out row, and {prompt.where} ends in none. "
+                "Preference pairs and plain text have none. Add one, or leave out --best."
+            )
+        if self._is_matched:
+            self._matcher.references(model, prompt)
 
     def measure(self, model: Model) -> dict[str, Any]:
         right, shown = 0, list[dict[str, Any]]()
         with model.using_adapter(model.active_adapter, dropout=False):
             for prompt, answer in self._prompts.answers(model, model.decoding(temperature=0, samples=1)):
-                right += self._extract(answer.text) == self._extract(prompt.reference or "")
+                right += self._is_matched and self._matcher.is_right(model, prompt, answer.text)
                 if len(shown) < self._shown:
-                    asked = prompt.messages[-1]["content"]
-                    shown.append({"prompt": asked, "answer": answer.text, "reference": prompt.reference})
+                    asked, reference = prompt.messages[-1]["content"], next(iter(prompt.references), None)
+                    shown.append({"prompt": asked, "answer": answer.text, "reference": reference})
         return ({"exact_match": right / len(self._prompts)} if self._is_matched else {}) | (
             {"answers": shown} if shown else {}
         )

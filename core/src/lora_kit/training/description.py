@@ -63,7 +63,8 @@ def whole_config(spec: RunSpec) -> dict[str, Any]:
 
 def training_record(spec: RunSpec, config: Mapping[str, Any]) -> dict[str, Any]:
     kept = {name: value for name, value in config.items() if name not in ("command", "model", "output", *ONE_OFF)}
-    return {"objective": spec.objective_name, **kept, "torch": str(torch.__version__)}
+    planned = {"planned_steps": spec.schedule.steps, "planned_epochs": spec.schedule.epochs}
+    return {"objective": spec.objective_name, **kept, **planned, "torch": str(torch.__version__)}
 
 
 def _plan_config(plan: Plan, model: Model) -> dict[str, Any]:

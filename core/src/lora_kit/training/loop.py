@@ -26,6 +26,7 @@ from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.interrupts import InterruptedRunError, deferred_signals
 from lora_kit.training.optimizer import Optimizer
+from lora_kit.training.reports import write_reports
 from lora_kit.training.spec import RunSpec
 
 MOST_BAD_STEPS_IN_A_ROW = 5
@@ -92,7 +93,7 @@ class Loop:
                 is_last = state.step == steps or self._has_run_out_of_patience()
                 if is_best or is_due or is_last or stop or received:
                     self._checkpoint()
-                if received and state.step < steps:
+                if received and not is_last:
                     raise InterruptedRunError(
                         f"Stopped and saved after step {state.step:,}. Continue with --resume.", *received
                     )
@@ -103,6 +104,14 @@ class Loop:
             log.warning(
                 f"Stopped early, after step {state.step:,} of {steps:,}: the last {self._evaluations_since_best} "
                 "evaluations found no better adapter. To go on, --resume with a higher --patience."
+            )
+        # Asked once the usual handlers are back, so that no signal can come after it and be lost.
+        if received := max(gather(signals[:1])):
+            lead(lambda: write_reports(self.folder))
+            raise InterruptedRunError(
+                f"Stopped and saved after step {state.step:,}, as training ended. For any further steps or rounds, "
+                "continue with --resume.",
+                *received,
             )
 
     def _has_run_out_of_patience(self) -> bool:

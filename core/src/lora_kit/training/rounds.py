@@ -16,13 +16,13 @@ from lora_kit.data.reading import Reader
 from lora_kit.model import Model
 from lora_kit.objectives import Mean, Objective, Step
 from lora_kit.processes import is_leader, lead
-from lora_kit.settings import ReadSettings
+from lora_kit.settings import ReadSettings, SplitSettings
 from lora_kit.training import reports
 from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.description import fixed_facts, whole_config
 from lora_kit.training.run_folder import CONFIG, ROUND_MARK, ROUNDS, RunFolder
-from lora_kit.training.spec import RunSpec
+from lora_kit.training.spec import RunSpec, last_runs
 
 _VERSION = 1
 
@@ -71,16 +71,19 @@ def run_rounds(spec: RunSpec, objective: Rounds, callbacks: Sequence[Callback]) 
     fixed = fixed_facts(spec) | settings.model_dump(include={"steps", "epochs"})
     fixed |= spec.data_settings.model_dump(mode="json", exclude={"skip_bad_rows"})
     fixed |= {name: Reader(files, spec.data_settings).fingerprint() for name, files in sources.items()}
-    del fixed["adapter"]  # a model in memory has trained on since, so the first round checks it
+    if not spec.is_start_known:  # a model in memory has trained on since
+        del fixed["adapter"]
     lead(
         lambda: _begin(
             folder, settings.resume, objective.rounds, fixed, config, model_defaults=spec.model.backbone.defaults
         )
     )
     model, metrics = spec.load(), list[dict[str, Any]]()
+    if spec.is_start_known:
+        last_runs[model.notes[model.active_adapter]] = folder.path, spec.start_digest
     # A round reads the data that it made, not the user's files.
     options = {name: value for name, value in spec.data_settings.given().items() if name not in ReadSettings.options()}
-    options |= settings.given() | {"callbacks": callbacks, "overwrite": False, "eval_split": None, "split_seed": None}
+    options |= settings.given() | {"callbacks": callbacks, "overwrite": False, **dict.fromkeys(SplitSettings.options())}
     for number in range(1, objective.rounds + 1):
         log.info(f"Round {number} of {objective.rounds}.")
         path = folder.path / f"round-{number}"
@@ -124,7 +127,11 @@ def _begin(
         has_more = rounds + 1 in begun
         # The first release stored these before it applied them. Each round checks them too.
         before = {name: value for name, value in stored["fixed"].items() if name not in model_defaults}
-        return folder.check_unchanged(before, fixed, [f"--rounds was above {rounds}"] * has_more)
+        before = {name: value for name, value in before.items() if name != "adapter" or name in fixed}
+        folder.check_unchanged(before, fixed, [f"--rounds was above {rounds}"] * has_more)
+        # Earlier releases left the adapter to the first checkpoint. Before that, the data may be another adapter's.
+        if "adapter" in stored["fixed"] or folder.recorded_settings():
+            return
     if resume and any(folder.metrics()):
         raise LoraKitError(f"{folder.path} holds a run that has no rounds. Choose another --output.")
     folder.files.check(folder.files.recorded("round-"))  # or a new round would take the edited data for its own

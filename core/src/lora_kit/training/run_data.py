@@ -1,17 +1,23 @@
 """Reads a run's examples: its sources, the rows that it holds out, and the sources' shares in a mix."""
 
 import bisect
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from lora_kit.adapters.trained_prompts import TrainedPrompts
 from lora_kit.common import LoraKitError, content_digest, digest
 from lora_kit.data.reading.in_memory import InMemory, data_sources
 from lora_kit.data.reading.locations import Data
 from lora_kit.data.reading.splitting import Side, check_opened, held_out_numbers, side_of
 from lora_kit.model import Model
+from lora_kit.model.overlap import prompt_keys, warn_of_overlap
+from lora_kit.model.records import trained_prompts
 from lora_kit.objectives import Objective
 from lora_kit.settings import ReadSettings, TrainSettings
 
@@ -57,7 +63,7 @@ class RunData:
                 f"--mix has {len(settings.mix)} weights for {len(sources['data'])} sources. Give one for each --data."
             )
         if settings.eval_split and ready:
-            held = held_out_numbers(len(every := ready["data"]), settings, "the list")
+            held = held_out_numbers(range(len(every := ready["data"])), settings, "the list")
             ready = {name: [each for at, each in enumerate(every) if (at in held) == side] for name, side in _SIDES}
         elif settings.eval_split:
             sources = {name: side_of(sources["data"], settings, side) for name, side in _SIDES}
@@ -78,6 +84,22 @@ class RunData:
             raise LoraKitError(f"There are no examples in {', '.join(sources)}. Give other data.")
         check_opened(sources)
         return Joined(parts) if apart else parts[0]
+
+    def trained_prompts(
+        self, objective: Objective, model: Model, reading: ReadSettings, settings: TrainSettings
+    ) -> TrainedPrompts:
+        """Those of `data`. It warns if held-out rows are among them, or among those of the starting adapter."""
+        # A program's own `read` may take names that are no rows at all.
+        reads_rows = objective.command or type(objective).read is Objective.read
+        keys = {}
+        for name in (name for name, sources in self.sources.items() if sources and reads_rows):
+            with contextlib.suppress(LoraKitError):  # as for --columns that only the objective knows
+                keys[name] = prompt_keys(model, self.sources[name], reading)
+        own = TrainedPrompts(np.unique(keys["data"])) if "data" in keys else TrainedPrompts(is_complete=False)
+        if "eval_data" in keys:
+            earlier = trained_prompts(model, model.active_adapter)
+            warn_of_overlap(earlier | own, keys["eval_data"], bool(settings.eval_split))
+        return own
 
 
 _SIDES = (("data", False), ("eval_data", True))

@@ -73,6 +73,12 @@ class RunFolder:
         folders = [self, *(RunFolder(self.path / f"round-{number}") for number in reversed(self.rounds()))]
         return next(filter(None, (each.checkpoints.recorded_settings() for each in folders)), {})
 
+    def config(self) -> dict[str, Any]:
+        """The run's, or if its file cannot be read, the settings of its last checkpoint."""
+        with contextlib.suppress(OSError, ValueError):
+            return tomllib.loads((self.path / CONFIG).read_text("utf-8-sig"))
+        return self.recorded_settings()
+
     def write_config(self, config: Mapping[str, Any], is_new: bool = False) -> None:
         """The first thing that a run writes. A config that the user edited stays, if it can still describe the run."""
         kept = {name: value for name, value in config.items() if value is not None and name not in ONE_OFF}

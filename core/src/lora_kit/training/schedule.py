@@ -32,6 +32,10 @@ class Schedule:
         return math.ceil(self.total_examples / self.settings.batch_size)
 
     @property
+    def epochs(self) -> float:
+        return self.total_examples / self.example_count / self.repeats
+
+    @property
     def warmup_steps(self) -> int:
         warmup = self.settings.warmup
         return min(self.steps, math.ceil(warmup * self.steps if warmup < 1 else warmup))
@@ -60,7 +64,7 @@ class Schedule:
         return tuple(weight / sum(weights) for weight in weights)
 
     def __str__(self) -> str:
-        settings, epochs = self.settings, self.total_examples / self.example_count / self.repeats
+        settings, epochs = self.settings, self.epochs
         return (
             f"{self.steps:,} steps of {settings.batch_size} ({epochs:.3g} epochs), "
             f"{self.warmup_steps:,} of warm-up to {settings.lr:g}, then {settings.schedule}"

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from lora_kit.adapters import Layout, resolve_plan
+from lora_kit.adapters.trained_prompts import TrainedPrompts
 from lora_kit.common import LoraKitError, content_digest, log
 from lora_kit.data.reading.locations import Data
+from lora_kit.data.reading.splitting import as_recorded
 from lora_kit.model import Model, ModelSpec, Notes, resolve
+from lora_kit.model.prompts import Prompt
 from lora_kit.model.stored_adapters import check_saveable
 from lora_kit.objectives import Objective
 from lora_kit.plugin.choices import make_objective, objective_of, objective_options
@@ -54,6 +57,8 @@ class RunSpec:
     data_settings: ReadSettings
     examples: Sequence[Any]
     held_out: Sequence[Any] | None
+    trained: TrainedPrompts  # of this run's data
+    is_start_known: bool  # False if the adapter in memory has trained in this run already
     answering: Answering | None
     settings: TrainSettings
     schedule: Schedule
@@ -65,6 +70,7 @@ class RunSpec:
         model = self.model_spec.load(name) if self.model_spec else self.model
         if self.plan and not model.active_adapter:
             model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
+        model.notes[model.active_adapter]._trained |= self.trained
         self.objective.prepare(model)
         check_saveable(model)
         return model
@@ -89,6 +95,9 @@ def resolve_run(
         model_spec = resolve(source, loading, lambda: lead(folder.checkpoints.base_digest) if settings.resume else None)
         model = model_spec.meta_model((given or Objective).adapter_name)
     reading, settings = (group.with_defaults(model.backbone.defaults) for group in (reading, settings))
+    # A run keeps its split, and the rows that an earlier stage held out stay so.
+    begun = lead(folder.config) if settings.resume else {}
+    settings = as_recorded(settings, begun or model.notes[model.active_adapter].training)
     check_trackers(settings.report_to)
     if given:
         loss.refuse("you gave an objective, which takes its own options, as in Supervised(NoiseSettings(...))")
@@ -99,11 +108,16 @@ def resolve_run(
     sources = (given_data := RunData.of(data, eval_data, objective, settings)).sources
     inputs = {**objective.input_paths(), **(model_spec.inputs() if model_spec else {})}
     inputs |= {"data": sources["data"], "held-out data": sources["eval_data"]}
+    is_round = lead((folder.path / ROUND_MARK).exists)
     # A round's data lies in its folder, and so may the inputs of a run that the first release began.
-    lead(
-        lambda: folder.files.check_outside(inputs, only_if_ours=settings.resume or (folder.path / ROUND_MARK).exists())
-    )
+    lead(lambda: folder.files.check_outside(inputs, only_if_ours=settings.resume or is_round))
     last_folder, start_digest = last_runs.get(model.notes[model.active_adapter], (None, None))
+    goes_on = bool(settings.resume and last_folder and folder.path in (last_folder, last_folder.parent))
+    if last_folder and not goes_on and not is_round:
+        log.warning(
+            f"This run goes on from the adapter as {last_folder} left it. For a fresh one, as in a sweep, first call "
+            f"model.remove_adapter({model.active_adapter!r}), and `load_adapter` if the runs share a starting adapter."
+        )
     if not (settings.resume and last_folder == folder.path):
         stored = model_spec and model_spec.adapter
         start_digest = model.active_adapter and content_digest(stored.tensors if stored else model.adapter_tensors())
@@ -113,10 +127,11 @@ def resolve_run(
     sizes = tuple(map(len, examples.parts if settings.mix else [examples]))
     _check_watching(settings, held_out is not None)
     other_inputs = objective.check(model)
+    trained = TrainedPrompts() if is_round else given_data.trained_prompts(objective, model, reading, settings)
     answering = None
     if settings.show_answers or settings.best == "exact-match":
         decoding, system = suited_decoding(model, objective, examples), objective.options().get("system")
-        answering = Answering(model, sources, reading, settings, decoding, system)
+        answering = Answering(model, sources, reading, settings, decoding, system, isinstance(examples[0], Prompt))
     is_repeatable = (model_spec or not start_digest) and not given_data.is_from_python
     return RunSpec(
         model=model,
@@ -134,6 +149,8 @@ def resolve_run(
         data_settings=reading,
         examples=examples,
         held_out=held_out,
+        trained=trained,
+        is_start_known=not goes_on,
         answering=answering,
         settings=settings,
         schedule=Schedule(settings, sizes, objective.repeats),

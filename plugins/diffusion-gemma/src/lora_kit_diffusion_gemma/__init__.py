@@ -18,6 +18,7 @@ DIFFUSION_GEMMA = Backbone(
     model_types=("diffusion_gemma",),
     pattern="open-block",
     block_size=256,
+    block_size_key="canvas_length",
     blocks_from_answer=True,
     noise="tokens",
     end_tokens=("<turn|>",),

@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_kit import LoraKitError
 from lora_kit.decoding import Decoder, DecodingModel, Request, TokenSampler
 from lora_kit.layers import Segment, open_blocks
 from lora_kit_diffusion_gemma.noise import random_tokens
 from lora_kit_diffusion_gemma.options import EntropyBoundOptions
 
-_STEPS = 48
+_STEPS, _MOST_STEPS = 48, 2**16
 
 
 class EntropyBoundDecoder(Decoder):
@@ -25,6 +26,8 @@ class EntropyBoundDecoder(Decoder):
         super().__init__(model, request)
         assert isinstance(request.settings, EntropyBoundOptions)
         self.settings, self.steps = request.settings, request.settings.steps or _STEPS
+        if self.steps > _MOST_STEPS:  # a canvas that never settles takes them all
+            raise LoraKitError(f"--steps is over the limit of {_MOST_STEPS:,} passes for each canvas. Lower it.")
         # Asking for a threshold makes a sampler measure entropies.
         self.greedy = TokenSampler(model, self.settings.replace(temperature=0, entropy_threshold=0), request.rng)
         self.clean, self.size = request.prompt, self.settings.block_length or model.block_size

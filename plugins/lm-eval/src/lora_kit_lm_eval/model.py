@@ -5,8 +5,9 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import lm_eval.models  # noqa: F401 - lm-eval registers its own backends only while its registry is empty
@@ -14,13 +15,14 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.defaults import DEFAULT_MAX_LENGTH
-from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 import lora_kit
 from lora_kit import Likelihood, LoraKitError, Model
 from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, log, progress, split_options, takes
 from lora_kit.objectives import content_digest
+from lora_kit_lm_eval.answers import Prompt, Responder
 from lora_kit_lm_eval.keywords import LMOptions
 from lora_kit_lm_eval.replicas import check_same, shared_map
 from lora_kit_lm_eval.settings import RequestSettings
@@ -37,6 +39,7 @@ class Counts:
     answers: int = 0
     passes: int = 0
     cut_off_answers: int = 0
+    cut_off_while_reasoning: int = 0
     truncated_prompts: int = 0
 
 
@@ -44,12 +47,21 @@ class Counts:
 class LoraKitLM(TemplateLM):
     """For `lm_eval.simple_evaluate`: a loaded model with its active adapter, or anything that `lora_kit.load` takes.
 
-    `options` are those of `lora-kit benchmark` for the model, for decoding and for likelihoods.
+    `options` are those of `lora-kit benchmark` for the model, for decoding and for likelihoods. lm-eval's
+    `batch_size="auto"` stands for the default, or for `max_batch_size` if that is lower.
     """
 
     @takes(ModelSettings, DecodeSettings, RequestSettings)
-    def __init__(self, pretrained: Model | str | os.PathLike[str], **options: Unpack[LMOptions]) -> None:
+    def __init__(
+        self,
+        pretrained: Model | str | os.PathLike[str],
+        *,
+        max_batch_size: int | None = None,
+        **options: Unpack[LMOptions],
+    ) -> None:
         super().__init__()
+        if re.fullmatch(r"auto(:\d+)?", str(options.get("batch_size"))):
+            options["batch_size"] = _automatic_batch_size(max_batch_size)
         loading, self._decoding, self._settings = split_options(
             options, ModelSettings, decoding_options(), RequestSettings
         )
@@ -59,6 +71,9 @@ class LoraKitLM(TemplateLM):
         self.backend = "seq2seq" if model.chat.has_encoder else "causal"
         self.max_length = self._settings.max_length or model.max_length
         self._counts, self._ignored = Counts(), set[str]()
+        self._responder = Responder(model)
+        self._reasoning: dict[tuple[str | None, int | None], list[str]] = {}  # by task and example, for each answer
+        self._usable: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a base may take only some decoding options
         if self.max_length and self.max_length > (model.max_length or self.max_length):
             raise LoraKitError(f"--max-length is over the {model.max_length:,} tokens that the model takes. Lower it.")
         if self._settings.add_bos_token and self.tokenizer.bos_token_id is None:
@@ -127,17 +142,31 @@ class LoraKitLM(TemplateLM):
             ids = [self.tok_encode(requests[index].args[0]) for index in own]
             prompts.update(zip(own, self._fitted(ids, [settings.max_new_tokens] * len(own)), strict=True))
         check_same([list(prompts.values()), [settings.plain() for settings, _ in batches]], "their prompts")
-        streams, texts = _streams(requests), [""] * len(requests)
+        streams, texts, thoughts, unfinished = _streams(requests), [""] * len(requests), [""] * len(requests), 0
         with progress("Generating", len(requests)) as advance:
             for settings, own in batches:
-                answers = lora_kit.answer_all(self.model, ((streams[at], prompts[at]) for at in own), settings)
-                for index, answer in zip(own, answers, strict=True):
-                    texts[index] = self._text(answer, settings).removeprefix(self._space_after(requests[index].args[0]))
+                asked = {at: Prompt(requests[at].args[0], prompts[at], streams[at]) for at in own}
+                for index, response in self._responder.respond(asked, settings):
+                    texts[index], thoughts[index] = response.text, response.reasoning or ""
+                    if response.reasoning is None:
+                        texts[index] = response.text.removeprefix(self._space_after(requests[index].args[0]))
+                    elif response.is_cut_off and not response.text:
+                        unfinished += 1
                     self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
                     self._counts.answers += 1
-                    self._counts.passes += answer.passes
-                    self._counts.cut_off_answers += answer.finish_reason == "length"
+                    self._counts.passes += response.passes
+                    self._counts.cut_off_answers += response.is_cut_off
                     advance()
+        self._reasoning = {}
+        if any(thoughts):
+            for request, thought in zip(requests, thoughts, strict=True):
+                self._reasoning.setdefault((request.task_name, request.doc_id), []).append(thought)
+        if unfinished:
+            self._counts.cut_off_while_reasoning += unfinished
+            log.warning(
+                f"{unfinished:,} of {len(requests):,} answers were cut off while reasoning, and are scored as empty. "
+                "Raise --max-new-tokens."
+            )
         return texts
 
     def get_model_info(self) -> dict[str, Any]:
@@ -204,7 +233,7 @@ class LoraKitLM(TemplateLM):
         for name in ("top_k", "top_p"):  # tasks switch them off with 0 or -1, and also set them when greedy
             if (asked.get(name) or 0) <= 0 or not (asked | given)["temperature"]:
                 asked.pop(name, None)
-        settings = self.model.decoding(**asked | given | {"stop": list(filter(None, stop))})
+        settings = self.model.decoding(**self._usable(asked | given | {"stop": list(filter(None, stop))}))
         if self.max_length and settings.max_new_tokens >= self.max_length and not self.model.chat.has_encoder:
             raise LoraKitError(
                 f"An answer of {settings.max_new_tokens:,} tokens leaves no room for a prompt within "
@@ -231,11 +260,6 @@ class LoraKitLM(TemplateLM):
             )
         return [prompt[-room:] for prompt, room in zip(prompts, rooms, strict=True)]
 
-    def _text(self, answer: lora_kit.Answer, settings: DecodeSettings) -> str:
-        """Not `answer.text`, which can lack its first space. Code and many tasks' patterns need that."""
-        ids = [token for token in answer.ids if token not in self.model.stop_ids]
-        return postprocess_generated_text(self.tokenizer.decode(ids, skip_special_tokens=True), settings.stop, None)
-
     @functools.cached_property
     def _marks(self) -> tuple[list[int], list[int]]:
         """The ids that go before and after a prompt. Only an encoder's input is closed."""
@@ -255,6 +279,15 @@ def loaded(model: Model | str | os.PathLike[str], settings: ModelSettings) -> Mo
 def check_one_sample(decoding: DecodeSettings) -> None:
     if decoding.samples > 1:
         raise LoraKitError("--samples does not apply: a task's `repeats` says how many answers it takes. Leave it out.")
+
+
+def _automatic_batch_size(most: int | None) -> int | None:
+    """The token budget already bounds a pass's memory, so there is no size to search for."""
+    if most is None:
+        return None
+    if not str(most).isdecimal() or int(most) < 1:
+        raise LoraKitError(f"max_batch_size cannot be {most!r}. Give a whole number from 1, or leave it out.")
+    return min(int(most), DecodeSettings().batch_size)
 
 
 def _streams(requests: Sequence[Instance]) -> list[int]:

@@ -1,43 +1,14 @@
-"""The scores of a run, and the files that keep them."""
+"""lm-eval's results as rows of scores and of predictions."""
 
-import contextlib
-import json
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from lm_eval.utils import handle_non_serializable
 
-from lora_kit import LoraKitError
-from lora_kit.commands import check_replaceable, text_output
-from lora_kit.processes import is_leader
-from lora_kit_lm_eval.settings import RunSettings
-
 # Each file's first line begins with its header, by which a rerun knows it.
 RESULTS = {"format": "lora-kit benchmark", "version": 1}
 PREDICTIONS = {"format": "lora-kit benchmark predictions", "version": 1}
-
-
-def check_outputs(settings: RunSettings) -> None:
-    files = [(settings.output, RESULTS, "results"), (settings.predictions, PREDICTIONS, "predictions")]
-    paths = [Path(name).expanduser().resolve() for name, _, _ in files if name]
-    if len(set(paths)) < len(paths):
-        raise LoraKitError("--output and --predictions name the same file. Give each its own.")
-    for name, header, what in files:
-        if name is not None:
-            start = _opening(header).encode()
-            check_replaceable(name, lambda line, start=start: line.startswith(start), f"a benchmark's {what}")  # type: ignore[misc]
-
-
-@contextlib.contextmanager
-def saving(results: Mapping[str, Any], path: str | None) -> Iterator[None]:
-    """Opens the file at once, and writes `results` as they are when the block ends."""
-    with text_output(path) if path is not None and is_leader() else contextlib.nullcontext() as file:
-        yield
-        if file:
-            rest = {name: value for name, value in results.items() if name not in RESULTS}
-            file.write(_opening(RESULTS) + json.dumps(rest, indent=2, ensure_ascii=False)[1:] + "\n")
 
 
 def scores(found: Mapping[str, Any], variant: str) -> list[dict[str, Any]]:
@@ -56,10 +27,13 @@ def scores(found: Mapping[str, Any], variant: str) -> list[dict[str, Any]]:
     return plain(rows)
 
 
-def predictions(found: Mapping[str, Any], variant: str) -> Iterator[dict[str, Any]]:
-    """lm-eval's own record of each example, once for each filter."""
+def predictions(found: Mapping[str, Any], variant: str, reasoning: Mapping[Any, list[str]]) -> Iterator[dict[str, Any]]:
+    """lm-eval's own record of each example, once for each filter, with any `reasoning` by task and example."""
     for task, samples in found.get("samples", {}).items():
-        yield from (plain(PREDICTIONS | {"task": task, "model": variant} | sample) for sample in samples)
+        for sample in samples:
+            thoughts = reasoning.get((task, sample["doc_id"]), ())
+            line = PREDICTIONS | {"task": task, "model": variant} | sample
+            yield plain(line | {"reasoning": thoughts} if any(thoughts) else line)
 
 
 def plain(value: Any) -> Any:
@@ -73,7 +47,3 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int):
         return value
     return plain(value.tolist() if hasattr(value, "tolist") else handle_non_serializable(value))
-
-
-def _opening(header: Mapping[str, Any]) -> str:
-    return json.dumps(header)[:-1] + ","

@@ -3,22 +3,23 @@
 import datetime
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
-from lora_kit import LoraKitError, Model
-from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, json_lines, log, split_options, takes
+from lora_kit import LoraKitError, Model, Untuned
+from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, log, split_options, takes
 from lora_kit.objectives import Example, likelihood_draw
 from lora_kit.processes import gather, lead, process_count, together
 from lora_kit_lm_eval.keywords import BenchmarkOptions
 from lora_kit_lm_eval.model import FOR_LIKELIHOODS_TOO, LoraKitLM, check_one_sample, loaded
+from lora_kit_lm_eval.outputs import check_outputs, saving
 from lora_kit_lm_eval.presets import preset_options
 from lora_kit_lm_eval.replicas import check_same
-from lora_kit_lm_eval.results import RESULTS, check_outputs, plain, predictions, saving, scores
+from lora_kit_lm_eval.results import RESULTS, plain, predictions, scores
 from lora_kit_lm_eval.settings import PromptSettings, RequestSettings, RunSettings
 from lora_kit_lm_eval.tasks import SEEDS, Benchmark, Catalogue, check_distinct, check_may_run
 
@@ -26,9 +27,18 @@ Location = str | os.PathLike[str]
 _PACKAGES = ("lora-kit", "plugin-lm-eval", "lm-eval", "torch", "transformers")
 
 
+class _Variant(NamedTuple):
+    """A model to score. `untuned` is given for the base of a comparison."""
+
+    model: Model
+    adapter: str | None
+    origin: dict[str, Any]
+    untuned: Untuned | None = None
+
+
 class _Run(NamedTuple):
     benchmark: Benchmark
-    adapter: str | None
+    variant: _Variant
     lm: LoraKitLM
     settings: dict[str, Any]
 
@@ -51,12 +61,12 @@ def benchmark(
     check_one_sample(decoding)
     lead(lambda: check_outputs(settings))
     results: dict[str, Any] = {**RESULTS, "complete": False, "scores": [], "runs": []}
-    failure: BaseException | None = None
-    # The scores are saved first, so that they outlast predictions that fill the disk.
-    with json_lines(settings.predictions) as write, saving(results, settings.output):
+    lines: list[dict[str, Any]] = []
+    with saving(results, lines, settings) as save:
         source = model.source.name if isinstance(model, Model) else str(model)
         # Tasks that make prompts of given lengths load the tokenizer that this names.
-        catalogue = Catalogue(_names(tasks), _folders(include_path), {"pretrained": loading.tokenizer or source})
+        facts = {"pretrained": loading.tokenizer or source}
+        catalogue = Catalogue(_names(tasks), _folders(include_path), facts, settings.preset)
         length = decoding.given().get("max_new_tokens")
         presets = {name: preset_options(settings.preset, name, length) for name in catalogue.names}
         for name in catalogue.names:
@@ -68,27 +78,19 @@ def benchmark(
         check_distinct(benchmarks)
         model = loaded(model, loading)
         _warn_of_idle_options(model, benchmarks, prompts, requests, decoding)
-        adapters = _adapters(model, settings, benchmarks)
+        variants = _variants(model, settings, benchmarks)
         runs = []
         for each in benchmarks:
             own = (
                 requests.with_defaults(presets[each.name]).given() | decoding.with_defaults(presets[each.name]).given()
             )
-            runs += [_plan(model, each, adapter, own) for adapter in adapters]
+            runs += [_plan(variant, each, own) for variant in variants]
         results |= _facts(model, groups)
         check_same([results["model"]["base"], results["model"]["adapter"], settings.limit], "their models or --limit")
-        try:
-            for run in runs:
-                _run(run, settings, results, write)
-            results["complete"] = True
-        except BaseException as error:  # Ctrl-C too: the files still get the runs that ended
-            if not results["runs"]:
-                raise
-            failure = error
-    if failure:
-        if settings.output:
-            log.warning(f"{settings.output} has the {len(results['runs'])} of {len(runs)} runs that ended.")
-        raise failure
+        for run in runs:
+            _run(run, settings, results, lines)
+            save()
+        results["complete"] = True
     return gather(results)[0]
 
 
@@ -108,15 +110,19 @@ def _folders(include_path: Location | Sequence[Location] | None) -> list[Path]:
     return folders
 
 
-def _adapters(model: Model, settings: RunSettings, benchmarks: Sequence[Benchmark]) -> list[str | None]:
-    """Those to score, with None for the base."""
+def _variants(model: Model, settings: RunSettings, benchmarks: Sequence[Benchmark]) -> list[_Variant]:
     adapter = model.active_adapter
     if settings.compare_base and adapter is None:
         raise LoraKitError("--compare-base needs an adapter. Give a run's folder as MODEL, or add --adapter.")
     is_undecided = any("apply_chat_template" not in each.prompts.given() for each in benchmarks)
     if adapter and is_undecided and not settings.preset and model.chat.template != "raw":
         log.info("Prompts are plain text. If the adapter was trained on chats, add --apply-chat-template.")
-    return [None, adapter] if settings.compare_base else [adapter]
+    given = _Variant(model, adapter, model.origin())
+    if not settings.compare_base:
+        return [given]
+    base = Untuned(model)
+    with base.model.using_adapter(None):
+        return [_Variant(base.model, None, base.model.origin(), base), given]
 
 
 def _warn_of_idle_options(
@@ -141,10 +147,15 @@ def _warn_of_idle_options(
             log.warning(f"{', '.join(idle)} will have no effect: {reason}.")
 
 
-def _plan(model: Model, benchmark: Benchmark, adapter: str | None, options: Mapping[str, Any]) -> _Run:
+def _plan(variant: _Variant, benchmark: Benchmark, options: Mapping[str, Any]) -> _Run:
     """Settles each task's settings, so that none is refused after hours of work on the others."""
-    lm, by_task = LoraKitLM(model, **options), {}
-    with model.using_adapter(adapter):
+    model, by_task = variant.model, {}
+    if variant.untuned and not model.backbone.is_diffusion:
+        options = _without_diffusion(benchmark.name, options)
+    lm = LoraKitLM(model, **options)
+    if variant.untuned:
+        lm._usable = variant.untuned.decoding_options
+    with model.using_adapter(variant.adapter):
         for name, task in benchmark.tasks.items():
             if task.OUTPUT_TYPE == "generate_until":
                 by_task[name] = {"decoding": _decoding(lm, name, task.get_config("generation_kwargs") or {}).plain()}
@@ -153,7 +164,16 @@ def _plan(model: Model, benchmark: Benchmark, adapter: str | None, options: Mapp
                 model.log_likelihood([], [], **lm._likelihood_options)
                 by_task[name] = {"likelihood": lm._likelihood_options}
     shared = benchmark.prompts.model_dump() | lm._settings.model_dump(exclude={"draws"}) | {"max_length": lm.max_length}
-    return _Run(benchmark, adapter, lm, {name: shared | own for name, own in by_task.items()})
+    return _Run(benchmark, variant, lm, {name: shared | own for name, own in by_task.items()})
+
+
+def _without_diffusion(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """For the causal base of a converted model, whose likelihoods are exact."""
+    dropped = [option for option in ("add_eos_token", "guidance") if options.get(option)]
+    if dropped:
+        flags = ", ".join("--" + option.replace("_", "-") for option in dropped)
+        log.info(f"The base is no diffusion model, so it runs {name} without {flags}.")
+    return {option: value for option, value in options.items() if option not in dropped}
 
 
 def _decoding(lm: LoraKitLM, task: str, generation_kwargs: Mapping[str, Any]) -> DecodeSettings:
@@ -190,10 +210,10 @@ def _facts(model: Model, groups: Sequence[Any]) -> dict[str, Any]:
     )
 
 
-def _run(run: _Run, settings: RunSettings, results: dict[str, Any], write: Callable[[Any], object]) -> None:
-    name, variant, started = run.benchmark.name, "adapter" if run.adapter else "base", time.monotonic()
+def _run(run: _Run, settings: RunSettings, results: dict[str, Any], lines: list[dict[str, Any]]) -> None:
+    name, variant, started = run.benchmark.name, "adapter" if run.variant.adapter else "base", time.monotonic()
     log.info(f"Running {name} on the {variant}.")
-    with run.lm.model.using_adapter(run.adapter):
+    with run.lm.model.using_adapter(run.variant.adapter):
         found = run.benchmark.run(run.lm, settings.limit, settings.predictions is not None)
     rows, counts = scores(found, variant), run.lm._counts
     tasks = {
@@ -201,8 +221,10 @@ def _run(run: _Run, settings: RunSettings, results: dict[str, Any], write: Calla
         for task, own in run.settings.items()
     }
     facts = {"name": name, "model": variant, "seconds": round(time.monotonic() - started, 3), **vars(counts)}
-    results["scores"] += rows
-    results["runs"].append(plain(facts | {"ignored_generation_kwargs": sorted(run.lm._ignored), "tasks": tasks}))
+    facts |= {"origin": run.variant.origin, "ignored_generation_kwargs": sorted(run.lm._ignored), "tasks": tasks}
+    record = plain(facts)
+    lines += list(predictions(found, variant, run.lm._reasoning))  # whole or not at all, if Ctrl-C comes now
+    results.update(scores=results["scores"] + rows, runs=[*results["runs"], record])
     # At once, so that not even a kill or a full disk loses a score.
     for row in [row for row in rows if row["task"] == name] or rows:
         log.info(f"  {row['task']}  {row['metric']}  {row['filter']}  {row['value']}")
@@ -210,5 +232,3 @@ def _run(run: _Run, settings: RunSettings, results: dict[str, Any], write: Calla
         log.warning(f"{task} gave no score. Check that lm-eval has the names in its metric_list for its output_type.")
     if counts.cut_off_answers:
         log.warning(f"{counts.cut_off_answers:,} of {counts.answers:,} answers were cut off by --max-new-tokens.")
-    for line in predictions(found, variant):
-        write(line)

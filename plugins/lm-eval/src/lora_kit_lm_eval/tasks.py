@@ -23,6 +23,7 @@ from lora_kit import LoraKitError
 from lora_kit.commands import log
 from lora_kit.processes import is_leader
 from lora_kit_lm_eval.model import LoraKitLM
+from lora_kit_lm_eval.repairs import RepairingFactory
 from lora_kit_lm_eval.settings import PromptSettings
 
 # Those of lm-eval's own command, so that the prompts are the same.
@@ -35,7 +36,9 @@ _RESAMPLES = 100_000  # for a standard error that has no formula
 class Catalogue:
     """The tasks, groups and tags that some names or patterns stand for."""
 
-    def __init__(self, patterns: Sequence[str], folders: Sequence[Path], metadata: Mapping[str, Any]) -> None:
+    def __init__(
+        self, patterns: Sequence[str], folders: Sequence[Path], metadata: Mapping[str, Any], preset: str | None = None
+    ) -> None:
         for path in (path for folder in folders for path in sorted(folder.glob("**/*.yaml"))):
             if ".ipynb_checkpoints" not in path.parts:  # which lm-eval leaves out too
                 _check_readable(path)
@@ -43,6 +46,7 @@ class Catalogue:
         # Reading lm-eval's thousands of files takes seconds, which the user's own tasks can do without.
         if any(isinstance(config, str) for pattern in patterns for config in self._configs(pattern)):
             self.manager = TaskManager(include_path=list(folders), metadata=dict(metadata))
+        self.manager._factory = RepairingFactory(dict(metadata), preset)
         matches = (self.manager.match_tasks([each]) or [_as_file(each, self.manager)] for each in patterns)
         self.names = list(dict.fromkeys(name for found in matches for name in found))
 
@@ -86,6 +90,9 @@ class Benchmark:
         self.tasks: dict[str, Any] = self._loaded["tasks"]
         if not self.tasks:
             raise LoraKitError(f"{name} holds no task. Fix its file.")
+        repairs = {(task.get_config("metadata") or {}).get("repair") for task in self.tasks.values()}
+        for repair in sorted(filter(None, repairs)):
+            log.info(f"{name} differs from lm-eval's own: {repair}.")
         for own_name, task in self.tasks.items():
             check_may_run(own_name, getattr(task, "UNSAFE_CODE", False), may_run_code)
             if getattr(task, "MULTIMODAL", False):

@@ -17,6 +17,7 @@ NEMOTRON = Backbone(
     model_types=("nemotron_labs_diffusion",),
     pattern="open-block",
     block_size=32,
+    block_size_key="block_size",
     mask_token="<SPECIAL_100>",
     end_tokens=("<|im_end|>",),
     toy_config={

@@ -30,7 +30,9 @@ class IndexSettings(Settings):
     """How a corpus is encoded."""
 
     shard_size: int = Field(default=2048, ge=1, description="Documents in a shard: the unit of resuming and of memory.")
-    part: str | None = Field(default=None, pattern=r"^\d+/\d+$", description="This process's share, such as 1/4.")
+    part: str | None = Field(
+        default=None, pattern=r"^\d{1,9}/\d{1,9}$", description="This process's share, such as 1/4."
+    )
     token_budget: int = Field(default=4096, ge=1, description="Most tokens in one pass.")
     resume: bool = Field(default=False, description="Encode only the shards that the index lacks.")
     overwrite: bool = Field(default=False, description="Replace the index in the output folder.")

@@ -1,8 +1,6 @@
 """The commands. They import torch only when they run."""
 
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 import lora_kit_rl
 from lora_kit.commands import (
@@ -13,6 +11,7 @@ from lora_kit.commands import (
     ModelArgument,
     ModelSettings,
     Plan,
+    RewardOption,
     RunOption,
     command,
     decoding_options,
@@ -20,10 +19,6 @@ from lora_kit.commands import (
     print_table,
 )
 from lora_kit_rl.settings import DistillSettings, DistillTraining, GRPOSettings, GRPOTraining, RolloutSettings
-
-RewardOption = Annotated[
-    list[str], typer.Option(help="exact, number, math, regex:PATTERN or FILE.py:FUNCTION. Can be repeated.")
-]
 
 
 @command(ModelSettings, Plan, DataSettings, GRPOSettings, decoding_options(RolloutSettings), GRPOTraining)
@@ -35,14 +30,19 @@ def grpo(
     eval_data: HeldOutOption = None,
     **options: Any,
 ) -> None:
-    print_run(lora_kit_rl.grpo(model, data, output, reward=reward, eval_data=eval_data, **options))
+    print_run(lora_kit_rl.grpo(model, data, output, reward=reward or [], eval_data=eval_data, **options))
 
 
 @command(ModelSettings, Plan, DataSettings, DistillSettings, decoding_options(GenerationSettings), DistillTraining)
 def distill(
-    model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
+    model: ModelArgument,
+    data: DataOption,
+    output: RunOption,
+    eval_data: HeldOutOption = None,
+    reward: RewardOption = None,
+    **options: Any,
 ) -> None:
-    print_run(run := lora_kit_rl.distill(model, data, output, eval_data=eval_data, **options))
+    print_run(run := lora_kit_rl.distill(model, data, output, eval_data=eval_data, reward=reward, **options))
     if run.after:
         rows = [(name.replace("_", " "), f"{run.before[name]:.4f}", f"{run.after[name]:.4f}") for name in run.after]
         print()

@@ -1,14 +1,14 @@
 """`distill`: answer the prompts, train on those answers by certainty forcing, and measure the passes saved."""
 
 import contextlib
+import functools
+import itertools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
-
-import numpy as np
 
 from lora_kit import (
     Answer,
@@ -20,7 +20,6 @@ from lora_kit import (
     Rounds,
     TrainResult,
     answer_all,
-    extractor,
     train,
 )
 from lora_kit.commands import (
@@ -28,6 +27,7 @@ from lora_kit.commands import (
     DataSettings,
     DecodeSettings,
     GenerationSettings,
+    Inputs,
     ModelSettings,
     Plan,
     TrainSettings,
@@ -37,11 +37,12 @@ from lora_kit.commands import (
     quiet,
     takes,
 )
-from lora_kit.objectives import Example
 from lora_kit.processes import lead
+from lora_kit.scores import RewardSource
 from lora_kit_rl.certainty import CertaintyForcing
+from lora_kit_rl.judging import Judge
 from lora_kit_rl.keywords import DistillOptions
-from lora_kit_rl.prompts import FREE_ON_RESUMING, answered, read_prompts, recorded, reference_of
+from lora_kit_rl.prompts import FREE_ON_RESUMING, answered, read_prompts, recorded
 from lora_kit_rl.settings import DistillSettings, DistillTraining, take_with_defaults
 
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
@@ -52,7 +53,9 @@ _KEPT_OPTIONS = ("decoder", "block_length", "cache", "cache_refresh", "guidance"
 
 @dataclass(frozen=True, kw_only=True)
 class DistillResult(TrainResult):
-    """`before` and `after` have the mean `passes`, any `exact_match`, and the `agreement` with the first answers."""
+    """`before` and `after` have the mean `passes`, any `exact_match` and `reward`, and the `agreement` with the
+    first answers.
+    """
 
     before: dict[str, float] = field(default_factory=dict)
     after: dict[str, float] = field(default_factory=dict)
@@ -62,22 +65,26 @@ class Distill(Rounds):
     command = "distill"
     rounds = 1
 
-    def __init__(self, settings: DistillSettings, generation: GenerationSettings) -> None:
+    def __init__(self, settings: DistillSettings, generation: GenerationSettings, judge: Judge) -> None:
         if generation.samples > 1:
             raise LoraKitError("--samples does not apply: each prompt is answered once. Leave it out.")
-        self._settings, self._generation = settings, generation
-        self._extract = None if settings.extract is None else extractor(settings.extract)
+        self._settings, self._generation, self._judge = settings, generation, judge
         self.measures: dict[str, Any] = {}
 
     def read(self, model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[Prompt]:
         self.check(model)
-        return read_prompts(model, sources, settings, self._settings.system, self._teacher.max_new_tokens)
+        check = functools.partial(self._judge.check, model)
+        return read_prompts(model, sources, settings, self._settings.system, self._teacher.max_new_tokens, check)
 
     def lengths(self, example: Prompt) -> Sequence[int]:
         return [len(example.ids) + self._teacher.max_new_tokens] * 2
 
     def options(self) -> dict[str, Any]:
-        return self._settings.model_dump(mode="json") | recorded(self._generation)
+        sources = {"reward": self._judge.rewards and self._judge.rewards.sources}
+        return sources | self._settings.model_dump(mode="json") | recorded(self._generation)
+
+    def input_paths(self) -> Inputs:
+        return {"reward": self._judge.rewards.files if self._judge.rewards else []}
 
     def describe(self, model: Model) -> str:
         return "certainty forcing on the model's own answers"
@@ -106,63 +113,55 @@ class Distill(Rounds):
     def train_round(self, model: Model, current: Round) -> TrainResult:
         assert isinstance(current.reading, DataSettings)
         seed = current.options["seed"] if self._generation.seed is None else self._generation.seed
-        teacher, system = self._teacher.replace(seed=seed), self._settings.system
-        prompts, answers = {}, {}
+        teacher, prompts, answers, examples = self._teacher.replace(seed=seed), {}, {}, {}
         for name, sources in current.sources.items():
             with quiet():  # its notices have been given
-                prompts[name] = read_prompts(model, sources, current.reading, system, teacher.max_new_tokens)
-            answers[name] = _kept_answers(model, prompts[name], teacher, current, _FILES[name])
-        examples: dict[str, list[Example]] = {
-            name: [answered(prompt.ids, answer.ids) for prompt, answer in zip(own, answers[name], strict=True)]
-            for name, own in prompts.items()
-        }
+                prompts[name] = self.read(model, sources, current.reading)
+            answers[name], is_kept = self._first_answers(model, prompts[name], teacher, current, name)
+            pairs = itertools.compress(zip(prompts[name], answers[name], strict=True), is_kept)
+            examples[name] = [answered(prompt.ids, answer.ids) for prompt, answer in pairs]
         objective = CertaintyForcing(self._settings.entropy_weight, teacher, self._rule())
-        held_out = examples.get("eval_data")
+        held_out = examples.get("eval_data") or None
         run = train(model, examples["data"], current.folder, eval_data=held_out, objective=objective, **current.options)
-        if held_out is None:
-            log.warning(f"With no --eval-data, the result is measured on the first {_MEASURED} training prompts.")
-        measured = prompts["eval_data"] if held_out else prompts["data"][:_MEASURED]
-        before = answers["eval_data" if held_out else "data"][: len(measured)]
-        others = {name: getattr(teacher, name) for name in _SAME_AFTERWARDS}
-        after = list(answer_prompts(model, measured, model.decoding(**others)))
-        self.measures = {"before": self._measure(model, measured, before, before)}
-        self.measures["after"] = self._measure(model, measured, after, before)
+        self._measure(model, teacher, prompts, answers)
         return run
 
+    def _first_answers(
+        self, model: Model, prompts: Sequence[Prompt], settings: DecodeSettings, current: Round, name: str
+    ) -> tuple[list[Answer], list[bool]]:
+        """And whether each is to be learnt. They are written to the round's file, unless an earlier start did that."""
+        path = current.folder / _FILES[name]
+        if not lead(path.exists):
+            answers = list(answer_prompts(model, prompts, settings))
+            is_kept = lead(lambda: self._judge.keeps(model, prompts, answers, is_training=name == "data"))
+            with current.json_lines(path.name) as write:
+                for prompt, answer, kept in zip(prompts, answers, is_kept, strict=True):
+                    write({"row": prompt.where, **answer._asdict(), "kept": kept})
+        return lead(lambda: _read_answers(path, len(prompts)))
+
     def _measure(
-        self, model: Model, prompts: Sequence[Prompt], answers: Sequence[Answer], first: Sequence[Answer]
-    ) -> dict[str, float]:
-        extract = self._extract or model.chat.final_answer
-
-        def share_like(texts: Sequence[str | None], none_agrees: bool = False) -> float:
-            pairs = [
-                (extract(own.text), extract(text)) for own, text in zip(answers, texts, strict=True) if text is not None
-            ]
-            return float(np.mean([ours == theirs and (ours is not None or none_agrees) for ours, theirs in pairs]))
-
-        references = [reference_of(prompt) for prompt in prompts]
-        found = {"passes": float(np.mean([answer.passes for answer in answers]))}
-        found |= {"exact_match": share_like(references)} if any(references) else {}
-        return found | {"agreement": share_like([answer.text for answer in first], none_agrees=True)}
-
-
-def _kept_answers(
-    model: Model, prompts: Sequence[Prompt], settings: DecodeSettings, current: Round, name: str
-) -> list[Answer]:
-    """From the round's file, which is written first unless an earlier start of the run did."""
-    path = current.folder / name
-    if not lead(path.exists):
-        with current.json_lines(name) as write:
-            for prompt, answer in zip(prompts, answer_prompts(model, prompts, settings), strict=True):
-                write({"row": prompt.where, **answer._asdict()})
-    return lead(lambda: _read_answers(path, len(prompts)))
+        self,
+        model: Model,
+        teacher: DecodeSettings,
+        prompts: Mapping[str, Sequence[Prompt]],
+        answers: Mapping[str, Sequence[Answer]],
+    ) -> None:
+        if "eval_data" not in prompts:
+            log.warning(f"With no --eval-data, the result is measured on the first {_MEASURED} training prompts.")
+        measured = prompts.get("eval_data") or prompts["data"][:_MEASURED]
+        before = answers.get("eval_data") or answers["data"][:_MEASURED]
+        others = {name: getattr(teacher, name) for name in _SAME_AFTERWARDS}
+        after = list(answer_prompts(model, measured, model.decoding(**others)))
+        for name, own in (("before", before), ("after", after)):
+            self.measures[name] = lead(functools.partial(self._judge.measure, model, measured, own, before))
 
 
-def _read_answers(path: Path, count: int) -> list[Answer]:
+def _read_answers(path: Path, count: int) -> tuple[list[Answer], list[bool]]:
+    """A file without `kept` is from a release that kept them all."""
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        rows = map(json.loads, path.read_bytes().splitlines())
+        rows = list(map(json.loads, path.read_bytes().splitlines()))
         if len(answers := [Answer(*(row[name] for name in Answer._fields)) for row in rows]) == count:
-            return answers
+            return answers, [row.get("kept", True) for row in rows]
     raise LoraKitError(f"{path} was changed, and no longer has an answer for each prompt. Start again in a new folder.")
 
 
@@ -180,12 +179,17 @@ def distill(
     output: str | os.PathLike[str],
     *,
     eval_data: Data | None = None,
+    reward: RewardSource | Sequence[RewardSource] | None = None,
     callbacks: Sequence[Callback] = (),
     **options: Unpack[DistillOptions],
 ) -> DistillResult:
-    """As `lora_kit.train`, on the model's own answers to the prompts. `options` are those of `lora-kit distill`."""
+    """As `lora_kit.train`, on the model's own answers to the prompts. `options` are those of `lora-kit distill`.
+
+    Answers are left out if the rows show them to be wrong or, if it is given as to `grpo`, a `reward` does.
+    """
     rest: dict[str, Any] = dict(options)
-    objective = Distill(DistillSettings.take_from(rest), decoding_options(GenerationSettings).take_from(rest))
+    settings = DistillSettings.take_from(rest)
+    objective = Distill(settings, decoding_options(GenerationSettings).take_from(rest), Judge(settings, reward))
     rest |= take_with_defaults(DistillTraining, TrainSettings, rest)
     run = train(model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **rest)
     return DistillResult(**vars(run), **objective.measures)

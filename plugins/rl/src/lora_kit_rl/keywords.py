@@ -31,10 +31,16 @@ class DistillOptions(LoopOptions, DecodeOptions, LoadOptions, PlanOptions, DataO
     """Most tokens in one pass while generating. Default: 4096."""
     system: str | None
     """System prompt, for conversations that have none."""
+    reward_weights: str | float | Sequence[float] | None
+    """A weight for each --reward, such as 1,0.2. Default: 1 each."""
     entropy_weight: float | None
     """Weight of the entropy of tokens that are right. Default: 2.0."""
     max_entropy: float | None
     """The --entropy-threshold that the trained adapter decodes with. Default: 0.5."""
+    min_reward: float | None
+    """An answer whose --reward is lower is wrong. Default: 1.0."""
+    keep_wrong: bool | None
+    """Also learn the answers that the rows show to be wrong."""
 
 
 class GRPOOptions(LoopOptions, DecodeOptions, LoadOptions, PlanOptions, DataOptions, total=False):

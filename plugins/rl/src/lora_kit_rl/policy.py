@@ -1,6 +1,8 @@
 """`grpo`: sample groups of answers, reward them, and move the adapter toward each group's better ones."""
 
+import functools
 import json
+import math
 import os
 import time
 from collections.abc import Mapping, Sequence
@@ -28,16 +30,17 @@ from lora_kit.commands import (
 from lora_kit.decoding import CanvasDecoder
 from lora_kit.objectives import Mean, Objective, Scored, Step, StepError
 from lora_kit.processes import lead
+from lora_kit.scores import Rewards, RewardSource, Scores
 from lora_kit_rl.estimators import GroupNoise, Replay, advantages, choose_estimator
 from lora_kit_rl.keywords import GRPOOptions
 from lora_kit_rl.likelihoods import SharedPass, beside, joined
 from lora_kit_rl.prompts import FREE_ON_RESUMING, read_prompts, recorded
-from lora_kit_rl.rewards import Rewards, RewardSource, Scores
 from lora_kit_rl.rollouts import Rollout, roll_out
 from lora_kit_rl.settings import GRPOSettings, GRPOTraining, RolloutSettings, take_with_defaults
 from lora_kit_rl.watching import Watch, figures
 
 _OLD, _REFERENCE = "grpo-old", "grpo-reference"  # frozen copies of the adapter, on the same base
+_MOST_ROLLOUTS = 2**20  # of a step, which holds them all
 _RULES = ("order", "threshold", "factor", "entropy_threshold", "confidence")
 
 
@@ -61,19 +64,22 @@ class GRPO(Objective):
     example_type = NoneType  # only rows, which `read` checks against the rewards
     best_metric = ("reward", "max")
 
-    def __init__(self, rewards: Rewards, settings: GRPOSettings, generation: GenerationSettings) -> None:
+    def __init__(
+        self, rewards: Rewards, settings: GRPOSettings, generation: GenerationSettings, name: str = ""
+    ) -> None:
         if generation.samples > 1:
             raise LoraKitError("--samples does not apply: a prompt gets --group-size answers. Use that.")
         self.rewards, self.settings, self.repeats = rewards, settings, settings.updates
         self._generation, self._watch, self._steps_done = generation, Watch(), 0
+        self._name = name  # of the run
         self._experience: Experience | None = None
         self._model: Model | None = None
         self._copies = [_OLD] * (settings.updates > 1) + [_REFERENCE] * (settings.beta > 0)
 
     def read(self, model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[Prompt]:
         canvas = model.decoding(**self._generation.for_decoding()).max_new_tokens
-        prompts = read_prompts(model, sources, settings, self.settings.system, canvas)
-        self.rewards.check_rows(model, prompts)
+        check = functools.partial(self.rewards.check, model)
+        prompts = read_prompts(model, sources, settings, self.settings.system, canvas, check)
         self._held_out_count = len(prompts)  # which are read last
         return prompts
 
@@ -99,7 +105,7 @@ class GRPO(Objective):
         return [(len(example.ids) + self.estimator.canvas) * self.estimator.sequences] * self.settings.group_size
 
     def options(self) -> dict[str, Any]:
-        sources = {"reward": [reward.source for reward in self.rewards.each]}
+        sources = {"reward": self.rewards.sources}
         return sources | self.settings.model_dump(mode="json") | recorded(self._generation)
 
     def describe(self, model: Model) -> str:
@@ -109,7 +115,7 @@ class GRPO(Objective):
         return "reward is the mean of the sampled answers, and eval reward of greedy ones. loss stays near zero."
 
     def input_paths(self) -> Inputs:
-        return {"reward": [reward.file for reward in self.rewards.each if reward.file]}
+        return {"reward": self.rewards.files}
 
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
         return {"max_new_tokens": self.estimator.canvas}
@@ -210,8 +216,12 @@ class GRPO(Objective):
 
     def _score(self, model: Model, rows: Sequence[Prompt], rollouts: Sequence[Rollout], number: int) -> Scores:
         """In one process, so that all have the same rewards even if a function's vary, or the same error."""
+        run = model.notes[model.active_adapter].training
+        steps, epochs = run["planned_steps"], run["planned_epochs"]
+        state = {"global_step": number, "max_steps": steps, "epoch": epochs * number / steps}
+        state |= {"num_train_epochs": math.ceil(epochs), "run_name": self._name}
         try:
-            return lead(lambda: self.rewards.score(model, rows, rollouts, number))
+            return lead(lambda: self.rewards.score(model, rows, rollouts, **state))
         except LoraKitError as error:
             raise StepError(str(error)) from error
 
@@ -277,7 +287,12 @@ def grpo(
     rest, rollouts = dict[str, Any](options), decoding_options(RolloutSettings)
     settings, training = GRPOSettings.take_from(rest), take_with_defaults(GRPOTraining, TrainSettings, rest)
     generation = rollouts(**take_with_defaults(rollouts, decoding_options(GenerationSettings), rest))
-    objective = GRPO(Rewards(reward, settings.reward_weights), settings, generation)
+    if (count := training["batch_size"] * settings.group_size) > _MOST_ROLLOUTS:
+        raise LoraKitError(
+            f"--batch-size and --group-size make {count:,} rollouts a step, over the limit of {_MOST_ROLLOUTS:,}. "
+            "Lower one."
+        )
+    objective = GRPO(Rewards(reward, settings.reward_weights), settings, generation, os.fspath(output))
     try:
         return train(
             model, data, output, eval_data=eval_data, objective=objective, callbacks=callbacks, **training | rest

@@ -1,12 +1,12 @@
 """Reads rows that need only a prompt, and passes the user's decoding options on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from lora_kit import LoraKitError, Model, Prompt, Prompts
-from lora_kit.commands import DataSettings, GenerationSettings, ReadSettings, Row, log
+from lora_kit.commands import DataSettings, GenerationSettings, ReadSettings, log
 from lora_kit.objectives import Example, content_digest
 
 
@@ -18,7 +18,12 @@ class PromptList(list[Prompt]):
 
 
 def read_prompts(
-    model: Model, sources: Sequence[str], settings: DataSettings, system: str | None, canvas: int
+    model: Model,
+    sources: Sequence[str],
+    settings: DataSettings,
+    system: str | None,
+    canvas: int,
+    check: Callable[[Prompt], object],
 ) -> PromptList:
     """Those that leave room for an answer of `canvas` tokens within --max-length, as --overlong says."""
     if settings.overlong not in ("drop", "error"):
@@ -27,12 +32,7 @@ def read_prompts(
         log.warning("--end-tail has no effect here: end tokens fill the canvas that an answer was decoded on.")
     reading = ReadSettings.take_from(settings.given())
     limit, kept, dropped = min(settings.max_length, model.max_length or settings.max_length), PromptList(), []
-    for prompt in Prompts(model, sources, reading, system=system):
-        if isinstance(chat := column(prompt, "prompt"), list) and chat and chat[-1].get("role") == "assistant":
-            raise LoraKitError(
-                f"{prompt.where}: the prompt ends in the start of an answer, which rollouts cannot continue. "
-                "Remove that turn, or if it is the right answer, make it the row's `completion`."
-            )
+    for prompt in Prompts(model, sources, reading, system=system, check=check, continues=True):
         length = max(len(prompt.ids), canvas) if model.chat.has_encoder else len(prompt.ids) + canvas
         if length <= limit:
             kept.append(prompt)
@@ -47,18 +47,6 @@ def read_prompts(
             raise LoraKitError(f"{problem} {advice}")
         log.warning(f"{problem} They are dropped. {advice}")
     return kept
-
-
-def column(prompt: Prompt, name: str) -> Any:
-    """In any letter case."""
-    return next((value for key, value in prompt.columns.items() if key.strip().lower() == name), None)
-
-
-def reference_of(prompt: Prompt) -> str | None:
-    """The row's answer, or the text or number in one of the columns in which data for rewards usually has it."""
-    values = (prompt.reference, *(column(prompt, name) for name in ("reference", "solution", "ground_truth")))
-    texts = (Row("", {"": value}).text("") for value in values if isinstance(value, str | int | float))
-    return next(filter(None, texts), None)
 
 
 def answered(prompt: Sequence[int], answer: Sequence[int]) -> Example:

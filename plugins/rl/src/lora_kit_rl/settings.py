@@ -9,14 +9,14 @@ from lora_kit.commands import GenerationSettings, Numbers, Settings, TrainSettin
 
 class PromptSettings(Settings):
     system: str | None = Field(default=None, description="System prompt, for conversations that have none.")
+    reward_weights: Numbers | None = Field(
+        default=None, description="A weight for each --reward, such as 1,0.2. Default: 1 each."
+    )
 
 
 class GRPOSettings(PromptSettings):
     """The rewards' weights, the groups and the policy's loss."""
 
-    reward_weights: Numbers | None = Field(
-        default=None, description="A weight for each --reward, such as 1,0.2. Default: 1 each."
-    )
     group_size: int = Field(default=8, ge=2, le=2**16, description="Answers for each prompt.")
     estimator: Literal["espo", "replay", "diffu-grpo"] | None = Field(
         default=None, description="Diffusion: what stands for an answer's likelihood. Default: espo."
@@ -53,6 +53,8 @@ class DistillSettings(PromptSettings):
         default=0.5, ge=0, description="The --entropy-threshold that the trained adapter decodes with."
     )
     extract: str | None = Field(default=None, description="The part of an answer to compare, as in `eval`.")
+    min_reward: float = Field(default=1.0, description="An answer whose --reward is lower is wrong.")
+    keep_wrong: bool = Field(default=False, description="Also learn the answers that the rows show to be wrong.")
 
 
 class DistillTraining(TrainSettings):

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lora_kit import Prompt
 from lora_kit.commands import log
 from lora_kit.objectives import Mean
-from lora_kit_rl.rewards import Scores
+from lora_kit.scores import Scores
 from lora_kit_rl.rollouts import Rollout
 
 _KEPT_SAMPLES = 1000

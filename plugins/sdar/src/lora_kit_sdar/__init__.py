@@ -17,6 +17,7 @@ SDAR = Backbone(
     model_types=("sdar", "sdar_moe"),
     pattern="block-causal",
     block_size=4,
+    block_size_key="block_size",
     mask_token="<|MASK|>",
     end_tokens=("<|im_end|>",),
     toy_config={

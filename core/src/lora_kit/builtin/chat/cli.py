@@ -78,7 +78,8 @@ class Conversation:
         if made.finish_reason in ("cancelled", "length"):
             log.info("[stopped]" if made.finish_reason == "cancelled" else "[cut off by --max-new-tokens]")
         if made.text.strip():
-            self.messages += [question, {"role": "assistant", "content": made.text.replace("\0", "")}]
+            prompt = made.decoder.request.prompt.tolist()
+            self.messages += [question, self._model.chat.read_answer(made.text.replace("\0", ""), prompt)]
 
 
 def _lines() -> Iterator[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lora_kit.common import LoraKitError, digest, file_digest, import_extra
-from lora_kit.data.reading.rows import Record, brief
+from lora_kit.data.reading.rows import Record, Unpadded, brief
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 512
@@ -126,7 +126,9 @@ def _python_values(column: Any) -> list[Any]:
 
 
 def _record(name: str, number: int, row: dict[str, Any]) -> Record:
-    return f"{name}, row {number}", {column: _without_padding(value) for column, value in row.items()}
+    unpadded = Unpadded({column: _without_padding(value) for column, value in row.items()})
+    unpadded.whole = row
+    return f"{name}, row {number}", unpadded
 
 
 def _without_padding(value: Any) -> Any:

@@ -14,6 +14,7 @@ from lora_kit.data.reading.rows import (
     RepeatedKey,
     Row,
     RowError,
+    Unpadded,
     brief,
     check_value,
     normal_name,
@@ -58,13 +59,15 @@ class RowMaker:
         # A column of which only a part is read stays, to be announced if the rest is content, unless a layout reads it.
         taken = found.keys() | self._ignored | (LAYOUT_COLUMNS & {_STEP.split(p)[0] for p in found if p not in fields})
         others = {name: item for name, item in fields.items() if name not in taken}
+        stored = value.whole if isinstance(value, Unpadded) else cast(dict, value)
         return dataclasses.replace(
             self._blank,
             where=where,
             fields=others | renamed,
             mapped=frozenset(renamed),
             is_flat=is_flat,
-            spellings=tuple(cast(dict, value)),
+            spellings=tuple(stored),
+            as_stored={key: item for key, item in stored.items() if normal_name(key) not in self._ignored},
         )
 
     def describe_unmet(self) -> str:
@@ -106,10 +109,10 @@ def _checked_fields(where: str, value: object) -> dict[str, object]:
     size = 0
     for key, item in value.items():
         name = normal_name(key)
-        if name in fields:
+        size += check_value(item, where, name if name.isprintable() else ascii(name)[1:-1])
+        if name in fields and fields[name] != item:
             raise RowError(f"{where}: the row has the field {brief(name)} twice, in different spellings. Keep one.")
         fields[name] = item
-        size += check_value(item, where, name if name.isprintable() else ascii(name)[1:-1])
     if size > MAX_CHARACTERS:
         raise RowError(f"{where}: {TOO_LONG}. Shorten it.")
     return fields

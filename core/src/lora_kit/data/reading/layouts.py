@@ -134,7 +134,16 @@ def _is_plain_text(row: ChatRow) -> bool:
 def _openings(row: ChatRow) -> dict[str, list[Message]]:
     """The turns in each field that can open a conversation."""
     names = OPENINGS[:-1] if _takes_input(row) else OPENINGS
-    return {name: _opening(row, name) for name in _filled(row, names)}
+    openings = {name: _opening(row, name) for name in _filled(row, names) or _filled(row, ("problem",))}
+    if len(openings) == 1 or not isinstance(row.fields.get("prompt"), list) or "prompt" not in openings:
+        return openings
+    # A chat that was built from another column, which is still there.
+    said = "\n".join(message["content"] for message in openings["prompt"])
+    return {
+        name: turns
+        for name, turns in openings.items()
+        if name in ("prompt", *CHATS) or not all(turn["content"].strip() in said for turn in turns)
+    }
 
 
 def _takes_input(row: ChatRow) -> bool:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from lora_kit.common import LoraKitError, name_some, suggest
+from lora_kit.common import LoraKitError, name_some
+from lora_kit.common.files import note_local_owner, suggest_path
 from lora_kit.data.reading.arrow_data import HubData, SavedData
 from lora_kit.data.reading.in_memory import InMemory
 from lora_kit.data.reading.streams import unreadable
@@ -78,7 +79,8 @@ def resolve(source: str | os.PathLike[str]) -> Sequence[Part]:
         if path.exists():
             raise LoraKitError(f"{typed} is a pipe or a device, and data is read more than once. Save it to a file.")
         if isinstance(source, str) and _is_hub_name(typed):
-            return [_hub_data(typed)]
+            note_local_owner((found := _hub_data(typed)).repository)
+            return [found]
         if re.search(r"[*?[]", typed):
             return _matching_files(path)
         raise _no_such_file(path, typed)
@@ -87,12 +89,9 @@ def resolve(source: str | os.PathLike[str]) -> Sequence[Part]:
 
 
 def _is_hub_name(typed: str) -> bool:
-    """owner/name, unless it reads as a mistyped path: it has a file's ending, or its first part is a folder here."""
+    """owner/name, unless it reads as a mistyped path, with a file's ending."""
     match = _HUB_NAME.fullmatch(typed)
-    if not match:
-        return False
-    path = Path(match[1])
-    return not re.fullmatch(r"\.[A-Za-z]{2,8}\d?", path.suffix) and not path.parent.is_dir()
+    return bool(match and not re.fullmatch(r"\.[A-Za-z]{2,8}\d?", Path(match[1]).suffix))
 
 
 def _hub_data(name: str) -> HubData:
@@ -105,9 +104,8 @@ def _hub_data(name: str) -> HubData:
 
 
 def _no_such_file(path: Path, typed: str) -> LoraKitError:
-    near = suggest(path.name, (other.name for other in path.parent.iterdir())) if path.parent.is_dir() else ""
     hub = f", or write hf:{typed} for a Hub data set" if _HUB_NAME.fullmatch(typed) and not format_of(path) else ""
-    return LoraKitError(f"{typed}: no such file or folder.{near} Check the path{hub}.")
+    return LoraKitError(f"{typed}: no such file or folder.{suggest_path(path)} Check the path{hub}.")
 
 
 def _data_files(paths: list[Path]) -> list[Path]:

@@ -17,7 +17,7 @@ from lora_kit.data.reading.json_files import read_json
 from lora_kit.data.reading.locations import FORMATS, Part, format_of, resolve
 from lora_kit.data.reading.notices import Notices
 from lora_kit.data.reading.rows import ChatRow, LeftOutError, Record, Row, RowError, normal_name
-from lora_kit.data.reading.splitting import Side, numbered
+from lora_kit.data.reading.splitting import Side
 from lora_kit.data.reading.streams import MARK_BAD_BYTES, check_encoding, decoded, first_lines, open_bytes, unreadable
 from lora_kit.data.reading.text_files import read_text
 from lora_kit.data.reading.trees import join_trees
@@ -72,11 +72,11 @@ class Reader:
 
     def read(self, convert: Callable[[Row], T]) -> Iterator[T]:
         """`convert` of each row. A RowError stops the read, or with `skip_bad_rows` is counted in `skipped`."""
-        counts = self._conversation_counts
+        held_out = self._held_out
         self.skipped, self.skipped_examples, self._notices = 0, [], Notices()
         maker = RowMaker(self._mapping, self._ignored, self._blank_row())
         used, left_out = False, ""
-        for row in self._selected_rows(maker, counts):
+        for row in self._selected_rows(maker, held_out):
             self._notices.next_row()
             try:
                 if isinstance(row, RowError):
@@ -105,19 +105,18 @@ class Reader:
         return Row("", {})
 
     @functools.cached_property
-    def _conversation_counts(self) -> dict[int, int]:
+    def _held_out(self) -> dict[int, set[int]]:
         """Of each source that is split."""
         maker = RowMaker(self._mapping, self._ignored, self._blank_row())
-        rows = {index: numbered(self._rows(maker, self._sources[index])) for index in self._sides}
-        return {index: max((number + 1 for number, _ in own), default=0) for index, own in rows.items()}
+        return {index: side.held_out(self._rows(maker, self._sources[index])) for index, side in self._sides.items()}
 
-    def _selected_rows(self, maker: RowMaker, counts: dict[int, int]) -> Iterator[Row | RowError]:
-        if not counts:  # a message tree can then span sources
+    def _selected_rows(self, maker: RowMaker, held_out: dict[int, set[int]]) -> Iterator[Row | RowError]:
+        if not held_out:  # a message tree can then span sources
             yield from self._rows(maker, self._parts)
             return
         for index, parts in enumerate(self._sources):
             rows = self._rows(maker, parts)
-            yield from self._sides[index].select(rows, counts[index]) if index in counts else rows
+            yield from self._sides[index].select(rows, held_out[index]) if index in held_out else rows
 
     def _rows(self, maker: RowMaker, parts: Sequence[Part]) -> Iterator[Row | RowError]:
         for part in parts:

@@ -40,6 +40,8 @@ class Row:
     mapped: frozenset[str] = frozenset()  # the names that --columns chose, which settle ambiguity
     is_flat: bool = False  # from CSV or TSV, where a list can only be written as text
     spellings: tuple[str, ...] = dataclasses.field(default=(), compare=False, kw_only=True)  # the file's own keys
+    as_stored: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False, kw_only=True)
+    """The values under the file's own keys, as `datasets` would give them, but for --ignore-columns."""
 
     def text(self, name: str) -> str:
         """A field as text, with numbers as the file spells them. Empty if the field is absent or null."""
@@ -62,6 +64,12 @@ class ChatRow(Row):
 
 class Branch(ChatRow):
     """A further path through the message tree of the row before it."""
+
+
+class Unpadded(dict[str, Any]):
+    """A row of Arrow data without the nulls in its objects."""
+
+    whole: dict[str, Any]
 
 
 class SpelledNumber(float):

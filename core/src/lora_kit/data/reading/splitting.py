@@ -1,11 +1,15 @@
 """--eval-split: one source as two, for training and held out."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Self
+import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 from lora_kit.common import LoraKitError
+from lora_kit.data.reading.questions import prompt_key
 from lora_kit.data.reading.rows import Branch, Row, RowError
 from lora_kit.settings import SplitSettings
+
+S = TypeVar("S", bound=SplitSettings)
 
 
 class Side(str):
@@ -25,11 +29,18 @@ class Side(str):
         return self.whole, self.settings, self.is_held_out
 
     def fingerprint(self) -> object:
-        return self.settings.eval_split, self.settings.split_seed, self.is_held_out
+        facts = self.settings.eval_split, self.settings.split_seed, self.is_held_out
+        return facts if self.settings.split_by == "row" else (*facts, self.settings.split_by)
 
-    def select(self, rows: Iterable[Row | RowError], count: int) -> Iterator[Row | RowError]:
-        """This side's share of `count` conversations."""
-        held_out = held_out_numbers(count, self.settings, self)
+    def held_out(self, rows: Iterable[Row | RowError]) -> set[int]:
+        """The numbers of the conversations that are held out."""
+        by_prompt, keys = self.settings.split_by == "prompt", array.array("q")
+        for number, row in numbered(rows):
+            if number == len(keys):
+                keys.append(prompt_key(row) if by_prompt and isinstance(row, Row) else -1 - number)
+        return held_out_numbers(keys, self.settings, self)
+
+    def select(self, rows: Iterable[Row | RowError], held_out: set[int]) -> Iterator[Row | RowError]:
         return (row for number, row in numbered(rows) if (number in held_out) == self.is_held_out)
 
 
@@ -41,17 +52,33 @@ def numbered(rows: Iterable[Row | RowError]) -> Iterator[tuple[int, Row | RowErr
         yield number, row
 
 
-def held_out_numbers(count: int, settings: SplitSettings, name: str) -> set[int]:
+def held_out_numbers(keys: Sequence[int], settings: SplitSettings, name: str) -> set[int]:
+    """Rows with equal keys stay together. They are taken in a random order, as long as they fit the count."""
     import numpy as np
 
-    size = settings.eval_split or 0
+    size, count = settings.eval_split or 0, len(keys)
     wanted = max(1, round(size * count)) if size < 1 else int(size)
     if wanted >= count:
         raise LoraKitError(
             f"--eval-split {size:g} leaves nothing of {name} to train on: it has {count:,}. "
             "Lower it, or give --eval-data."
         )
-    return set(np.random.default_rng(settings.split_seed).permutation(count)[:wanted].tolist())
+    order = np.random.default_rng(settings.split_seed).permutation(count)
+    _, groups, sizes = np.unique(np.asarray(keys), return_inverse=True, return_counts=True)  # groups: [rows]
+    if len(sizes) == 1:  # there is nothing to keep apart
+        return set(order[:wanted].tolist())
+    taken = set[int]()
+    for group in groups[order]:
+        if sizes[group] <= wanted and group not in taken:
+            taken.add(group)
+            wanted -= sizes[group]
+    return set(np.flatnonzero(np.isin(groups, list(taken or {int(sizes.argmin())}))).tolist())
+
+
+def as_recorded(settings: S, training: Mapping[str, Any]) -> S:
+    """With the kind of split that a run had. One that does not say was split by row."""
+    kind = training.get("split_by", "row") if training.get("eval_split") and settings.eval_split else None
+    return settings.with_defaults({"split_by": kind} if kind else {})
 
 
 def side_of(sources: Sequence[str], settings: SplitSettings, is_held_out: bool) -> list[str]:

@@ -60,22 +60,32 @@ def parse_messages(value: object, row: ChatRow, field: str) -> list[Message]:
         raise field_error(row.where, field, f"is {brief(items)}. Write a list of messages with role and content.")
     messages: list[Message] = []
     for message in (each for index, item in enumerate(items) for each in _entry(item, row, f"{field}[{index}]")):
-        if messages and not row.is_legacy and _is_same_turn(messages[-1], message):
-            if calls := message.pop("tool_calls", None):
-                messages[-1].setdefault("tool_calls", []).extend(calls)
-            messages[-1]["content"] = "\n".join(filter(None, [messages[-1]["content"], message["content"]]))
-        elif message["role"] != "system" or has_content(message):
+        while messages and not row.is_legacy and _is_same_turn(messages[-1], message):
+            message = _joined(messages.pop(), message)
+        if message["role"] != "system" or has_content(message):
             messages.append(message)
     return messages
 
 
 def _is_same_turn(first: Message, second: Message) -> bool:
-    """Some layouts give each parallel call, and the reasoning before an answer, an entry of its own."""
+    """Some layouts give an entry of its own to each call, to the text before it, and to the reasoning before either."""
     if {first["role"], second["role"]} != {"assistant"} or is_trained(first) != is_trained(second):
         return False
-    if "reasoning_content" in second:
-        return False
-    return "tool_calls" in second if "tool_calls" in first else "reasoning_content" in first and not first["content"]
+    if "tool_calls" in first:
+        return "tool_calls" in second and "reasoning_content" not in second
+    if "reasoning_content" in first and not first["content"] and "reasoning_content" not in second:
+        return True
+    return "tool_calls" in second and len({each["name"] for each in (first, second) if "name" in each}) < 2
+
+
+def _joined(first: Message, second: Message) -> Message:
+    joined = dict(first)
+    for key, gap in (("content", "\n"), ("reasoning_content", "\n\n")):
+        if key in second:
+            joined[key] = gap.join(filter(None, [first.get(key), second[key]]))
+    if "tool_calls" in second:
+        joined["tool_calls"] = [*first.get("tool_calls", ()), *second["tool_calls"]]
+    return joined
 
 
 def _entry(item: object, row: ChatRow, field: str) -> list[Message]:

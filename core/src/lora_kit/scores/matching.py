@@ -1,0 +1,103 @@
+"""Whether an answer is right: a part of it is compared with the same part of the row's."""
+
+import re
+import reprlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lora_kit.common import LoraKitError, import_extra, log
+from lora_kit.data.reading import RowError
+from lora_kit.model.model import Model
+from lora_kit.model.prompts import Prompt, Prompts
+from lora_kit.scores.mathematics import are_equivalent, final_expression
+from lora_kit.scores.numbers import final_number
+from lora_kit.settings import DecodeSettings
+
+
+def extractor(pattern: str) -> Callable[[str], object]:
+    """A function from an answer to the part that is compared, or to None if it has no such part."""
+    if pattern == "number":
+        return final_number
+    try:
+        compiled = re.compile(pattern)
+    except re.error as error:
+        raise LoraKitError(
+            f"--extract is not a regular expression: {error}. Fix it, or use --extract number."
+        ) from None
+
+    def extract(text: str) -> object:
+        # Many patterns also match nothing at a text's end, and every answer would agree on that.
+        found = [part for match in compiled.finditer(text) if (part := (match[min(1, compiled.groups)] or "").strip())]
+        return found[-1] if found else None
+
+    return extract
+
+
+class Matcher:
+    """Compares what follows an answer's reasoning with a row's `references`: the whole, or what `extract` finds."""
+
+    def __init__(self, extract: str | None = None) -> None:
+        self._extract: Callable[[str], object] = (lambda text: text or None) if extract is None else extractor(extract)
+        self._reads_reasoning = "think>" in (extract or "")
+        self._problem = {
+            None: "is empty. Fill it in",
+            "number": "does not end in one plain number. Write one, or use --reward math",
+        }.get(extract, "has nothing that --extract finds. Fix the row or the pattern")
+
+    def read(self, model: Model, prompt: Prompt, text: str) -> Any:
+        """The part of a model's answer that is compared, or None if it has none."""
+        return self._part(model, text, prompt.ids)
+
+    def references(self, model: Model, prompt: Prompt) -> list[Any]:
+        """The same part of each answer that the row accepts. Raises a `RowError` if one has none."""
+        if not prompt.references:
+            raise RowError(
+                f"{prompt.where} ends in no answer to compare with. Add one, as text, a number or a list of those, or "
+                "give --columns completion=YOUR_COLUMN."
+            )
+        parts = [self._reference_part(model, text) for text in prompt.references]
+        for text in (text for text, part in zip(prompt.references, parts, strict=True) if part is None):
+            raise RowError(f"{prompt.where}: the answer {reprlib.repr(text)} {self._problem}.")
+        return parts
+
+    def is_right(self, model: Model, prompt: Prompt, text: str) -> bool:
+        found = self.read(model, prompt, text)
+        return any(self.agree(wanted, found) for wanted in self.references(model, prompt))
+
+    def agree(self, reference: Any, part: Any) -> bool:
+        """Whether two parts say the same. None agrees with nothing."""
+        return part is not None and reference == part
+
+    def _part(self, model: Model, text: str, prompt_ids: Sequence[int] = ()) -> Any:
+        return self._extract(text if self._reads_reasoning else model.chat.final_answer(text, prompt_ids))
+
+    def _reference_part(self, model: Model, text: str) -> Any:
+        return self._part(model, text)
+
+
+class MathMatcher(Matcher):
+    def __init__(self) -> None:
+        import_extra("math_verify", "--reward math", "math-verify")
+        super().__init__()
+        self._extract = final_expression
+        self._problem = r"has no one mathematical result. Put it in \boxed{}, or use --reward exact"
+
+    def agree(self, reference: Any, part: Any) -> bool:
+        return part is not None and reference is not None and are_equivalent(reference, part)
+
+    def _reference_part(self, model: Model, text: str) -> Any:
+        return final_expression(model.chat.final_answer(text), must_be_clear=True)
+
+
+def warn_of_long_references(model: Model, prompts: Prompts, settings: DecodeSettings) -> None:
+    """Of the answers that a model would be trained on, and so would write."""
+    vocabulary, limit = model.chat.vocabulary, model._token_limit
+    texts = ((prompt.reasoning or "") + prompt.reference for prompt in prompts if prompt.reference)
+    lengths = [len(vocabulary.encode_start(vocabulary.escape(text), limit)) for text in texts]
+    if too_long := sum(length > settings.max_new_tokens for length in lengths):
+        advice = f"--max-new-tokens {max(lengths) + 2} fits them all."
+        log.warning(
+            f"{too_long:,} of {len(lengths):,} reference answers are longer than the {settings.max_new_tokens:,} "
+            "tokens that the model may write, so the score may be too low. "
+            + (advice if max(lengths) < limit else "Some are longer than the model takes: leave those rows out.")
+        )

@@ -86,7 +86,9 @@ def test_the_reference_is_found(case, asked, references, toys, monkeypatch, tmp_
     ],
 )
 def test_other_layouts(row, asked, references, notice, caplog):
-    (prompt,) = Prompts(load(), [row], ReadSettings())
+    model = load()
+    caplog.clear()
+    (prompt,) = Prompts(model, [row], ReadSettings())
     assert (prompt.messages, prompt.references) == (user(asked), references)
     assert notice in caplog.text if notice else not caplog.text
 

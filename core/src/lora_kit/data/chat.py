@@ -165,21 +165,23 @@ class ChatFormat:
         own = itertools.takewhile(lambda token: token not in self.stop_ids, ids)
         return decode([*lead, *own]).removeprefix(decode(lead))
 
-    def read_answer(self, text: str, prompt: Sequence[int] = ()) -> Message:
+    def read_answer(self, text: str, prompt: Sequence[int] = (), ids: Sequence[int] = ()) -> Message:
         """An answer's text as a message, with any `reasoning_content` apart from its `content`.
 
-        The ids of its `prompt` tell an answer that was cut off in reasoning which the template began.
+        The ids of its `prompt` and its own tell if it ended within reasoning that the template began.
         """
         if self.is_legacy:
             return {"role": "assistant", "content": text}
-        thought, answer = reasoning.split_answer(text, self._tags, self._opens_reasoning(prompt))
+        written = self.vocabulary.decode(ids)  # with any empty block's end, which the text has lost
+        is_open = self._opens_reasoning(prompt) and not any(closing in written for _, closing in self._tags)
+        thought, answer = reasoning.split_answer(text, self._tags, is_open)
         start, _, end = self._frames[0]
         message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}
         return message | {"reasoning_content": thought} if thought.strip() else message
 
-    def final_answer(self, text: str, prompt: Sequence[int] = ()) -> str:
+    def final_answer(self, text: str, prompt: Sequence[int] = (), ids: Sequence[int] = ()) -> str:
         """What an answer says after its reasoning."""
-        return self.read_answer(text, prompt)["content"].strip()
+        return self.read_answer(text, prompt, ids)["content"].strip()
 
     def _opens_reasoning(self, prompt: Sequence[int]) -> bool:
         end = self.vocabulary.decode(prompt[-8:]).rstrip() if len(prompt) else ""

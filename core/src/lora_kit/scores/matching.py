@@ -3,7 +3,7 @@
 import re
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from lora_kit.common import LoraKitError, import_extra, log
 from lora_kit.data.reading import RowError
@@ -12,6 +12,15 @@ from lora_kit.model.prompts import Prompt, Prompts
 from lora_kit.scores.mathematics import are_equivalent, final_expression
 from lora_kit.scores.numbers import final_number
 from lora_kit.settings import DecodeSettings
+
+
+class Completion(Protocol):
+    """What a model wrote, such as an `Answer` or a `Generation`."""
+
+    @property
+    def text(self) -> str: ...
+    @property
+    def ids(self) -> list[int]: ...
 
 
 def extractor(pattern: str) -> Callable[[str], object]:
@@ -44,9 +53,9 @@ class Matcher:
             "number": "does not end in one plain number. Write one, or use --reward math",
         }.get(extract, "has nothing that --extract finds. Fix the row or the pattern")
 
-    def read(self, model: Model, prompt: Prompt, text: str) -> Any:
+    def read(self, model: Model, prompt: Prompt, answer: Completion) -> Any:
         """The part of a model's answer that is compared, or None if it has none."""
-        return self._part(model, text, prompt.ids)
+        return self._part(model, answer.text, prompt.ids, answer.ids)
 
     def references(self, model: Model, prompt: Prompt) -> list[Any]:
         """The same part of each answer that the row accepts. Raises a `RowError` if one has none."""
@@ -60,16 +69,16 @@ class Matcher:
             raise RowError(f"{prompt.where}: the answer {reprlib.repr(text)} {self._problem}.")
         return parts
 
-    def is_right(self, model: Model, prompt: Prompt, text: str) -> bool:
-        found = self.read(model, prompt, text)
+    def is_right(self, model: Model, prompt: Prompt, answer: Completion) -> bool:
+        found = self.read(model, prompt, answer)
         return any(self.agree(wanted, found) for wanted in self.references(model, prompt))
 
     def agree(self, reference: Any, part: Any) -> bool:
         """Whether two parts say the same. None agrees with nothing."""
         return part is not None and reference == part
 
-    def _part(self, model: Model, text: str, prompt_ids: Sequence[int] = ()) -> Any:
-        return self._extract(text if self._reads_reasoning else model.chat.final_answer(text, prompt_ids))
+    def _part(self, model: Model, text: str, prompt_ids: Sequence[int] = (), ids: Sequence[int] = ()) -> Any:
+        return self._extract(text if self._reads_reasoning else model.chat.final_answer(text, prompt_ids, ids))
 
     def _reference_part(self, model: Model, text: str) -> Any:
         return self._part(model, text)

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,20 +24,13 @@ from lora_kit.data.reading.fields import CHATS
 from lora_kit.data.reading.rows import normal_name
 from lora_kit.model.model import Model
 from lora_kit.model.prompts import Prompt
-from lora_kit.scores.matching import Matcher
+from lora_kit.scores.matching import Completion, Matcher
 from lora_kit.scores.reward_sources import Reward, RewardSource, find_rewards
 
 _OWN_METRICS = re.compile(
     r"step|loss|lr|grad_norm|tokens|skipped|kl|clip_ratio|reward(_std)?|\w*seconds|(start_)?eval_.*"
 )
 _LARGEST = 1e15  # a gradient's squared norm must stay within float32
-
-
-class Completion(Protocol):
-    @property
-    def text(self) -> str: ...
-    @property
-    def ids(self) -> list[int]: ...
 
 
 @dataclass
@@ -88,7 +81,7 @@ class Rewards:
         scores, state = Scores(), {"global_step": 1, "max_steps": 1, "epoch": 1.0, "run_name": ""} | trainer_state
         for reward in self._each:
             if isinstance(reward.scorer, Matcher):
-                right = [reward.scorer.is_right(model, row, each.text) for row, each in zip(rows, answers, strict=True)]
+                right = [reward.scorer.is_right(model, row, each) for row, each in zip(rows, answers, strict=True)]
                 scores.parts[reward.name] = np.array(right, dtype=np.float64)
                 continue
             call = functools.partial(self._call, reward.scorer, SimpleNamespace(**state))

@@ -94,9 +94,7 @@ def _check_unchanged(output: str, note: Path, facts: dict[str, Any], inputs: Seq
         return
     before = read_json(note)
     if "inputs" not in before:
-        log.warning(
-            "An earlier lora-kit wrote these answers, so the config, tokenizer and tools are not checked."
-        )
+        log.warning("An earlier lora-kit wrote these answers, so the config, tokenizer and tools are not checked.")
         before = {name: facts[name] for name in ("model_config", "tokenizer")} | before
     earlier = before.pop("inputs", " ".join(inputs)).split()
     if changed := [flag(name) for name in before | facts if facts.get(name) != before.get(name)]:

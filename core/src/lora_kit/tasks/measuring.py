@@ -58,7 +58,7 @@ class Scoring:
         for index, (prompt, answer) in enumerate(some):
             row = prediction_row(model, prompt, answer, index, settings) | {"cut_off": answer.finish_reason == "length"}
             if matcher := self.matcher:
-                found, wanted = matcher.read(model, prompt, answer.text), matcher.references(model, prompt)
+                found, wanted = matcher.read(model, prompt, answer), matcher.references(model, prompt)
                 right = [each for each in wanted if matcher.agree(each, found)]
                 row |= {"correct": bool(right), "extracted": None if found is None else str(found)}
                 row |= {"extracted_reference": str((right or wanted)[0])}
@@ -83,7 +83,7 @@ class Scoring:
             for k in sorted({*(2**n for n in range(len(samples).bit_length())), len(samples)}):
                 yield f"pass_at_k/{k}", best_of(scores[is_known], k)
             voter = next(iter(self.rewards.matchers if self.rewards else ()), self.matcher or Matcher())
-            parts = [voter.read(model, prompt, answer.text) for prompt, answer in itertools.compress(samples, is_known)]
+            parts = [voter.read(model, prompt, answer) for prompt, answer in itertools.compress(samples, is_known)]
             yield "majority", majority_score(parts, scores[is_known], voter.agree)
 
 

@@ -23,7 +23,7 @@ def prediction_row(
 ) -> dict[str, Any]:
     """`index` counts the rows before it."""
     row = {"prompt": shown_prompt(prompt), "prediction": answer.text}
-    row["reasoning"] = model.chat.read_answer(answer.text, prompt.ids).get("reasoning_content")
+    row["reasoning"] = model.chat.read_answer(answer.text, prompt.ids, answer.ids).get("reasoning_content")
     row["reference"] = list(prompt.references) if len(prompt.references) > 1 else next(iter(prompt.references), None)
     row |= {"tokens": len(answer.ids), "passes": answer.passes}
     row["sample"] = index % settings.samples if settings.samples > 1 else None

@@ -53,7 +53,7 @@ class Answering:
         right, shown = 0, list[dict[str, Any]]()
         with model.using_adapter(model.active_adapter, dropout=False):
             for prompt, answer in self._prompts.answers(model, model.decoding(temperature=0, samples=1)):
-                right += self._is_matched and self._matcher.is_right(model, prompt, answer.text)
+                right += self._is_matched and self._matcher.is_right(model, prompt, answer)
                 if len(shown) < self._shown:
                     asked, reference = prompt.messages[-1]["content"], next(iter(prompt.references), None)
                     shown.append({"prompt": asked, "answer": answer.text, "reference": reference})

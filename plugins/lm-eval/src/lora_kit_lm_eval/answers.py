@@ -16,7 +16,6 @@ _GAP = re.compile(r"\A(\s*\n)?( (?! ))?")  # between reasoning and answer. Code 
 
 
 class Prompt(NamedTuple):
-    text: str
     ids: list[int]
     stream: int
 
@@ -82,8 +81,6 @@ class Responder:
         message = self._model.chat.read_answer(text, prompt.ids)
         if message["content"].strip() != text.strip():
             return message.get("reasoning_content", ""), _GAP.sub("", message["content"])
-        if answer.finish_reason != "end" and self._opening and prompt.text.rstrip().endswith(self._opening):
-            return text, ""
         return None, text
 
     def _decode(self, answer: Answer, **options: bool) -> str:
@@ -93,12 +90,3 @@ class Responder:
     @functools.cached_property
     def _special_tokens(self) -> tuple[str, ...]:
         return tuple(token.content for token in self._model.tokenizer.added_tokens_decoder.values() if token.special)
-
-    @functools.cached_property
-    def _opening(self) -> str:
-        """What the template writes between a question and reasoning. A prompt that ends so has opened the block."""
-        question, thought = "PROBE-QUESTION", "PROBE-THOUGHT"
-        reasoned = {"role": "assistant", "content": "Yes", "reasoning_content": thought}
-        written = self._model.chat.render([{"role": "user", "content": question}, reasoned], None, "A test chat", False)
-        before, found, _ = written.rpartition(question)[2].partition(thought)
-        return before.rstrip() if found else ""

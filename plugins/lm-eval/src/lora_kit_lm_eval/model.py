@@ -145,7 +145,7 @@ class LoraKitLM(TemplateLM):
         streams, texts, thoughts, unfinished = _streams(requests), [""] * len(requests), [""] * len(requests), 0
         with progress("Generating", len(requests)) as advance:
             for settings, own in batches:
-                asked = {at: Prompt(requests[at].args[0], prompts[at], streams[at]) for at in own}
+                asked = {at: Prompt(prompts[at], streams[at]) for at in own}
                 for index, response in self._responder.respond(asked, settings):
                     texts[index], thoughts[index] = response.text, response.reasoning or ""
                     if response.reasoning is None:

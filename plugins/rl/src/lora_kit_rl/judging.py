@@ -65,7 +65,7 @@ class Judge:
         if self.rewards:
             scores["reward"] = self.rewards.score(model, prompts, answers).total
         ours, theirs = (
-            [self._matcher.read(model, prompt, answer.text) for prompt, answer in zip(prompts, own, strict=True)]
+            [self._matcher.read(model, prompt, answer) for prompt, answer in zip(prompts, own, strict=True)]
             for own in (answers, first)
         )
         scores["agreement"] = np.array(list(map(operator.eq, ours, theirs)))
@@ -75,5 +75,5 @@ class Judge:
         """[answers], with NaN for a row that has none to compare with."""
         pairs = zip(prompts, answers, strict=True)
         return np.array(
-            [self._matcher.is_right(model, row, each.text) if row.references else np.nan for row, each in pairs], float
+            [self._matcher.is_right(model, row, each) if row.references else np.nan for row, each in pairs], float
         )

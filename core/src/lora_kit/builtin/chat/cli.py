@@ -79,7 +79,7 @@ class Conversation:
             log.info("[stopped]" if made.finish_reason == "cancelled" else "[cut off by --max-new-tokens]")
         if made.text.strip():
             prompt = made.decoder.request.prompt.tolist()
-            self.messages += [question, self._model.chat.read_answer(made.text.replace("\0", ""), prompt)]
+            self.messages += [question, self._model.chat.read_answer(made.text.replace("\0", ""), prompt, made.ids)]
 
 
 def _lines() -> Iterator[str]:

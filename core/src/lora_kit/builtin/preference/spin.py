@@ -102,7 +102,7 @@ def _write_pairs(model: Model, prompts: Prompts, decoding: DecodeSettings, curre
             apart = {"reasoning_content": prompt.reasoning} if prompt.reasoning else {}
             chosen, rejected = (
                 {"role": "assistant", "content": prompt.reference} | apart,
-                model.chat.read_answer(answer.text, prompt.ids),
+                model.chat.read_answer(answer.text, prompt.ids, answer.ids),
             )
             if _said(rejected) == _said(model.chat.read_answer(prompt.reference or "") | apart):
                 same += 1

@@ -51,6 +51,8 @@ def test_a_run_is_pushed_privately_with_no_checkpoint_and_no_path(hub, tmp_path)
     assert "Nothing was uploaded" in cli("push", run, "me/tuned", "--dry-run").out and not hub.private
     told = cli("push", run, "me/tuned")
     assert hub.private == {"me/tuned": True} and "notes.txt" in told.err and contents(run) == before
+    records = [json.loads((folder / "lora_kit.json").read_text()) for folder in (run, pushed)]
+    assert ["trained_prompts" in record for record in records] == [True, False]
     assert set(contents(pushed)) == {
         "README.md",
         "adapter_config.json",

@@ -2,23 +2,16 @@
 
 import json
 
-import numpy as np
 import pytest
-import transformers
 from lm_eval.api.instance import Instance
 
 import lora_kit
 from local_tasks import write_task
-from lora_kit.decoding import AutoregressiveDecoder
 from lora_kit_lm_eval import LoraKitLM, benchmark
-from support import cli, copy, load, read_rows, write_rows
+from parrots import TAGS, script, write_reasoner
+from support import cli, load, read_rows, write_rows
 
 pytestmark = pytest.mark.xdist_group("lm-eval")  # which takes seconds to import
-_TURNS = (
-    "{% for m in messages %}{{ m.role }}:\n{% if m.reasoning_content %}OPEN\n{{ m.reasoning_content }}\nCLOSE"
-    "{% endif %}{{ m.content }}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:\nREADY{% endif %}"
-)
-TAGS = {"think": ("<think>", "</think>"), "channel": ("<|channel>thought", "<channel|>")}
 
 
 @pytest.fixture
@@ -26,20 +19,8 @@ def says(toys, tmp_path, monkeypatch):
     """A toy that the real engine makes write a given text."""
 
     def make(text, tags="think", prompt_opens=False):
-        folder, (opening, closing) = copy(toys("llama"), tmp_path / "toy"), TAGS[tags]
-        tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-        tokenizer.add_tokens(["<|channel>", "<channel|>", "<|pause|>"], special_tokens=True)
-        template = _TURNS.replace("READY", "{{ 'OPEN\n' }}" * prompt_opens)
-        tokenizer.chat_template = template.replace("OPEN", opening).replace("CLOSE", closing)
-        tokenizer.save_pretrained(folder)
-        model, update = load(folder), AutoregressiveDecoder.update
-        ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id]
-
-        def scripted(decoder, choice):
-            update(decoder, choice._replace(tokens=np.array([ids[len(decoder.tokens)]])))
-
-        monkeypatch.setattr(AutoregressiveDecoder, "update", scripted)
-        return LoraKitLM(model)
+        script(monkeypatch, lambda _: text)
+        return LoraKitLM(load(write_reasoner(toys("llama"), tmp_path / "toy", tags, prompt_opens)))
 
     return make
 

@@ -97,7 +97,7 @@ def test_a_step_without_signal_changes_nothing(data, tmp_path):
     [
         ("[1 / (n - 2) for n in level]", r"'mine' raised ZeroDivisionError.* at line 2.*prompts.jsonl\D+3"),
         ("__import__('sys').exit(3)", "'mine' raised SystemExit"),
-        ("[float('nan') if n == 2 else 0 for n in level]", r"'mine' returned nan for prompts.jsonl\D+3"),
+        ("[float('inf') if n == 2 else 0 for n in level]", r"'mine' returned inf for prompts.jsonl\D+3"),
         ("[1]", "'mine' returned 1 values for 8 answers.*prompts.jsonl"),
     ],
 )
@@ -167,7 +167,7 @@ def test_rewards_are_called_as_trl_calls_them(tmp_path):
     ],
 )
 def test_built_in_rewards(name, reference, right, wrong):
-    row = Prompt("row 1", [{"content": "?"}], None, [1], None, references=(reference,))
+    row = Prompt("row 1", [{"role": "user", "content": "?"}], None, [1], None, references=(reference,))
     rollouts = [Rollout(text, [], 1, False, [], []) for text in (right, wrong)]
     assert Rewards(name, None).score(load(), [row] * 2, rollouts).total.tolist() == [1, 0]
 

@@ -26,6 +26,9 @@ CHANNEL = "<|channel>thought\n{}<channel|>4"
         (["think"], "<think>maybe 4", None, "maybe 4", ""),
         (["channel"], "<|channel>thought\nmaybe 4", None, "maybe 4", ""),
         (["think", True], "maybe 4", None, "maybe 4", ""),
+        (["channel", True], "maybe 4", None, "maybe 4", ""),
+        (["channel", True], "3+1\n<channel|>4", None, "3+1", "4"),
+        (["channel", True], "<channel|>4", "4", None, "4"),
     ],
 )
 def test_text_stream_and_score(template, said, text, reasoning, content, toys, tmp_path, monkeypatch):

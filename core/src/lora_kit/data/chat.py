@@ -175,7 +175,7 @@ class ChatFormat:
         written = self.vocabulary.decode(ids)  # with any empty block's end, which the text has lost
         is_open = self._opens_reasoning(prompt) and not any(closing in written for _, closing in self._tags)
         thought, answer = reasoning.split_answer(text, self._tags, is_open)
-        start, _, end = self._frames[0]
+        _, start, _, end = self._frames[0]
         message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}
         return message | {"reasoning_content": thought} if thought.strip() else message
 
@@ -210,18 +210,23 @@ class ChatFormat:
     def _tags(self) -> list[reasoning.Tags]:
         """The usual ones, then any of the template's own."""
         usual = reasoning.OPEN, reasoning.CLOSE
-        opening, closing = ("", "") if self.is_legacy else (each.strip() for each in self._frames[1][:2])
+        if self.is_legacy:
+            return [usual]
+        plain, reasoned = self._frames
+        opening = reasoned.start.strip() or reasoned.prompt.removeprefix(plain.prompt).strip()
+        closing = reasoned.closing.strip()
         return [usual, (opening, closing)] if closing and reasoning.CLOSE not in closing else [usual]
 
     @functools.cached_property
-    def _frames(self) -> list[tuple[str, str, str]]:
-        """What a model writes before its reasoning, after it, and after its answer: first without reasoning."""
+    def _frames(self) -> list[reasoning.Frame]:
+        """Of an answer without reasoning, and of one with."""
         frames = []
         for message in (ANSWER, ANSWER | {"reasoning_content": THOUGHT}):
-            ((_, text),) = self.turns(Conversation("A test chat", [QUESTION, message]))
+            ((prompt, text),) = self.turns(Conversation("A test chat", [QUESTION, message]))
             before, _, after = text.removesuffix(self._writer.turn_end).rpartition(ANSWER["content"])
             opening, _, closing = before.partition(THOUGHT)
-            frames.append(("" if self.template == "plain" and not opening.strip() else opening, closing, after))
+            start = "" if self.template == "plain" and not opening.strip() else opening
+            frames.append(reasoning.Frame(prompt, start, closing, after))
         return frames
 
     @functools.cached_property

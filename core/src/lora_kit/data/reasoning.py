@@ -11,6 +11,15 @@ _EMPTY_AT_START = re.compile(rf"\s*{OPEN}\s*({CLOSE}\s*)?")
 Tags = tuple[str, str]  # what opens reasoning, and what closes it
 
 
+class Frame(NamedTuple):
+    """What a template writes around an answer's own words."""
+
+    prompt: str
+    start: str
+    closing: str  # of the reasoning
+    end: str
+
+
 class Inline(NamedTuple):
     block: str
     """As it was written, with its tags and the space that follows. Empty if there is none."""

@@ -11,6 +11,7 @@ import huggingface_hub as hub
 
 from lora_kit.adapters import RECORD, Record, StoredAdapter, holds_adapter, read_record, saving
 from lora_kit.adapters.card import CARD, HERE, card, code_span, without_paths
+from lora_kit.adapters.trained_prompts import TrainedPrompts
 from lora_kit.common import LoraKitError, OutputFolder, log, name_some, read_json
 from lora_kit.keywords import PushOptions
 from lora_kit.settings import PushSettings, split_options, takes
@@ -85,7 +86,8 @@ def _companions(folder: Path, has_code: bool) -> list[Path]:
 
 def _shared_record(record: Record, local: Repository, base: str | None) -> Record:
     """With a base that others can find. Its identity stays, so a wrong --base is refused on loading."""
-    shared = record.model_copy(update={"training": without_paths(record.training)})
+    # The hashes of its prompts would let anyone test whether a text was in the data.
+    shared = record.model_copy(update={"training": without_paths(record.training)} | TrainedPrompts().fields())
     if record.base is None:
         if base:
             raise LoraKitError(f"--base is for an adapter, and {local.name} is a whole model. Leave it out.")

@@ -157,10 +157,11 @@ def test_files_keep_their_own_neighbours_and_skip_a_heavy_package(tmp_path, monk
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    rewards = Rewards([f"{tmp_path / name}:f" for name in ("a/r.py", "b/r.py", "big/sub/math.py")])
+    monkeypatch.chdir(tmp_path)
+    rewards = Rewards([*(f"{name}:f" for name in ("a/r.py", "b/r.py", "big/sub/math.py")), "big.sub.math.f"])
     rows = list(Prompts(model := load(), [{"prompt": "a"}], ReadSettings()))
     parts = rewards.score(model, rows, [Answer("", [], 1, "end")], global_step=10).parts
-    assert np.concatenate(list(parts.values())).tolist() == [11, 12, 7]
+    assert np.concatenate(list(parts.values())).tolist() == [11, 12, 7, 7]
 
 
 @pytest.mark.parametrize("power", [16, 400, 5000])

@@ -28,9 +28,8 @@ class RewardFile:
             with self.running():  # not from bytecode, which a quick fix can leave stale
                 exec(compile(path.read_bytes(), path, "exec"), vars(self.module))
         except (Exception, SystemExit) as error:
-            raise LoraKitError(
-                f"Cannot load {path}: {type(error).__name__}: {error}. Fix the file or its name."
-            ) from error
+            advice = "Install what it imports" if isinstance(error, ImportError) else "Fix the file or its name"
+            raise LoraKitError(f"Cannot load {path}: {type(error).__name__}: {error}. {advice}.") from error
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

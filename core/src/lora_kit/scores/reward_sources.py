@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -59,27 +60,44 @@ def _find(source: Any, run_file: Callable[[Path], RewardFile]) -> Reward:
     if file.endswith(".py"):
         loaded = run_file(path := Path(file).expanduser().resolve())
         return Reward(name, f"{path}:{name}", _function(loaded.module, name, str(path)), str(path), loaded.running)
-    if source.endswith(".py") or not (dotted := re.fullmatch(r"([^\W\d][\w.]*)[.:](\w+)", source)):
+    if source.endswith(".py") or not (dotted := re.fullmatch(r"([^\W\d]\w*(?:\.\w+)*)[.:](\w+)", source)):
         raise LoraKitError(
             f"--reward cannot be {source!r}. Use: {', '.join(_MATCHERS)}, regex:PATTERN, FILE.py:FUNCTION or "
             "MODULE.FUNCTION."
         )
-    function = _function(_imported(dotted[1]), dotted[2], dotted[1])
+    with _current_folder_first():
+        if path := _module_file(dotted[1]):
+            loaded = run_file(path)
+            return Reward(dotted[2], source, _function(loaded.module, dotted[2], dotted[1]), str(path), loaded.running)
+        try:
+            module = pkgutil.resolve_name(f"{dotted[1]}:")
+        except (Exception, SystemExit) as error:
+            raise LoraKitError(
+                f"Cannot import {dotted[1]}: {type(error).__name__}: {error}. Install it, or give --reward "
+                "FILE.py:FUNCTION."
+            ) from error
+    function = _function(module, dotted[2], dotted[1])
     return Reward(dotted[2], source, function, getattr(getattr(function, "__code__", None), "co_filename", None))
 
 
-def _imported(module: str) -> Any:
-    """As with `python -m`, the current folder is searched first."""
+@contextlib.contextmanager
+def _current_folder_first() -> Iterator[None]:
+    """As with `python -m`."""
     sys.path.insert(0, folder := str(Path.cwd()))
     try:
-        return pkgutil.resolve_name(f"{module}:")
-    except (Exception, SystemExit) as error:
-        raise LoraKitError(
-            f"Cannot import {module}: {type(error).__name__}: {error}. Install it, or give --reward FILE.py:FUNCTION."
-        ) from error
+        yield
     finally:
         sys.path.remove(folder)
         sys.path += [folder] * (folder not in sys.path)
+
+
+def _module_file(name: str) -> Path | None:
+    """Of a plain module in a package that is not imported yet, which may need far more than its rewards do."""
+    top, *rest = name.split(".")
+    package = importlib.util.find_spec(top) if rest and top not in sys.modules else None
+    folders = package and package.origin and package.submodule_search_locations
+    files = (Path(folder, *rest).with_suffix(".py").resolve() for folder in folders or ())
+    return next(filter(Path.is_file, files), None)
 
 
 def _function(module: Any, name: str, where: str) -> Callable[..., Any]:

@@ -1,6 +1,7 @@
 """Held-out rows are held out, and a run begins where its user thinks it does."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -102,6 +103,9 @@ def test_a_released_run_keeps_its_split(tmp_path, caplog):
     found = lora_kit.evaluate(released, data, loss_only=True, draws=1, **SPLIT)
     assert found["loss"] == pytest.approx(run.metrics[0]["eval_loss"]) and "does not record its rows" in caplog.text
     (out / "config.toml").write_text((out / "config.toml").read_text().replace('split_by = "row"\n', ""))
+    (state,) = out.glob("checkpoints/*/state.json")
+    assert (text := re.sub(r'"split_by": "row",\s*', "", state.read_text())) != state.read_text()
+    state.write_text(text)
     assert "Extending" in cli("train", "--config", out / "config.toml", "--resume", "--steps", 2).err
 
 

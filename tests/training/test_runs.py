@@ -10,9 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import lora_kit
-from lora_kit import LoraKitError
+from lora_kit import LoraKitError, extractor
 from lora_kit.settings import TrainSettings
-from lora_kit.tasks.evaluate import extractor
 from lora_kit.training.schedule import Schedule
 from support import REFERENCE, ROOT, base, cli, close, load, logits, read_rows, slow, toy_data, write_rows
 

@@ -59,7 +59,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], Lines]:
     if not lines:
         raise LoraKitError(f"{folder / METRICS} has no steps. Wait for the run's first, or leave it out.")
     # A config that is older than an option ran with its default.
-    config = TrainSettings().plain() | config
+    config = TrainSettings().plain() | ({"split_by": "row"} if "eval_split" in config else {}) | config
     return {name: value for name, value in config.items() if name not in ("output", "format_version")}, lines
 
 

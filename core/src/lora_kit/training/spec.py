@@ -132,6 +132,7 @@ def resolve_run(
     if settings.show_answers or settings.best == "exact-match":
         decoding, system = suited_decoding(model, objective, examples), objective.options().get("system")
         answering = Answering(model, sources, reading, settings, decoding, system, isinstance(examples[0], Prompt))
+    earlier = TrainSettings().fixed() | ({"split_by": "row"} if settings.eval_split else {})  # before an option came
     is_repeatable = (model_spec or not start_digest) and not given_data.is_from_python
     return RunSpec(
         model=model,
@@ -142,7 +143,7 @@ def resolve_run(
         objective=objective,
         objective_name=name,
         objective_options=own_options | objective.options(),
-        option_defaults=TrainSettings().fixed() | NoiseSettings().model_dump() | ({} if given else _defaults(loss)),
+        option_defaults=earlier | NoiseSettings().model_dump() | ({} if given else _defaults(loss)),
         other_inputs=other_inputs,
         command=command if command and is_repeatable else FROM_PYTHON,
         sources=sources,

@@ -159,3 +159,35 @@ def test_resuming_never_mixes_answers(change, toys, tmp_path):
     assert change in cli(*words, *options, succeeds=False).err and len(read_rows(out)) == 3
     write_rows(data, [*rows, rows[0]])
     assert "Resuming after 3" in cli(*words).err
+
+
+@pytest.mark.parametrize("reward", [["exact", "number"], lambda completions: [c.endswith("7") for c in completions]])
+def test_samples_vote_by_their_result(reward, toys, monkeypatch):
+    said = iter(["a so 7", "b so 7", "c so 7", "it is 9", "it is 9"])
+    script(monkeypatch, lambda _: next(said))
+    options = {"samples": 5, "temperature": 1, "max_new_tokens": 20}
+    found = lora_kit.evaluate(toys("llama"), [{"prompt": "q", "answer": 7}], reward=reward, **options)
+    assert found["majority"] == 1
+    assert found["exact_match"] == pytest.approx(0 if callable(reward) else 0.6)
+
+
+CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "So\n#### 2"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        ({"messages": CHAT, "reference": "page 9"}, {}),
+        ({"messages": CHAT, "answer": "2"}, {"extract": "#### (.*)"}),
+        ({"question": "q", "prompt": "Solve: q", "answer": "2"}, {"extract": "number"}),
+        (
+            {"problem": "q", "solution": "1+1=2", "answer": "2", "messages": CHAT, "prompt": CHAT[:1]},
+            {"reward": "number"},
+        ),
+        ({"prompt": "q"}, {"reward": lambda trainer_state: [trainer_state.num_train_epochs]}),
+    ],
+)
+def test_a_right_answer_scores_on_rows_with_several_columns(row, options, toys, monkeypatch):
+    script(monkeypatch, lambda _: CHAT[1]["content"])
+    found = lora_kit.evaluate(toys("llama"), [row], max_new_tokens=20, **options)
+    assert found["reward" if "reward" in options else "exact_match"] == 1

@@ -1,7 +1,6 @@
 """Held-out rows are held out, and a run begins where its user thinks it does."""
 
 import json
-import re
 import shutil
 
 import numpy as np
@@ -12,7 +11,7 @@ from lora_kit import LoraKitError
 from lora_kit.commands import Reader, ReadSettings, Row
 from lora_kit.data.reading.questions import prompt_key
 from lora_kit.data.reading.splitting import side_of
-from lora_kit.settings import SplitSettings
+from lora_kit.settings import SplitSettings, TrainSettings
 from lora_kit_rl import distill
 from lora_kit_rl.certainty import CertaintyForcing
 from support import base, cli, copy, load, randomize, read_rows, toy_data, write_rows
@@ -91,10 +90,12 @@ def test_rows_that_share_a_prompt_stay_together(tmp_path):
     assert held_out(distinct, eval_split=7) == held_out(distinct, eval_split=7, split_by="row")
 
 
-def test_a_released_run_keeps_its_split(tmp_path, caplog):
+def test_a_released_run_keeps_its_split(tmp_path, caplog, monkeypatch):
     data = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"say {n % 5}", "completion": str(n)} for n in range(20)])
-    out = tmp_path / "run"
-    run = lora_kit.train(base("dream"), data, out, split_by="row", **SHORT | SPLIT)
+    out, fixed = tmp_path / "run", TrainSettings.fixed
+    with monkeypatch.context() as patch:  # its checkpoints do not name the option
+        patch.setattr(TrainSettings, "fixed", lambda own: {k: v for k, v in fixed(own).items() if k != "split_by"})
+        run = lora_kit.train(base("dream"), data, out, split_by="row", **SHORT | SPLIT)
     released = copy(out / "best", tmp_path / "released")
     record = json.loads((released / "lora_kit.json").read_text())
     del record["trained_prompts"], record["training"]["split_by"]
@@ -102,10 +103,9 @@ def test_a_released_run_keeps_its_split(tmp_path, caplog):
     caplog.clear()
     found = lora_kit.evaluate(released, data, loss_only=True, draws=1, **SPLIT)
     assert found["loss"] == pytest.approx(run.metrics[0]["eval_loss"]) and "does not record its rows" in caplog.text
+    lora_kit.evaluate(released, data, loss_only=True, draws=1)
+    assert f"with --eval-split {SPLIT['eval_split']:g} --split-seed 0. Give those" in caplog.text
     (out / "config.toml").write_text((out / "config.toml").read_text().replace('split_by = "row"\n', ""))
-    (state,) = out.glob("checkpoints/*/state.json")
-    assert (text := re.sub(r'"split_by": "row",\s*', "", state.read_text())) != state.read_text()
-    state.write_text(text)
     assert "Extending" in cli("train", "--config", out / "config.toml", "--resume", "--steps", 2).err
 
 
@@ -145,3 +145,16 @@ def test_a_second_run_on_a_loaded_model_says_where_it_begins(run, tmp_path, capl
     model.remove_adapter("default")
     assert lora_kit.train(model, data, tmp_path / "c", **SHORT).metrics[0]["loss"] == first.metrics[0]["loss"]
     assert "goes on from" not in caplog.text
+
+
+def test_an_earlier_turn_and_an_added_system_message_are_still_found(tmp_path):
+    chat = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    run = lora_kit.train(base("dream"), [{"messages": chat}], tmp_path, **SHORT)
+    rows = [{"prompt": "a", "completion": "b"}, {"system": "s", "messages": chat}, {"prompt": "c", "completion": "d"}]
+    assert lora_kit.evaluate(run.model, rows, loss_only=True, draws=1)["trained_examples"] == 2
+
+
+def test_a_split_that_shared_prompts_move_far_is_announced(tmp_path, caplog):
+    rows = [{"prompt": f"say {n % 2}", "completion": str(n)} for n in range(40)]
+    lora_kit.train(base("dream"), rows, tmp_path, eval_split=2, **SHORT)
+    assert caplog.text.count("holds out 20 of the 40 rows") == 1

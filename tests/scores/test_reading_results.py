@@ -34,8 +34,16 @@ NUMBERS = {
     ],
     "7": ["3 + 4 = 7", "=> 7", "* 7", "After day 3, 7 are left", "<<3+4=7>>7 weeks", "It is 7!", r"\approx 7", "(7)"],
     "18": [r"\boxed{18} in 3 days", "<answer>\n18\n</answer> 2", "2 steps\n#### 18", "#### Step 2\nSo 18 - not bad"],
+    "19": ["<result>19</result>", "<ANSWER>19</ANSWER>", "- 19 apples", "So:\n- 19", "> 19", "It is *19*.", "A$19"],
+    "20": [r"\underline{20}", "Answer - 20", "It rose from $5 to $20.", "It is 20...", "3x as many, so n = 20", "20W"],
+    "21": [r"In \boxed{}: 21", r"\boxed{21} is in \boxed{}", "#### 21\n\nAny 2 more?", "21 (m²)", "(that is, 21)"],
+    "-5": ["It is minus 5", "\u20145", r"\boxed{- 5}", r"\boxed{-\,5}"],
+    "5/2": ["2 and a half", "2 and 1/2", "5 over 2"],
+    "1500000": ["1.5million", "1.5 Millions", "$1.5m", r"1.5\text{ million}", "150万"],
 }
 UNREAD = [
+    *("2 million 500 thousand", "5 hundred thousand", "square root of 16", "5 squared", "ratio 3 : 4", "0.333..."),
+    *("less than 4", "It is not 5", "3 thousandths", "4sqrt(3)"),
     *("2,5", "0,125", "1,2345", "1,00,000", "1_000", "1.2.3", "3 5", "- 35", "--5", "5k", "0.333...", "1/0"),
     *("(2,6)", "(2, 6)", "2, 6", "1,-2", "x = 2 or x = 9", "x=2, y=3", "3-5", "1999-03-04", "1/2/2020", "3:30"),
     *("112_3", "112_{3}", "2^3", "2^{10}", "5²", "3 + 4", "5 -3", "2*5", "2**5", "2 x 9", "5x", "x/2", "3 + 4i"),
@@ -102,6 +110,18 @@ MARKS += ["First 2 steps.\nAnswer: @", "**Answer:** $@$.", "The answer is $@$. I
     ("reference", "right", "near_misses"),
     [
         ("4", "4.0", [r"4\sqrt{3}", "-4", "4t", r"4\pi", "4 million", "4 or 5", "4!"]),
+        ("4", "4 apples", ["4sqrt(3)", "4 root 3", "4 squared", "4 over 5", "4 to 5", "4 Million", "less than 4"]),
+        ("5", "*5*", ["negative 5", "not 5", r"5\text{ trillion}", r"5 \text{ or 6}"]),
+        ("1250000", "1 250 000", ["251"]),
+        ("42", "4.2e1", ["4.2"]),
+        ("1.5", "1½", ["1", "0.5"]),
+        ("x^4 + 10^{-3}", "x⁴ + 10⁻³", ["x + 10"]),
+        ("90", "90°", ["9"]),
+        ("2g", "2 g", ["2"]),
+        ("2k + 2", "2k+2", ["2002"]),
+        ("4:30", "4:30", ["2:15"]),
+        ("east", "East", ["seat"]),
+        (r"\frac{1}{2^{99}}", "2^{-99}", [r"\frac{1}{2^{98}}", "0"]),
         (r"2\sqrt{7}", r"\sqrt{28}", ["2", "7", r"2\sqrt{6}"]),
         (r"\frac{3\pi}{4}", "3π/4", ["3", r"\frac{3}{4}"]),
         ("x = 2 or x = 9", "9, 2", ["9", "2", "2, 8"]),
@@ -119,6 +139,20 @@ def test_mathematics_in_every_mark(reference, right, near_misses):
     for mark in MARKS:
         assert is_right(reference, mark.replace("@", right)), mark
         assert [each for each in near_misses if is_right(reference, mark.replace("@", each))] == [], mark
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Let me find the answer:\nShe has 5 and buys 13.\nSo she has 18.",
+        "**Answer:** After 3 days she has 18 apples.",
+        "Answer: She makes $18 a day.",
+        "Answer: 18, since it is twice 9",
+        "#### Step 2\nSo \\boxed{18} in 3 days",
+    ],
+)
+def test_the_result_among_other_numbers(text):
+    assert final_expression(text) == "18"
 
 
 @pytest.mark.xdist_group("math")

@@ -70,3 +70,27 @@ def test_a_tuned_sdar_does_not_begin_with_an_empty_block(tmp_path):
     )
     ids = example.ids[example.answer].tolist()
     assert "</think>" in model.chat.vocabulary.decode(ids) and model.chat.answer_text(ids) == "b"
+
+
+@pytest.mark.parametrize(
+    ("start", "said", "is_right"),
+    [
+        ("Let me think.\n<think>", "maybe 7", False),
+        ("<think>Let me see.", " maybe 7", False),
+        ("<think>Let me see.", "</think> 7", True),
+        ("<think>a</think> So", " 7", True),
+        ("Sure.", " <think>maybe 7</think> No idea", False),
+        ("So", "<think>a</think><think>maybe 7</think> No idea", False),
+    ],
+)
+def test_reasoning_is_not_scored_wherever_it_begins(start, said, is_right, toys, monkeypatch):
+    script(monkeypatch, lambda _: said)
+    prompt = [{"role": "user", "content": "Use <think>."}, {"role": "assistant", "content": start}]
+    found = lora_kit.evaluate(toys("llama"), [{"prompt": prompt, "solution": 7}], reward="number", max_new_tokens=60)
+    assert found["reward"] == is_right
+
+
+def test_a_pattern_that_names_the_tag_finds_an_empty_block(toys, monkeypatch):
+    script(monkeypatch, lambda _: "<think></think>a")
+    rows = [{"prompt": "q", "completion": "<think></think>a"}]
+    assert lora_kit.evaluate(toys("llama"), rows, extract="</think>(.*)", max_new_tokens=40)["exact_match"] == 1

@@ -1,7 +1,6 @@
 """Which prompts were in the training data of an adapter and of those that it came from."""
 
 import base64
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -34,6 +33,3 @@ class TrainedPrompts:
 
     def __or__(self, other: Self) -> Self:
         return type(self)(np.union1d(self.keys, other.keys), self.is_complete and other.is_complete)
-
-    def count_among(self, keys: Iterable[int]) -> int:
-        return int(np.isin(np.fromiter(keys, np.uint64), self.keys).sum())

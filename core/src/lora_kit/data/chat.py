@@ -173,7 +173,7 @@ class ChatFormat:
         if self.is_legacy:
             return {"role": "assistant", "content": text}
         written = self.vocabulary.decode(ids)  # with any empty block's end, which the text has lost
-        is_open = self._opens_reasoning(prompt) and not any(closing in written for _, closing in self._tags)
+        is_open = self._ends_in_reasoning(prompt) and not any(closing in written for _, closing in self._tags)
         thought, answer = reasoning.split_answer(text, self._tags, is_open)
         _, start, _, end = self._frames[0]
         message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}
@@ -186,6 +186,13 @@ class ChatFormat:
     def _opens_reasoning(self, prompt: Sequence[int]) -> bool:
         end = self.vocabulary.decode(prompt[-8:]).rstrip() if len(prompt) else ""
         return any(opening and end.endswith(opening) for opening, _ in self._tags)
+
+    def _ends_in_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Also if a row's start of the answer has opened it."""
+        header = reasoning.without_empty_block(self._frames[0].prompt.rpartition(QUESTION["content"])[2]).strip()
+        _, found, start = self.vocabulary.decode(prompt).rpartition(header) if header else ("", "", "")
+        is_begun = any(opening and start.rfind(opening) > start.rfind(closing) for opening, closing in self._tags)
+        return bool(found and is_begun) or self._opens_reasoning(prompt)
 
     def _with_reasoning_apart(self, message: Message) -> Message:
         """An earlier answer that comes back as it was given, in tags that the template would take for text."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 OPEN, CLOSE = "<think>", "</think>"
 _EMPTY_AT_END = re.compile(rf"{OPEN}\s*({CLOSE}\s*)?\Z")
 _EMPTY_AT_START = re.compile(rf"\s*{OPEN}\s*({CLOSE}\s*)?")
+_BLOCK = re.compile(rf"(?s){OPEN}((?:(?!{OPEN}).)*?){CLOSE}")
 
 Tags = tuple[str, str]  # what opens reasoning, and what closes it
 
@@ -42,6 +43,12 @@ def split_answer(text: str, tags: Sequence[Tags], is_open: bool = False) -> tupl
 
     `is_open` says that the prompt opened the block.
     """
+    thought, answer = _split_first(text, tags, is_open)
+    thoughts = [thought, *(block.strip("\n") for block in _BLOCK.findall(answer))]
+    return "\n".join(filter(None, thoughts)), _BLOCK.sub("", answer)
+
+
+def _split_first(text: str, tags: Sequence[Tags], is_open: bool) -> tuple[str, str]:
     if (inline := split_inline(text)).block:
         return inline.reasoning, inline.answer
     for opening, closing in tags:

@@ -1,26 +1,31 @@
-"""The marks with which a text points out its result: <answer> tags, a box, or a last line after ####."""
+"""The marks with which a text points out its result: <answer> tags, a box, or ####."""
 
 import re
+from typing import NamedTuple
 
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{)?")
+_TAGGED = re.compile(r"(?is)<answer>((?:(?!</?answer>).)*)")
+_HASHED = re.compile(r"(?m)####(?!#)([^#\n]*\Z|[^#a-zA-Z\n]*\d$)")  # on the last line, or else no heading
+_BOX = re.compile(r"\\(?:boxed|fbox)(?!\s*\{\s*\})\s*(\{)?")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BETWEEN_BOXES = re.compile(r"(?:[\s$,;*]|\\[()\[\]]|\\q?quad|\\text|[{}]|\b(?:and|or)\b|\b[a-z](?:_\w)?\s*=)*")
 
 
-def marked_part(text: str) -> str | None:
-    """What the innermost mark holds, or None if there is no mark. Boxes that end a text in a row make a list."""
-    part = None
-    if "<answer>" in text:
-        text = part = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    elif (line := text.rstrip().rpartition("\n")[2]).count("####"):
-        text = part = line.rpartition("####")[2]
+class Marked(NamedTuple):
+    text: str
+    is_box: bool
+
+
+def marked_part(text: str) -> Marked | None:
+    """What the innermost mark holds. Boxes that end a text in a row make a list."""
+    found = _TAGGED.findall(text) or _HASHED.findall(text.rstrip())
+    text = found[-1] if found else text
     boxes, end = list[str](), 0
     while box := _BOX.search(text, end):
         if not _BETWEEN_BOXES.fullmatch(text, end, box.start()):
             boxes.clear()
         content, end = _box_content(text, box)
         boxes += [content] * (content not in boxes)
-    return ", ".join(boxes) if boxes else part
+    return Marked(", ".join(boxes), True) if boxes else Marked(text, False) if found else None
 
 
 def _box_content(text: str, box: re.Match[str]) -> tuple[str, int]:

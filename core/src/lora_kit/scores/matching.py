@@ -7,8 +7,10 @@ from typing import Any, Protocol
 
 from lora_kit.common import LoraKitError, import_extra, log
 from lora_kit.data.reading import RowError
+from lora_kit.data.reasoning import CLOSE, OPEN
 from lora_kit.model.model import Model
 from lora_kit.model.prompts import Prompt, Prompts
+from lora_kit.scores.marks import marked_part
 from lora_kit.scores.mathematics import are_equivalent, final_expression
 from lora_kit.scores.numbers import final_number
 from lora_kit.settings import DecodeSettings
@@ -47,7 +49,7 @@ class Matcher:
 
     def __init__(self, extract: str | None = None) -> None:
         self._extract: Callable[[str], object] = (lambda text: text or None) if extract is None else extractor(extract)
-        self._reads_reasoning = "think>" in (extract or "")
+        self._reads_reasoning, self._is_pattern = "think>" in (extract or ""), extract not in (None, "number")
         self._problem = {
             None: "is empty. Fill it in",
             "number": "does not end in one plain number. Write one, or use --reward math",
@@ -60,14 +62,17 @@ class Matcher:
     def references(self, model: Model, prompt: Prompt) -> list[Any]:
         """The same part of each answer that the row accepts. Raises a `RowError` if one has none."""
         if not prompt.references:
-            raise RowError(
-                f"{prompt.where} ends in no answer to compare with. Add one, as text, a number or a list of those, or "
-                "give --columns completion=YOUR_COLUMN."
-            )
-        parts = [self._reference_part(model, text) for text in prompt.references]
-        for text in (text for text, part in zip(prompt.references, parts, strict=True) if part is None):
-            raise RowError(f"{prompt.where}: the answer {reprlib.repr(text)} {self._problem}.")
-        return parts
+            advice = "Add one, as text, a number or a list of those, or give --columns completion=YOUR_COLUMN"
+            if "chosen" in prompt.columns:
+                advice = "It is a preference pair: give --columns completion=chosen"
+            raise RowError(f"{prompt.where} ends in no answer to compare with. {advice}.")
+        # A pattern may be for the chat's last turn, such as one that reads ####, and not for a bare result beside it.
+        for texts in (prompt.references, [prompt.reference] * bool(self._is_pattern and prompt.reference)):
+            parts = [self._reference_part(model, text or "") for text in texts]
+            if parts and None not in parts:
+                return parts
+        unread = next(text for text in prompt.references if self._reference_part(model, text) is None)
+        raise RowError(f"{prompt.where}: the answer {reprlib.repr(unread)} {self._problem}.")
 
     def is_right(self, model: Model, prompt: Prompt, answer: Completion) -> bool:
         found = self.read(model, prompt, answer)
@@ -78,7 +83,10 @@ class Matcher:
         return part is not None and reference == part
 
     def _part(self, model: Model, text: str, prompt_ids: Sequence[int] = (), ids: Sequence[int] = ()) -> Any:
-        return self._extract(text if self._reads_reasoning else model.chat.final_answer(text, prompt_ids, ids))
+        if not self._reads_reasoning:
+            return self._extract(model.chat.final_answer(text, prompt_ids, ids))
+        has_lost_block = CLOSE not in text and CLOSE in model.chat.vocabulary.decode(ids)
+        return self._extract((OPEN + CLOSE) * has_lost_block + text)
 
     def _reference_part(self, model: Model, text: str) -> Any:
         return self._part(model, text)
@@ -96,6 +104,19 @@ class MathMatcher(Matcher):
 
     def _reference_part(self, model: Model, text: str) -> Any:
         return final_expression(model.chat.final_answer(text), must_be_clear=True)
+
+
+class ResultMatcher(Matcher):
+    """For a vote on answers that only a function can score: what they mark, or their last number, or else the whole."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._extract = _likely_result
+
+
+def _likely_result(text: str) -> object:
+    number, marked = final_number(text), marked_part(text)
+    return number if number is not None else (marked.text.strip() if marked else text) or None
 
 
 def warn_of_long_references(model: Model, prompts: Prompts, settings: DecodeSettings) -> None:

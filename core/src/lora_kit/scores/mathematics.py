@@ -8,69 +8,64 @@ import re
 import subprocess
 import sys
 import threading
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 
 from lora_kit.common import LoraKitError
 from lora_kit.scores.marks import marked_part
+from lora_kit.scores.notation import Respelling, plain_notation, respell
+from lora_kit.scores.numbers import sole_number
 
 _LONGEST = 2000  # characters of a result
 _MOST_WORDS = 3  # of a result that has no mathematics, such as "no solution"
 _ANNOUNCED = re.compile(r"(?i)\banswers?\b\**\s*(?:(?:is|are)\b\**\s*:?|[:=])")
-_BOLD = re.compile(r"(?<![\w)])\*\*(?=\S)(.+?)\*\*")
+_BOLD = re.compile(r"(?<![\w)])\*{2,3}(?=\S)(.+?)\*\*")
 _FORMULA = re.compile(
     r"(?<!\\)\$\$(.+?)\$\$|(?<!\\)\$(?! )(.+?)(?<![\\ ])\$(?!\d)|(?<!\\)\\\((.+?)\\\)|(?<!\\)\\\[(.+?)\\\]", re.DOTALL
 )
 _PIECE = re.compile(
     r"""(?P<kept> \\begin\{[\s\S]*?\\end\{\w+\} | \\(?:text[a-z]*|mbox|math[a-z]+|operatorname)\s*\{[^{}]*\}
-        | \\(?:left|right)\. | \\[a-zA-Z]+ | \\. | \b(?:sqrt|sin|cos|tan|log|ln|exp|pi|[mb]illion|thousand)\b
+        | \\(?:left|right)\. | \\[a-zA-Z]+ | \\. | \b(?:sqrt|sin|cos|tan|log|ln|exp)\b
         | (?:[+*/^_=({]\ ?|-|-\ (?=\w\w\b)|\d) (?!the|is\b|so\b)[a-z]{2,3}\b  # a product such as xy, by an operator
         | \b(?!is\b)[a-z]{2,3} (?=\ ?[+*/^_=)}]|\ -\ ) )
-      | (?P<list> ,?\ (?:and|or)\ )
+      | (?P<list> ,?\ (?:and|or)\ | (?<=\d)\ to\ (?=\d) )
+      | (?<=\ )a (?=\ (?!and\ |or\ )[a-z]{3})  # as in $18 a day
       | [^\W\d_]{2,} (?:['\u2019]\w+)? (?:\ [aI](?=\ [a-z]{2}))? | \.\s | \n | (?<!\d):\s  # prose""",
     re.VERBOSE,
 )
-_RESPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<!\\)\$", ""),
-        (r"(?:√|(?<!\\)\bsqrt)\(([^()]*)\)|√\s*(\d+|\w)", r"\\sqrt{\1\2}"),
-        (r"(?<![\\a-z])pi\b", r"\\pi"),
-        (r"(?:\\text\{\s*)?\bthousand\b\}?", r"\\cdot 10^3"),
-        (r"(?:\\text\{\s*)?\bmillion\b\}?", r"\\cdot 10^6"),
-        (r"(?:\\text\{\s*)?\bbillion\b\}?", r"\\cdot 10^9"),
-        (r"^[\s,:;=]+|[\s,:;(]+$|(?<!\\right)\.$", ""),
-    )
+_TIDYING: list[Respelling] = [
+    (r"(?<!\\)\$|[€£¥₹]", ""),
+    (r"\n", " "),
+    (r"^(?:[\s,:;=]|\\approx)+|[\s,:;(]+$|(?<!\\right)\.$", ""),
 ]
-_SIGNS = str.maketrans(
-    {"\u2212": "-", "\u00d7": r"\times ", "π": r"\pi ", "∞": r"\infty ", "²": "^2", "³": "^3", "\n": " "}
-)
 _lock = threading.Lock()
 
 
 def final_expression(text: str, must_be_clear: bool = False) -> str | None:
     """The LaTeX of the result: what is marked, what follows "Answer:", what is bold, or else the last formula.
 
-    With `must_be_clear`, an unmarked text that has several formulas has none.
+    With `must_be_clear`, a text that has several formulas and points out none has no result.
     """
-    part = marked_part(text)
-    if part is not None and re.search(r"\\(boxed|fbox)", text) and "####" not in text:
-        return _tidy(part)
-    text = text if part is None else part
-    *earlier, text = _ANNOUNCED.split(text)
+    marked = marked_part(text)
+    if marked and marked.is_box:
+        return _tidy(plain_notation(marked.text[: _LONGEST + 1]))
+    *earlier, text = _ANNOUNCED.split(marked.text if marked else text)
     bold = [] if earlier else _BOLD.findall(text.strip().rpartition("\n")[2])
     if bold and (re.search(r"[\d\\]", bold[-1]) or text.rstrip(". \n").endswith("**")):
         text = bold[-1]
-    text = re.sub(r"(?<![\w)])\*\*|\*\*(?![\w(])", "", text).strip()
-    formulas = _formulas(text)
+    text = plain_notation(text).strip()
+    stretches = _stretches(text)
+    formulas = _formulas(stretches)
     if not formulas:
         return _tidy(text) if len(text.split()) <= _MOST_WORDS else None
-    if must_be_clear and not earlier and len(formulas) > 1:
-        return None
-    return formulas[0 if earlier else -1]
+    if earlier and _formulas(stretches[:1]):  # what follows it explains it
+        return formulas[0]
+    return None if must_be_clear and len(formulas) > 1 else formulas[-1]
 
 
-def _formulas(text: str) -> list[str]:
-    """The stretches between words that hold mathematics. Words within a formula's delimiters are no prose."""
+def _stretches(text: str) -> list[str]:
+    """What lies between words. Those within a formula's delimiters are no prose, and \\1 marks where it starts."""
 
     def cut(piece: re.Match[str]) -> str:
         return piece["kept"] or (", " if piece["list"] else "\0")
@@ -79,18 +74,26 @@ def _formulas(text: str) -> list[str]:
     for formula in _FORMULA.finditer(text):
         pieces += [_PIECE.sub(cut, text[at : formula.start()]), "\1", next(filter(None, formula.groups()))]
         at = formula.end()
-    stretches = "".join([*pieces, _PIECE.sub(cut, text[at:])]).split("\0")
-    found = [each for each in stretches if re.search(r"[\d\\π]", each)] or [each for each in stretches if "\1" in each]
+    return "".join([*pieces, _PIECE.sub(cut, text[at:])]).split("\0")
+
+
+def _formulas(stretches: list[str]) -> list[str]:
+    found = [each for each in stretches if re.search(r"[\d\\]", each)] or [each for each in stretches if "\1" in each]
     return list(filter(None, (_tidy(each.replace("\1", "")) for each in found)))
 
 
 def _tidy(latex: str) -> str | None:
     if len(latex) > _LONGEST:
         return None
-    latex = latex.translate(_SIGNS)
-    for pattern, replacement in _RESPELLINGS:
-        latex = pattern.sub(replacement, latex)
-    return latex or None
+    latex = respell(latex, _TIDYING)
+    return _spelt(sole_number(latex)) or latex or None
+
+
+def _spelt(number: Decimal | Fraction | None) -> str | None:
+    """math-verify would take 1 250 for a sum, and the e of 4.2e1 for Euler's number."""
+    if isinstance(number, Fraction):
+        return rf"\frac{{{number.numerator}}}{{{number.denominator}}}"
+    return f"{number:f}" if number is not None and abs(number.adjusted()) < _LONGEST else None
 
 
 @functools.lru_cache(maxsize=4096)

@@ -7,33 +7,24 @@ from decimal import Decimal
 from fractions import Fraction
 
 from lora_kit.scores.marks import marked_part
+from lora_kit.scores.notation import Respelling, plain_notation, respell
 
 _WINDOW = 2000  # characters on either side of the last digit
 _EXACT = decimal.Context(prec=3 * _WINDOW, traps=[decimal.Inexact, decimal.InvalidOperation, decimal.DivisionByZero])
-_SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _UNIT = r"(?:[kcm]?m|ft|in|yd|mi|s|units?|met(?:er|re)s?|feet|inches)"
-_RESPELLINGS = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"<<[^<>]*>>", ""),  # GSM8K's notes of a calculation
-        (r"[\u2010-\u2013\u2212]", "-"),
-        (r"[\u2044\u2215]", "/"),
-        (r"(?<![\d)])\*\*|\*\*(?![\d(-])|__|`", ""),  # bold and code, but not a power
-        (r"\\(?:text[a-z]*|math[a-z]+|mbox)\s*\{([^{}]*)\}", r"\1"),
-        (r"\{([,.])\}", r"\1"),
-        (r"\\!|\\left|\\right(?![a-z])|\\displaystyle|\\[()\[\]]|\\?[$€£¥₹₩]|\b(?:US|USD|EUR|GBP|Rs\.?)(?=[$\d])", ""),
-        (r"\\[,;: ]|~|\t|\\q?quad", " "),
-        (r"\^\s*\{?\s*\\circ\s*\}?", "°"),
-        (rf"(?:(?<=[\d/])|(?<=\d )|(?<=\d  ))({_UNIT})\^\{{?[23]\}}?", r"\1"),  # an area's exponent is no number
-        (r"(?<![-+])(?=\\[dtc]?frac)", " "),
-        (
-            r"\\[dtc]?frac\s*(?:\{\s*([-\d.,'\u2019 ]+?)\s*\}|(\d))\s*(?:\{\s*([-\d.,'\u2019 ]+?)\s*\}|(\d))",
-            r"\1\2/\3\4",
-        ),
-        (r" {2,}", " "),
-        (r"(?i)\bnegative (?=\.?\d)", "-"),
-        (r"(^ ?|[=(:≈] ?| is )- (?=\.?\d[\d.,]*/)|([=(] ?)- (?=\.?\d)", r"\1\2-"),
-    )
+_FRACTION_PART = r"\s*(?:\{\s*([-\d.,'\u2019 ]+?)\s*\}|(\d))"
+_WITHOUT_LATEX: list[Respelling] = [
+    (r"\\(?:text[a-z]*|math[a-z]+|mbox)\s*\{([^{}]*)\}", r"\1"),
+    (r"\{([,.])\}", r"\1"),
+    (r"\\!|\\left|\\right(?![a-z])|\\displaystyle|\\[()\[\]]", ""),
+    (r"\b(?:[A-Z]{1,2}(?=\$)|(?:USD|EUR|GBP|Rs\.?)(?=[$\d]))|\\?[$€£¥₹₩]", ""),
+    (r"\\[,;: ]|~|\t|\\q?quad", " "),
+    (r"\^\s*\{?\s*\\circ\s*\}?", "°"),
+    (rf"(?:(?<=[\d/(])|(?<=\d )|(?<=\d  ))({_UNIT})\^\{{?[23]\}}?", r"\1"),  # an area's exponent is no number
+    (r"(?<![-+])(?=\\[dtc]?frac)", " "),
+    (rf"\\[dtc]?frac{_FRACTION_PART}{_FRACTION_PART}", r"\1\2/\3\4"),
+    (r" {2,}", " "),
+    (r"(^ ?|[=(:] ?| is )- (?=\.?\d[\d.,]*/)|([=(] ?)- (?=\.?\d)", r"\1\2-"),
 ]
 _PLAIN = r"""(?:
     [1-9]\d{0,2} (?:(?:\.\d{3})+ | (?:\ \d{3})+) ,\d+ | [1-9]\d{0,2} (?:\.\d{3}){2,} (?!\d)  # 1.250,5 or 1.250.000
@@ -46,30 +37,31 @@ _NUMBER = re.compile(
         (?P<part>\d+)\ ?/\ ?(?P<parts>\d+) (?!\d|[.,]\d)
       | (?P<value>{_PLAIN}) (?:
             \ ?/\ ?(?P<divisor>-?{_PLAIN})
-          | (?:[eE] | \ ?(?:[x*\u00d7·]|\\times|\\cdot)\ ?10(?:\^|\*\*)) [{{(]? (?P<exponent>[-+]?\d{{1,6}}) (?!\d)
+          | (?:[eE] | \ ?(?:[x*]|\\times|\\cdot)\ ?10\^) [{{(]? (?P<exponent>[-+]?\d{{1,6}}) (?!\d)
             (?:(?<=\d)[}})])?
         )?
-    ) (?:\ (?P<scale>(?i:{"|".join(_SCALES)}))\b)?""",
+    )""",
     re.VERBOSE,
 )
-_OPERATOR = r"(?:[-+*/^\u00d7÷·±<≤≥≠√]|(?<![-=])>|\\(?!approx|Rightarrow|implies|to\b|therefore)[a-zA-Z]+)"
-_VARIABLE = r"(?![mghsL]\b|[aAI]\ \w)[a-zA-Z]\b"  # not a unit or a word
+_OPERATOR = r"(?:[-+*/^÷±<≤≥≠√]|(?<![-=])>|\\(?!approx|Rightarrow|implies|to\b|therefore)[a-zA-Z]+)"
+_VARIABLE = r"(?![mghsLJNVW]\b|[aAI]\ \w)[a-zA-Z]\b"  # not a unit or a word
 # What makes a number a part of something else.
 _PART_BEFORE = re.compile(
-    rf"""(?: [a-zA-Z_\\] | _\{{ | \d[.,:'\u2019\ ]?                                # a word, an index, a longer number
-      | {_OPERATOR} (?<!^\*) [ ({{\[]* | \}}\ ?\{{ | \b(?:sqrt|log|ln|sin|cos|tan|exp)[ (]+
-      | [\d%]\ ?(?:x|\ (?:plus|minus|times|over|out\ of|divided\ by))\ ?           # an expression
-      | \d[xyz]\b[^=]*=\ ?                                                         # an equation that is not solved
-      | (?: [\d%],?\ (?:or|and|to) | [(\[][^()\[\]]*[,;]                           # a list, a pair or a range
+    rf"""(?: [a-zA-Z_\\] | _\{{ | \d(?:[.,:'\u2019\ ] | \}}\  | \ :\ )?            # a word, an index, a longer number
+      | {_OPERATOR} [ ({{\[]* | \}}\ ?\{{ | \b(?:sqrt|log|ln|sin|cos|tan|exp)[ (]+
+      | [\d%]\ ?x\ ?                                                               # an expression
+      | \d[xyz]\b (?:(?![a-z]{{2}})[^=])* =\ ?                                     # an equation that is not solved
+      | (?: [\d%],?\ (?:or|and|to) | [(\[](?:\\[a-z]++|(?![a-z]{{2}})[^()\[\]])*[,;]  # a list, a pair or a range
           | ^(?:\\[a-zA-Z]+|[a-zA-Z]\b|[^a-zA-Z,;])++(?:[,;][^a-zA-Z,;]*+)*[,;] ) \ ?(?:[a-z]\ ?=\ ?)?
     )$""",
     re.VERBOSE,
 )
-_SIGN_IS_OPERATOR = re.compile(r"(?:[a-zA-Z-]|(?:[\d)}π%]|(?<![a-zA-Z'])[b-zB-HJ-Z]) ?)$")
+_SIGN_IS_OPERATOR = re.compile(r"(?:[a-zA-Z-]|(?:[\d)}%]|(?<![a-zA-Z'])[b-zB-HJ-Z]) ?)$")
 _PART_AFTER = re.compile(
-    rf"""[)}}]? (?: [_^] | \}}\{{ | \.\.\. | \.\\                                   # a base, a power, further digits
-      | {_VARIABLE} | \ [ixyzKMB]\b(?!\ \w) | \(\w\b | \ ?(?:[π√]|pi\b|sqrt|\\(?!end)[a-zA-Z])  # a factor
-      | \ ?{_OPERATOR}\ ?(?:[\\(π]|{_VARIABLE}) | ,\ ?-?[\\∞]                      # an expression or a pair
+    rf"""[)}}]? (?: [_^] | \}}\{{ | \.\\                                            # a base, a power, repeating digits
+      | {_VARIABLE} | \ [ixyzKMB]\b(?!\ \w) | \(\w\b | \ (?:ten|hundred|thousand)ths?\b
+      | \ ?(?:√|sqrt|\\(?!end)[a-zA-Z])  # a factor
+      | \ ?{_OPERATOR}\ ?(?:[\\(]|{_VARIABLE}) | ,\ ?-?\\                      # an expression or a pair
     )""",
     re.VERBOSE,
 )
@@ -79,20 +71,35 @@ def final_number(text: str) -> Decimal | Fraction | None:
     """The value of the last number in the text, or in its marked part. None if there is none, or if it is ambiguous
     (2,5) or a part of something else, such as a pair, a date or an expression.
     """
-    part = marked_part(text)
-    line = _last_line_with_digits(text if part is None else part)
-    if not (numbers := list(_NUMBER.finditer(line))) or len((last := numbers[-1])[0]) > _WINDOW / 2:
+    marked = marked_part(text)
+    if marked:  # where a dash is a minus, however it is spaced
+        text = re.sub(r"^-(?: |\\[,;])+", "-", marked.text) if marked.is_box else marked.text
+    line = _last_line_with_digits(text)
+    if not (numbers := list(_NUMBER.finditer(line))):
         return None
+    last = numbers[-1]
     before, after = line[: last.start()][-200:], line[last.end() :]
     if _PART_BEFORE.search(before) or _PART_AFTER.match(after) or (last["sign"] and _SIGN_IS_OPERATOR.search(before)):
         return None
-    top, bottom = _decimal(last["value"] or last["part"]), _decimal(last["divisor"] or last["parts"] or "1")
-    if not bottom or (last["whole"] and top >= bottom):
+    return None if "." in last[0] and after.startswith("...") else _value(last)
+
+
+def sole_number(notation: str) -> Decimal | Fraction | None:
+    """The value of a text in `plain_notation` that is one number and nothing else."""
+    found = _NUMBER.fullmatch(respell(notation, _WITHOUT_LATEX).strip())
+    return _value(found) if found else None
+
+
+def _value(number: re.Match[str]) -> Decimal | Fraction | None:
+    if len(number[0]) > _WINDOW / 2:
         return None
-    top = _EXACT.fma(Decimal(last["whole"]), bottom, top) if last["whole"] else top
-    top = top.copy_negate() if last["sign"] == "-" else top
+    top, bottom = _decimal(number["value"] or number["part"]), _decimal(number["divisor"] or number["parts"] or "1")
+    if not bottom or (number["whole"] and top >= bottom):
+        return None
+    top = _EXACT.fma(Decimal(number["whole"]), bottom, top) if number["whole"] else top
+    top = top.copy_negate() if number["sign"] == "-" else top
     try:
-        top = _EXACT.scaleb(top, int(last["exponent"] or 0) + _SCALES.get((last["scale"] or "").lower(), 0))
+        top = _EXACT.scaleb(top, int(number["exponent"] or 0))
     except decimal.DecimalException:  # beyond 10 to the millionth power
         return None
     try:
@@ -106,13 +113,9 @@ def _last_line_with_digits(text: str) -> str:
     end = next((at for at in reversed(range(len(text))) if unicodedata.category(text[at]) in ("Nd", "No")), None)
     if end is None:
         return ""
-    line = text[max(0, end - _WINDOW) : end].rpartition("\n")[2] + text[end : end + _WINDOW].partition("\n")[0]
-    # Normalising alone would make 5² into 52, and 1½ into 11/2.
-    line = re.sub(r"[⁻⁰¹²³⁴-⁹]+", r"^\g<0>", re.sub(r"[¼-¾⅐-⅞]", r" \g<0>", re.sub(r"[₀-₉]+", r"_\g<0>", line)))
-    line = unicodedata.normalize("NFKC", line)
-    for pattern, replacement in _RESPELLINGS:
-        line = pattern.sub(replacement, line)
-    return line.strip()
+    start = max(0, end - _WINDOW, text.rfind("\n", 0, end))  # with the line feed, which tells an item from a minus
+    line = text[start:end] + text[end : end + _WINDOW].partition("\n")[0]
+    return respell(plain_notation(line), _WITHOUT_LATEX).strip()
 
 
 def _decimal(spelt: str) -> Decimal:

@@ -30,6 +30,7 @@ from lora_kit.scores.reward_sources import Reward, RewardSource, find_rewards
 _OWN_METRICS = re.compile(
     r"step|loss|lr|grad_norm|tokens|skipped|kl|clip_ratio|reward(_std)?|\w*seconds|(start_)?eval_.*"
 )
+_ENDED = {"global_step": 1, "max_steps": 1, "epoch": 1.0, "num_train_epochs": 1, "run_name": ""}
 _LARGEST = 1e15  # a gradient's squared norm must stay within float32
 
 
@@ -60,8 +61,8 @@ class Rewards:
         self.sources = [reward.source for reward in self._each]
         """As a config file has them."""
         self.files = [reward.file for reward in self._each if reward.file]
-        self.matchers = [reward.scorer for reward in self._each if isinstance(reward.scorer, Matcher)]
-        """Those that compare an answer with the row's."""
+        self.matchers = {each.source: each.scorer for each in self._each if isinstance(each.scorer, Matcher)}
+        """Those that compare an answer with the row's: `exact`, `number` or `math`."""
         self._columns: dict[str, None] = {}
         self._gave_nan: set[str] = set()
 
@@ -71,14 +72,14 @@ class Rewards:
     def check(self, model: Model, prompt: Prompt) -> None:
         """For `Prompts`: refuse a row that a comparison cannot read, and note its columns, which every call gets."""
         self._columns |= {name: None for name in prompt.row if normal_name(name) != "prompt"}
-        for matcher in self.matchers:
+        for matcher in self.matchers.values():
             matcher.references(model, prompt)
 
     def score(
         self, model: Model, rows: Sequence[Prompt], answers: Sequence[Completion], **trainer_state: Any
     ) -> Scores:
         """`rows` has each answer's. Without a `trainer_state`, functions are told that training has ended."""
-        scores, state = Scores(), {"global_step": 1, "max_steps": 1, "epoch": 1.0, "run_name": ""} | trainer_state
+        scores, state = Scores(), _ENDED | trainer_state
         for reward in self._each:
             if isinstance(reward.scorer, Matcher):
                 right = [reward.scorer.is_right(model, row, each) for row, each in zip(rows, answers, strict=True)]
@@ -180,7 +181,7 @@ def _failure(reward: Reward, error: BaseException, where: str) -> LoraKitError:
     line = f" at line {frames[-1].lineno}" if frames else ""
     return LoraKitError(
         f"The reward '{reward.name}' raised {type(error).__name__}: {error}{line}, on {where}. Fix the function or "
-        "the row. A run whose rows change must start again, with the stopped one as MODEL."
+        "the row."
     )
 
 

@@ -5,12 +5,12 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
 import numpy as np
 
-from lora_kit.common import LoraKitError, json_lines, log, progress
+from lora_kit.common import LoraKitError, absolute, json_lines, log, progress
 from lora_kit.common.logs import quiet
 from lora_kit.data.reading import RowError
 from lora_kit.data.reading.in_memory import data_sources
@@ -18,7 +18,7 @@ from lora_kit.data.reading.locations import Data
 from lora_kit.data.reading.splitting import as_recorded, side_of
 from lora_kit.keywords import EvalOptions
 from lora_kit.model import Model, inspect_then_load
-from lora_kit.model.overlap import prompt_keys, warn_of_overlap
+from lora_kit.model.overlap import UNKNOWN_ROWS, count_trained, prompt_keys
 from lora_kit.model.prompts import Prompt, Prompts, agree_on_inputs
 from lora_kit.model.records import trained_prompts
 from lora_kit.model.untuned import Untuned
@@ -26,7 +26,7 @@ from lora_kit.objectives import Example, likelihood_draw
 from lora_kit.objectives.held_out import held_out_metrics
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.processes import lead, together
-from lora_kit.scores import Matcher, Rewards, RewardSource
+from lora_kit.scores import Rewards, RewardSource
 from lora_kit.scores.matching import warn_of_long_references
 from lora_kit.settings import (
     DataSettings,
@@ -78,7 +78,7 @@ def evaluate(
     loading, reading, decoding, settings = groups
     sources, points = data_sources(data), grid(sweep or (), decoding)
     _check_options(settings, sources, reward, sweep)
-    scoring = Scoring(Matcher(settings.extract), Rewards(reward, settings.reward_weights) if reward else None)
+    scoring = Scoring.of(settings.extract, Rewards(reward, settings.reward_weights) if reward else None)
     meta_model, load = inspect_then_load(model, loading)
     if settings.eval_split:
         split = as_recorded(settings, meta_model.notes[meta_model.active_adapter].training)
@@ -90,9 +90,8 @@ def evaluate(
         variants = _base_variants(base, variants)
         with quiet():  # the rows' notices have been given
             untuned = plan(base._meta_model, variants)
-    trained = trained_prompts(meta_model, meta_model.active_adapter)
-    keys = prompt_keys(meta_model, sources, reading, settings.limit)
-    overlap = warn_of_overlap(trained, keys, bool(settings.eval_split))
+        _warn_of_other_canvases(tuned, untuned)
+    overlap = _warn_of_trained_rows(meta_model, sources, reading, settings)
     with json_lines(settings.predictions) as write:
         loaded = load()
         agree_on_inputs(loaded, sources, reading, decoding, settings)
@@ -126,6 +125,32 @@ def _check_options(settings: EvalSettings, sources: Sequence[str], reward: objec
         lead(lambda: check_plot(settings.plot or "", "eval"))
 
 
+def _warn_of_trained_rows(model: Model, sources: Sequence[str], reading: DataSettings, settings: EvalSettings) -> int:
+    """Return how many there are, as far as the adapter's record tells."""
+    trained, training = trained_prompts(model, model.active_adapter), model.notes[model.active_adapter].training
+    count = count_trained(trained, prompt_keys(model, sources, reading, settings.limit))
+    size, seed = training.get("eval_split"), training.get("split_seed", 0)
+    same = [source for source in sources if str(absolute(source)) in training.get("data", ())]
+    if count:
+        advice = "Give other rows, or the file, --eval-split and --split-seed that training had."
+        log.warning(f"{count} The score may be too high. {advice}")
+    elif not trained.is_complete and same and (not size or (size, seed) != (settings.eval_split, settings.split_seed)):
+        how = f"--eval-split {size:g} --split-seed {seed}. Give those" if size else "no --eval-split. Give other --data"
+        log.warning(f"These rows may not be held out: the model was trained on {same[0]} with {how}.")
+    elif not trained.is_complete and settings.eval_split:
+        log.warning(UNKNOWN_ROWS)
+    return count.rows if count else 0
+
+
+def _warn_of_other_canvases(tuned: Evaluation, untuned: Evaluation) -> None:
+    ours, theirs = ({each.max_new_tokens for _, each in plan.decodings} for plan in (tuned, untuned))
+    if ours != theirs:
+        log.warning(
+            f"The adapter may write {max(ours):,} tokens and the base {max(theirs):,}, each by its own default. Give "
+            "--max-new-tokens to compare their passes and time."
+        )
+
+
 def _base_variants(base: Untuned, variants: Sequence[tuple[Options, Options]]) -> list[tuple[Options, Options]]:
     """Each once. Options that the base lacks can make several the same."""
     taken = [(point, base.decoding_options(options)) for point, options in variants]
@@ -150,7 +175,13 @@ def _plan(
         cause = "`train` has no --system" if has_loss else "not every row has an answer that `train` would learn"
         log.info(f"There is no loss, since {cause}.")
         return Evaluation(None, prompts, scoring, decodings)
-    examples = model._objective.read(model, sources, reading)
+    try:
+        examples = model._objective.read(model, sources, reading)
+    except LoraKitError as error:
+        if not scoring.rewards:
+            raise
+        log.info(f"There is no loss, since `train` would not take these rows: {error}")
+        return Evaluation(None, prompts, scoring, decodings)
     examples = list(itertools.islice(examples, settings.limit)) if settings.limit else examples
     return Evaluation(examples, prompts, scoring, decodings)
 
@@ -179,7 +210,7 @@ def _read_prompts(
     prompts = Prompts(
         model, sources, rules, settings.limit, system=settings.system, check=check, continues=bool(rewards)
     )
-    return prompts, Scoring(None if "reference" in lacking else matcher, rewards), "loss" not in lacking
+    return prompts, replace(scoring, matcher=None if "reference" in lacking else matcher), "loss" not in lacking
 
 
 def _run(

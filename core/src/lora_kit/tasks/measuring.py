@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from lora_kit.model.decoding_options import decoder_class
 from lora_kit.model.prompts import Prompt, Prompts
 from lora_kit.processes import lead
 from lora_kit.scores import Matcher, Rewards
+from lora_kit.scores.matching import ResultMatcher
 from lora_kit.scores.samples import best_of, majority_score
 from lora_kit.settings import DecodeSettings
 from lora_kit.tasks.predictions import prediction_row
@@ -29,6 +30,15 @@ class Scoring:
 
     matcher: Matcher | None
     rewards: Rewards | None
+    voter: Matcher  # says which samples agree
+
+    @classmethod
+    def of(cls, extract: str | None, rewards: Rewards | None) -> Self:
+        """Without `extract`, answers are read as the most lenient built-in reward reads them."""
+        if extract or not rewards:
+            return cls(matcher := Matcher(extract), rewards, matcher)
+        own = next(filter(None, map(rewards.matchers.get, ("math", "number", "exact"))), None)
+        return cls(own or Matcher(), rewards, own or ResultMatcher())
 
     def measure(
         self, model: Model, prompts: Prompts, settings: DecodeSettings, write: Callable[[Mapping[str, Any]], object]
@@ -47,7 +57,7 @@ class Scoring:
             for first in range(0, len(some), settings.samples):
                 own = slice(first, first + settings.samples)
                 for name, value in self._figures(model, some[own], rows[own]):
-                    figures[name] += [value] * (value == value)
+                    figures[name] += [] if np.isnan(value) else [value]
         return _summary(figures, seconds, settings.samples) | {"decoding": _used(model, settings)}
 
     def _rows(
@@ -82,7 +92,7 @@ class Scoring:
         if len(samples) > 1 and is_known.any():
             for k in sorted({*(2**n for n in range(len(samples).bit_length())), len(samples)}):
                 yield f"pass_at_k/{k}", best_of(scores[is_known], k)
-            voter = next(iter(self.rewards.matchers if self.rewards else ()), self.matcher or Matcher())
+            voter = self.voter
             parts = [voter.read(model, prompt, answer) for prompt, answer in itertools.compress(samples, is_known)]
             yield "majority", majority_score(parts, scores[is_known], voter.agree)
 

@@ -12,6 +12,7 @@ from lora_kit.settings import DecodeSettings, flag
 Sweep = str | Sequence[str] | Mapping[str, Sequence[Any]]
 _MOST_POINTS = 1000
 _LEFT_OUT = "default"
+_MARKERS = "os^D"  # each in ten colours
 
 
 def grid(sweep: Sweep, decoding: DecodeSettings) -> list[dict[str, Any]]:
@@ -42,22 +43,19 @@ def draw_sweep(models: Mapping[str, Sequence[Mapping[str, Any]]], path: Path, me
     from matplotlib.figure import Figure
 
     score = "reward" if "reward" in next(iter(models.values()))[0] else "exact_match"
-    figure = Figure(figsize=(12, 4.8), layout="constrained")
+    figure = Figure(figsize=(12, 5.5), layout="constrained")
     costs = {"passes": "passes an answer", "seconds": "seconds for all answers"}
+    points = [(model, each) for model, own in models.items() for each in own if each[score] is not None]
     for axes, (cost, title) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
-        for model, every in models.items():
-            points = [each for each in every if each[score] is not None]
-            x, y, errors = ([each[name] or 0 for each in points] for name in (cost, score, f"{score}_stderr"))
-            axes.errorbar(x, y, errors, fmt="o", elinewidth=0.6, label=model)
-            for each, place in zip(points, zip(x, y, strict=True), strict=True):
-                style = {"textcoords": "offset points", "fontsize": 7, "rotation": 20, "parse_math": False}
-                axes.annotate(label(each["options"]), place, (4, 4), **style)
+        for index, (model, each) in enumerate(points):
+            name = " ".join([model] * (len(models) > 1) + [label(each["options"])]).replace("$", r"\$")
+            style = {"color": f"C{index % 10}", "marker": _MARKERS[index // 10 % len(_MARKERS)], "elinewidth": 0.6}
+            axes.errorbar(each[cost], each[score], each[f"{score}_stderr"], ls="", label=name, **style)
         axes.set(xlabel=title, ylabel=score.replace("_", " "))
-        axes.margins(0.2)
-        axes.set_xlim(left=0)
+        axes.set_xlim(0, 1.1 * max((each[cost] for _, each in points), default=1))
         axes.grid(alpha=0.3)
-        if len(models) > 1:
-            axes.legend()
+    if 0 < len(points) <= 10 * len(_MARKERS):  # beyond that, the table tells them apart
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8)
     figure.savefig(path, dpi=110, format="png", metadata=dict(metadata))
 
 

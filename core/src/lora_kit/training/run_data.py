@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from lora_kit.adapters.trained_prompts import TrainedPrompts
-from lora_kit.common import LoraKitError, content_digest, digest
+from lora_kit.common import LoraKitError, content_digest, digest, log
 from lora_kit.data.reading.in_memory import InMemory, data_sources
 from lora_kit.data.reading.locations import Data
 from lora_kit.data.reading.splitting import Side, check_opened, held_out_numbers, side_of
 from lora_kit.model import Model
-from lora_kit.model.overlap import prompt_keys, warn_of_overlap
+from lora_kit.model.overlap import UNKNOWN_ROWS, count_trained, prompt_keys, turn_keys
 from lora_kit.model.records import trained_prompts
 from lora_kit.objectives import Objective
 from lora_kit.settings import ReadSettings, TrainSettings
@@ -91,14 +89,18 @@ class RunData:
         """Those of `data`. It warns if held-out rows are among them, or among those of the starting adapter."""
         # A program's own `read` may take names that are no rows at all.
         reads_rows = objective.command or type(objective).read is Objective.read
-        keys = {}
-        for name in (name for name, sources in self.sources.items() if sources and reads_rows):
-            with contextlib.suppress(LoraKitError):  # as for --columns that only the objective knows
-                keys[name] = prompt_keys(model, self.sources[name], reading)
-        own = TrainedPrompts(np.unique(keys["data"])) if "data" in keys else TrainedPrompts(is_complete=False)
-        if "eval_data" in keys:
-            earlier = trained_prompts(model, model.active_adapter)
-            warn_of_overlap(earlier | own, keys["eval_data"], bool(settings.eval_split))
+        own, held_out = TrainedPrompts(is_complete=False), None
+        with contextlib.suppress(LoraKitError):  # as for --columns that only the objective knows
+            if reads_rows and self.sources["data"]:
+                own = TrainedPrompts(turn_keys(model, self.sources["data"], reading))
+            if reads_rows and self.sources["eval_data"]:
+                held_out = prompt_keys(model, self.sources["eval_data"], reading)
+        if held_out is not None:
+            trained = trained_prompts(model, model.active_adapter) | own
+            if overlap := count_trained(trained, held_out):
+                log.warning(f"{overlap} Their figures may be too good. Give other rows as --eval-data.")
+            elif settings.eval_split and not trained.is_complete:
+                log.warning(UNKNOWN_ROWS)
         return own
 
 

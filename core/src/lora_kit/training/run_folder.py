@@ -31,8 +31,8 @@ ROUND_MARK = ".lora-kit-round"
 ONE_OFF = ("resume", "overwrite", "dry_run", "parallel", "tp_size")  # of one start of a run, so never recorded
 _ADAPTERS = (*saving.FILES, *(f"{BEST}/{name}" for name in saving.FILES))
 _READING_ADVICE = (
-    " If the files are unchanged and lora-kit 0.1.0 began the run, --legacy-reading reads their rows as it did, and "
-    "--encoding windows-1252 a file that it took for that."
+    " If the files are unchanged and an earlier lora-kit began the run, --legacy-reading reads their rows as 0.1.0 "
+    "did, and --encoding windows-1252 a file that it took for that."
 )
 _SEAL = "\n<!-- lora-kit rewrites this file unless it is edited: "  # of the first release's model cards
 

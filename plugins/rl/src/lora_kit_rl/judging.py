@@ -11,6 +11,8 @@ from lora_kit.commands import log
 from lora_kit.scores import Matcher, Rewards, RewardSource
 from lora_kit_rl.settings import DistillSettings
 
+_CHANCE_MATCHES = 0.05
+
 
 class Judge:
     """It goes by the reward if there is one, and else by the rows' answers."""
@@ -44,11 +46,12 @@ class Judge:
                 f"No answer's reward reaches --min-reward {self._settings.min_reward:g}: the highest is "
                 f"{scores.max():g}. Lower it, or improve the adapter first."
             )
-        if is_wrong.all() and not self.rewards:  # as with free text, which no right answer repeats
+        fewest = 0 if self._settings.extract else _CHANCE_MATCHES
+        if not self.rewards and np.mean(~is_wrong) <= fewest:  # as with free text, which a right answer seldom repeats
             if is_training:
                 log.warning(
-                    "No answer matches its row's, so the rows cannot tell right from wrong, and all are learnt. Give "
-                    "--extract or --reward to leave out the wrong ones."
+                    f"Only {np.sum(~is_wrong):,} of {len(prompts):,} answers match, so the rows cannot tell right from "
+                    "wrong, and all are learnt. Give --extract or --reward to leave out the wrong ones."
                 )
             return [True] * len(prompts)
         if is_training and is_wrong.any():

@@ -135,9 +135,9 @@ def _openings(row: ChatRow) -> dict[str, list[Message]]:
     """The turns in each field that can open a conversation."""
     names = OPENINGS[:-1] if _takes_input(row) else OPENINGS
     openings = {name: _opening(row, name) for name in _filled(row, names) or _filled(row, ("problem",))}
-    if len(openings) == 1 or not isinstance(row.fields.get("prompt"), list) or "prompt" not in openings:
+    if len(openings) == 1 or "prompt" not in openings:
         return openings
-    # A chat that was built from another column, which is still there.
+    # A prompt that was built from another column, which is still there.
     said = "\n".join(message["content"] for message in openings["prompt"])
     return {
         name: turns

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lora_kit.common import digest
 from lora_kit.data.reading.chats import Message, is_trained
@@ -56,15 +56,34 @@ def to_question(given: Row, as_trained: bool = False, continues: bool = False) -
     return Question(asked, last["content"] if last and is_begun else "", answer, references)
 
 
-def prompt_key(given: Row) -> int:
+def prompt_key(row: Row) -> int:
     """48 bits that rows share if they ask the same, whatever their layout. Records store them, so they never change."""
+    return _key(_asked(row))
+
+
+def last_prompt_keys(row: Row) -> list[int]:
+    """With and without any system message."""
+    turns = _asked(row)
+    return [_key(turns), _key([turn for turn in turns if turn[0] != "system"])]
+
+
+def every_prompt_key(row: Row) -> list[int]:
+    """Also of what comes before each earlier answer in a chat."""
+    turns = _asked(row)
+    return [_key(turns), *(_key(turns[:at]) for at, (role, _) in enumerate(turns) if role == "assistant")]
+
+
+def _asked(given: Row) -> list[tuple[str, str]]:
+    """Each turn's role and text."""
     row = _silent(translate(given))
-    asked: Any = row.fields.get("query") or row.fields.get("anchor") or row.fields
     for read in (lambda: to_question(row, continues=True).asked.messages, lambda: to_preference(row)[0].messages[:-1]):
         with contextlib.suppress(RowError):
-            asked = [(message["role"], message["content"].strip()) for message in read()]
-            break
-    return int(digest(repr(asked))[:12], 16)
+            return [(message["role"], message["content"].strip()) for message in read()]
+    return [("", repr(row.fields.get("query") or row.fields.get("anchor") or row.fields))]
+
+
+def _key(turns: list[tuple[str, str]]) -> int:
+    return int(digest(repr(turns))[:12], 16)
 
 
 def _references(
@@ -73,6 +92,8 @@ def _references(
     own = next((name for name in columns if name not in apart), None)
     if not (used := own if own and answer else next((name for name in columns if name in apart), None)):
         return ()
+    if used == "reference" and answer:  # beside a chat's own answer, it is as often a citation
+        return _references(row, {name: own for name, own in columns.items() if name != used}, apart, answer)
     texts = columns[used]
     for other in ("ground_truth", _NESTED):
         if columns.get(other, texts) != texts:

@@ -99,7 +99,8 @@ class Reader:
     def notices(self) -> list[str]:
         """What to tell the user after a read."""
         notice = "\n  ".join([f"Skipped {self.skipped:,} bad rows, first:", *self.skipped_examples])
-        return self._notices.lines() + ([notice] if self.skipped else [])
+        of_splits = [side.notice for side in self._sides.values() if side.notice]
+        return self._notices.lines() + of_splits + ([notice] if self.skipped else [])
 
     def _blank_row(self) -> Row:
         return Row("", {})

@@ -18,6 +18,7 @@ class Side(str):
     whole: str
     settings: SplitSettings
     is_held_out: bool
+    notice: str | None = None  # for the user, once the rows are read
     was_opened = False  # by a Reader. Anything else would take the name for the whole source
 
     def __new__(cls, whole: str, settings: SplitSettings, is_held_out: bool) -> Self:
@@ -38,7 +39,13 @@ class Side(str):
         for number, row in numbered(rows):
             if number == len(keys):
                 keys.append(prompt_key(row) if by_prompt and isinstance(row, Row) else -1 - number)
-        return held_out_numbers(keys, self.settings, self)
+        found, wanted = held_out_numbers(keys, self.settings, self), _wanted(self.settings, len(keys))
+        if self.is_held_out and not wanted / 2 <= len(found) <= 2 * wanted:
+            self.notice = (
+                f"--eval-split holds out {len(found):,} of the {len(keys):,} rows of {self.whole}, not {wanted:,}, "
+                "since rows that share a prompt stay on one side. --split-by row splits them."
+            )
+        return found
 
     def select(self, rows: Iterable[Row | RowError], held_out: set[int]) -> Iterator[Row | RowError]:
         return (row for number, row in numbered(rows) if (number in held_out) == self.is_held_out)
@@ -56,11 +63,10 @@ def held_out_numbers(keys: Sequence[int], settings: SplitSettings, name: str) ->
     """Rows with equal keys stay together. They are taken in a random order, as long as they fit the count."""
     import numpy as np
 
-    size, count = settings.eval_split or 0, len(keys)
-    wanted = max(1, round(size * count)) if size < 1 else int(size)
+    count, wanted = len(keys), _wanted(settings, len(keys))
     if wanted >= count:
         raise LoraKitError(
-            f"--eval-split {size:g} leaves nothing of {name} to train on: it has {count:,}. "
+            f"--eval-split {settings.eval_split:g} leaves nothing of {name} to train on: it has {count:,}. "
             "Lower it, or give --eval-data."
         )
     order = np.random.default_rng(settings.split_seed).permutation(count)
@@ -73,6 +79,11 @@ def held_out_numbers(keys: Sequence[int], settings: SplitSettings, name: str) ->
             taken.add(group)
             wanted -= sizes[group]
     return set(np.flatnonzero(np.isin(groups, list(taken or {int(sizes.argmin())}))).tolist())
+
+
+def _wanted(settings: SplitSettings, count: int) -> int:
+    size = settings.eval_split or 0
+    return max(1, round(size * count)) if size < 1 else int(size)
 
 
 def as_recorded(settings: S, training: Mapping[str, Any]) -> S:

@@ -90,6 +90,10 @@ def expected(family):
     return load_file(REFERENCE / family / "expected.safetensors")
 
 
+def untimed(result):
+    return {name: value for name, value in result.items() if name not in ("seconds", "tokens_per_second")}
+
+
 def close(actual, wanted, tolerance=1e-4):
     torch.testing.assert_close(actual, wanted, atol=tolerance, rtol=0, check_device=False)
 

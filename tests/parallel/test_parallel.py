@@ -14,7 +14,7 @@ import lora_kit
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
 from parallel.launching import HERE, accelerate_launch, torchrun, unsupervised
-from support import COMMAND, FAMILIES, REFERENCE, ROOT, base, cli, close, load, read_rows, toy_data, write_rows
+from support import COMMAND, FAMILIES, REFERENCE, ROOT, base, cli, close, load, read_rows, toy_data, untimed, write_rows
 
 pytestmark = pytest.mark.xdist_group("parallel")
 MODES = ("ddp", "fsdp", "tp")
@@ -85,7 +85,8 @@ def jobs(toys, unmasked, files):
         },
         "sdar": (job("sdar_moe", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "llada-moe": (job("llada_moe", steps=2), MODES[1:]),
-        "nemotron": (job("dream", source=str(base("nemotron")), steps=2), MODES[1:]),
+        # It has gradients near 0, whose rounding Adam multiplies by lr / eps.
+        "nemotron": (job("dream", source=str(base("nemotron")), steps=2, adam_eps=1e-5), MODES[1:]),
         "diffusion-gemma": (job("dream", source=gemma, plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "diffusion": converted("llama", "diffusion"),
         "block-diffusion": converted("qwen3", "block-diffusion"),
@@ -230,7 +231,7 @@ def test_answers_are_the_same_and_printed_once(two, alone, job):
     assert leader["file"] == one["file"]
     found, wanted = (json.loads(each["printed"] or "{}") for each in (leader, one))
     assert found.pop("decoding", None) == wanted.pop("decoding", None)
-    assert found == pytest.approx(wanted, abs=1e-5)
+    assert untimed(found) == pytest.approx(untimed(wanted), abs=1e-5)
     assert other["printed"] == ""
 
 

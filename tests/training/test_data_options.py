@@ -17,7 +17,7 @@ from lora_kit import LoraKitError
 from lora_kit.commands import DataSettings, ReadSettings, TrainSettings
 from lora_kit.objectives import Supervised
 from lora_kit.training.schedule import Schedule
-from support import base, cli, example, load, read_rows, toy_data, write_rows
+from support import base, cli, example, load, read_rows, toy_data, untimed, write_rows
 
 ROWS = [{"prompt": f"say {n}", "completion": f"it is {n}"} for n in range(10)]
 QUICK = {"steps": 2, "batch_size": 4}
@@ -58,7 +58,8 @@ def test_rows_from_python_are_read_as_a_file_is(make, tmp_path):
     file, data = write_rows(tmp_path / "rows.jsonl", ROWS), make(tmp_path)
     assert seen(data, tmp_path / "a", eval_data=data, **QUICK) == seen(file, tmp_path / "b", eval_data=file, **QUICK)
     model = load()
-    assert lora_kit.evaluate(model, data, max_new_tokens=2) == lora_kit.evaluate(model, file, max_new_tokens=2)
+    found, wanted = (untimed(lora_kit.evaluate(model, rows, max_new_tokens=2)) for rows in (data, file))
+    assert found == wanted
 
 
 def test_every_training_function_takes_rows(tmp_path):
@@ -143,7 +144,7 @@ def test_eval_and_the_config_find_the_same_held_out_rows(tmp_path):
     data, options = toy_data(tmp_path / "rows.jsonl"), {"eval_split": 5, "split_seed": 3}
     run = lora_kit.train(base("dream"), data, tmp_path / "run", **options, **QUICK)
     found = lora_kit.evaluate(run.model, data, draws=1, loss_only=True, **options)
-    assert found == {"examples": 5, "loss": pytest.approx(run.metrics[-1]["eval_loss"])}
+    assert found == {"examples": 5, "loss": pytest.approx(run.metrics[-1]["eval_loss"]), "loss_kind": "bound"}
     cli("train", "--config", tmp_path / "run/config.toml", "--output", tmp_path / "again")
     assert read_rows(tmp_path / "again/metrics.jsonl")[-1]["eval_loss"] == run.metrics[-1]["eval_loss"]
 
@@ -153,7 +154,7 @@ def test_another_split_than_the_runs_is_named(tmp_path, caplog):
     run = lora_kit.train(base("dream"), data, tmp_path / "run", eval_split=5, split_seed=3, **QUICK).output
     for seed in (3, 0):
         lora_kit.evaluate(run, data, draws=1, loss_only=True, eval_split=5, split_seed=seed)
-        assert ("with --eval-split 5 --split-seed 3. Give those" in caplog.text) == (seed == 0)
+        assert ("of 5 rows are not held out" in caplog.text) == (seed == 0)
     with pytest.raises(LoraKitError, match="--split-seed was 3, now 0") as refusal:
         lora_kit.train(base("dream"), data, run, eval_split=5, resume=True, **QUICK)
     assert "--legacy-reading" not in str(refusal.value)

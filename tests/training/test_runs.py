@@ -62,8 +62,8 @@ def test_a_trained_model_answers_with_no_extra_flags(family, tmp_path):
     [
         ("number", "So 3 + 4.\n#### 1,200", 1200),
         ("number", "It costs $-3.50.", -3.5),
-        ("number", "10-7", 7),
-        ("number", "1,2,30", 30),
+        ("number", "10-7", None),
+        ("number", "1,2,30", None),
         ("number", "no idea", None),
         (r"is (\w+)", "it is red, or is blue", "blue"),
         (r"[A-D]", "B", "B"),

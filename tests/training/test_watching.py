@@ -91,7 +91,7 @@ def test_exact_match_picks_the_best_adapter_and_the_loss_breaks_ties(tmp_path):
         ({"best": "exact-match"}, "go by held-out data"),
         ({"best": "exact-match", "eval_data": [example(2, 2)]}, "need held-out rows"),
         ({"best": "exact-match", "eval_data": [{"text": "alone"}]}, "row 1"),
-        ({"best": "exact-match", "eval_split": 1, "extract": "zebra"}, "--extract finds nothing"),
+        ({"best": "exact-match", "eval_split": 1, "extract": "zebra"}, "nothing that --extract finds"),
     ],
 )
 def test_a_measure_that_cannot_be_taken_is_refused_before_loading(options, message, data, tmp_path):

@@ -54,7 +54,7 @@ class Notes:
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
-    _trained: TrainedPrompts = field(default_factory=TrainedPrompts, repr=False)
+    _trained: TrainedPrompts = field(default_factory=TrainedPrompts, init=False, repr=False)
 
 
 class Model:
@@ -94,7 +94,8 @@ class Model:
         self._run_to_head: Callable[..., Tensor] = hidden or hook_defaults.capture_at_head(
             self.module, self._sites.head
         )
-        base = Notes(record.decoding, record.training, source.folder, TrainedPrompts.of(record)) if record else Notes()
+        base = Notes(record.decoding, record.training, source.folder) if record else Notes()
+        base._trained = TrainedPrompts.of(record) if record else TrainedPrompts()
         self.notes: dict[str | None, Notes] = {None: base}  # None is the base, with any adapter merged into it
         checks.check_options(self)
 
@@ -323,9 +324,8 @@ class Model:
         merge_in_place(self._adapters, name)
         merged, self._merged = self.notes.pop(name), True
         base = self.notes[None]
-        self.notes[None] = Notes(
-            base.decoding | merged.decoding, merged.training, merged.folder, base._trained | merged._trained
-        )
+        self.notes[None] = Notes(base.decoding | merged.decoding, merged.training, merged.folder)
+        self.notes[None]._trained = base._trained | merged._trained
 
     def origin(self) -> dict[str, Any]:
         """Where this model came from, to store beside its outputs. `load(model, **options)` loads it again, and `base`

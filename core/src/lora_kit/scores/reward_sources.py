@@ -66,9 +66,9 @@ def _find(source: Any, run_file: Callable[[Path], RewardFile]) -> Reward:
             "MODULE.FUNCTION."
         )
     with _current_folder_first():
-        if path := _module_file(dotted[1]):
-            loaded = run_file(path)
-            return Reward(dotted[2], source, _function(loaded.module, dotted[2], dotted[1]), str(path), loaded.running)
+        if own := _module_file(dotted[1]):
+            loaded = run_file(own)
+            return Reward(dotted[2], source, _function(loaded.module, dotted[2], dotted[1]), str(own), loaded.running)
         try:
             module = pkgutil.resolve_name(f"{dotted[1]}:")
         except (Exception, SystemExit) as error:

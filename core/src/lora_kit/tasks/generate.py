@@ -67,7 +67,7 @@ def _finished_lines(path: Path, prompts: Prompts, settings: DecodeSettings) -> l
     sizes, expected = [], (shown_prompt(prompt) for prompt in prompts for _ in range(settings.samples))
     with path.open("rb") as file:
         for number, line in enumerate((line for line in file if line.endswith(b"\n")), 1):
-            if "cut_off" in (row := json.loads(line)):
+            if (row := json.loads(line)).keys() & {"correct", "cut_off"}:
                 raise LoraKitError(f"Cannot resume {path}: `eval` wrote it. Give another --output.")
             if row["prompt"] != next(expected, None):
                 raise LoraKitError(

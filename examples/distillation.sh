@@ -9,4 +9,4 @@ lora-kit train runs/demo --data $data/train-wordy.jsonl --output runs/wordy --st
 
 head -n 128 $data/train-wordy.jsonl > $data/few-wordy.jsonl
 lora-kit distill runs/wordy --data $data/few-wordy.jsonl --eval-data $data/test-wordy.jsonl --output runs/distilled \
-    --extract '\d+-\d+-\d+' --epochs 4 --batch-size 8 --lr 2e-4 --eval-every 64 --overwrite
+    --extract '\d+-\d+-\d+' --epochs 4 --batch-size 8 --lr 2e-4 --eval-every 64 --keep-wrong --overwrite

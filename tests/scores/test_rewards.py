@@ -216,3 +216,9 @@ def test_distill_with_no_right_answer(half_right, tmp_path):
     assert (
         "cannot tell right from wrong" in cli("distill", base("dream"), *options, free, "--output", tmp_path / "b").err
     )
+
+
+def test_distill_says_when_it_lowers_the_score(half_right, tmp_path, caplog):
+    run = distill(base("dream"), half_right, tmp_path / "run", steps=2, lr=1.0, max_new_tokens=3)
+    assert run.after["exact_match"] < run.before["exact_match"] == 0.5
+    assert "The exact match fell from 0.5 to" in caplog.text

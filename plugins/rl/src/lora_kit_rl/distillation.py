@@ -154,6 +154,13 @@ class Distill(Rounds):
         after = list(answer_prompts(model, measured, model.decoding(**others)))
         for name, own in (("before", before), ("after", after)):
             self.measures[name] = lead(functools.partial(self._judge.measure, model, measured, own, before))
+        first, last = self.measures["before"], self.measures["after"]
+        scores = [name for name in ("exact_match", "reward") if name in first and name in last]
+        if lower := [name for name in scores if last[name] < first[name]]:
+            log.warning(
+                f"The {lower[0].replace('_', ' ')} fell from {first[lower[0]]:.3g} to {last[lower[0]]:.3g}. A stricter "
+                "rule takes more passes and errs less: choose one with `eval --sweep entropy-threshold=0.05,0.1,0.2`."
+            )
 
 
 def _read_answers(path: Path, count: int) -> tuple[list[Answer], list[bool]]:

@@ -12,7 +12,7 @@ from lora_kit.cli.options import (
     SystemOption,
     command,
 )
-from lora_kit.cli.printing import print_facts, print_json, print_run, print_table, printable
+from lora_kit.cli.printing import print_facts, print_json, print_run, print_table
 from lora_kit.common import (
     Inputs,
     OutputFolder,
@@ -30,6 +30,7 @@ from lora_kit.common import (
     text_output,
     write_json,
 )
+from lora_kit.common.errors import printable
 from lora_kit.common.logs import quiet
 from lora_kit.data.reading import Reader, Row, RowError
 from lora_kit.data.reading.in_memory import data_sources

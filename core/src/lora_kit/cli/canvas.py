@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from lora_kit.cli.printing import printable
+from lora_kit.common.errors import printable
 
 if TYPE_CHECKING:
     from lora_kit.decoding import Update

@@ -1,4 +1,4 @@
-"""Commands that generate and evaluate."""
+"""Commands that generate."""
 
 import contextlib
 import sys
@@ -9,8 +9,8 @@ import typer
 import lora_kit
 from lora_kit.cli.canvas import canvas_view
 from lora_kit.cli.options import ModelArgument, SystemOption, command
-from lora_kit.cli.printing import printable
 from lora_kit.common import LoraKitError, log
+from lora_kit.common.errors import printable
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.settings import ModelSettings, ReadSettings, split_options
 

@@ -11,8 +11,8 @@ from pydantic.fields import FieldInfo
 
 from lora_kit.cli.config_files import read_config
 from lora_kit.cli.help import USUAL, heading
-from lora_kit.cli.printing import printable
 from lora_kit.common import LoraKitError, log
+from lora_kit.common.errors import printable
 from lora_kit.settings import Settings, flag
 from lora_kit.settings.base import short_repr
 from lora_kit.settings.describing import meaning, plain_type

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from lora_kit.cli.options import DataOption, Json, ModelArgument, command
-from lora_kit.cli.printing import printable
 from lora_kit.common import log
+from lora_kit.common.errors import printable
 from lora_kit.settings import DataSettings, SourceSettings, split_options
 
 _PREVIEWED = 3

@@ -2,22 +2,14 @@
 
 import itertools
 import json
-import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from lora_kit.common import size_text
+from lora_kit.common.errors import printable
 
 if TYPE_CHECKING:
     from lora_kit.training.train import TrainResult
-
-# Control characters, the marks that reorder text, and lone surrogates.
-_ACTED_ON = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """A user's text with what a terminal would act on written as escapes, such as \\x1b. Line feeds and tabs stay."""
-    return _ACTED_ON.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def print_json(value: object) -> None:

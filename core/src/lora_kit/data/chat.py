@@ -172,8 +172,9 @@ class ChatFormat:
         """
         if self.is_legacy:
             return {"role": "assistant", "content": text}
-        written = self.vocabulary.decode(ids)  # with any empty block's end, which the text has lost
-        is_open = self._ends_in_reasoning(prompt) and not any(closing in written for _, closing in self._tags)
+        if is_open := self._ends_in_reasoning(prompt):
+            written = self.vocabulary.decode(ids)  # with any empty block's end, which the text has lost
+            is_open = not any(closing in written for _, closing in self._tags)
         thought, answer = reasoning.split_answer(text, self._tags, is_open)
         _, start, _, end = self._frames[0]
         message = {"role": "assistant", "content": answer.removeprefix(start).removesuffix(end)}

@@ -112,8 +112,6 @@ def _folders(include_path: Location | Sequence[Location] | None) -> list[Path]:
 
 def _variants(model: Model, settings: RunSettings, benchmarks: Sequence[Benchmark]) -> list[_Variant]:
     adapter = model.active_adapter
-    if settings.compare_base and adapter is None:
-        raise LoraKitError("--compare-base needs an adapter. Give a run's folder as MODEL, or add --adapter.")
     is_undecided = any("apply_chat_template" not in each.prompts.given() for each in benchmarks)
     if adapter and is_undecided and not settings.preset and model.chat.template != "raw":
         log.info("Prompts are plain text. If the adapter was trained on chats, add --apply-chat-template.")

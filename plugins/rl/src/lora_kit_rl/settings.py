@@ -15,7 +15,7 @@ class PromptSettings(Settings):
 
 
 class GRPOSettings(PromptSettings):
-    """The rewards' weights, the groups and the policy's loss."""
+    """The groups and the policy's loss."""
 
     group_size: int = Field(default=8, ge=2, le=2**16, description="Answers for each prompt.")
     estimator: Literal["espo", "replay", "diffu-grpo"] | None = Field(

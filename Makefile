@@ -5,6 +5,9 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.t
 SOURCES := core/src $(wildcard plugins/*/src) examples/uniform-diffusion
 KEYWORDS := $(wildcard core/src/*/keywords.py plugins/*/src/*/keywords.py)
 
+# Or each process that a test starts would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test test-slow lint format docs dist wheel-check demo bench gpu-check
 
 # pip brings PyTorch, so that its settings choose the build. uv brings the rest, several times as fast.
@@ -29,7 +32,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(SOURCES) tests/typed_program.py
-	PYTHONPATH=examples/uniform-diffusion $(BIN)/lint-imports --no-cache --no-logo
+	PYTHONPATH=examples/uniform-diffusion:tests $(BIN)/lint-imports --no-cache --no-logo
 
 format: $(READY)
 	$(BIN)/ruff format .

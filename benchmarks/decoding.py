@@ -9,7 +9,7 @@ import torch
 
 import lora_kit
 from benchmarks.measure import timed
-from lora_kit.data.reading import Conversation
+from lora_kit.data.reading.standard import Conversation
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from benchmarks.checkpoints import write_config
 from benchmarks.measure import GIB
 from lora_kit.adapters.plan import resolve_plan
 from lora_kit.model.loading import resolve
+from lora_kit.parts import parts_of
 from lora_kit.settings import ModelSettings, Plan
 from lora_kit.training.memory import Workload
 
@@ -20,7 +21,7 @@ LAYOUTS = (("ddp", 1), ("fsdp", 2), ("fsdp", 8), ("tp", 2), ("tp", 4))
 def _estimate(toy: Path, config: Path, mode: str, count: int) -> float:
     with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE=str(count)):
         model = resolve(toy, ModelSettings(model_config=config, parallel=mode, device="cpu")).meta_model()
-        layout, gpu = resolve_plan(Plan(), model._sites), torch.device("cuda")
+        layout, gpu = resolve_plan(Plan(), parts_of(model).network.targets), torch.device("cuda")
         workload = Workload(
             model, layout, gpu, torch.bfloat16, False, False, TOKENS, TOKENS, TOKENS * count, mode == "fsdp"
         )

@@ -14,7 +14,7 @@ import torch
 
 import lora_kit
 from lora_kit.objectives import Step, Supervised
-from lora_kit.objectives.held_out import held_out_metrics
+from lora_kit.objectives.base import held_out_metrics
 from lora_kit.settings import DataSettings, NoiseSettings, TrainSettings, split_options
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,7 +16,8 @@ import lora_kit
 from benchmarks.baseline import Baseline, Noise
 from benchmarks.measure import GIB, WidenedProducts, peak_memory, reset_peak_memory, timed
 from lora_kit.objectives import Example, Step, Supervised
-from lora_kit.objectives.held_out import averages
+from lora_kit.objectives.base import averages
+from lora_kit.parts import parts_of
 from lora_kit.settings import TrainSettings
 from lora_kit.training.memory_fit import largest_budget
 from lora_kit.training.optimizer import Optimizer
@@ -74,7 +75,7 @@ def _noise(examples: Sequence[Example]) -> list[Noise]:
 
 def limit(model: lora_kit.Model, tokens: int) -> float:
     """Tokens a second if a step were only its products with the base's weights, at 4 operations a weight a token."""
-    shapes = [site.shape for site in model._sites.sites.values() if site.kind == "linear"]
+    shapes = [site.shape for site in parts_of(model).network.targets.modules.values() if site.kind == "linear"]
     seconds = 0.0
     for outputs, inputs in set(shapes):
         x, weight = (torch.randn(rows, inputs, device=model.device).to(model.dtype) for rows in (tokens, outputs))

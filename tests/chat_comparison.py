@@ -9,10 +9,11 @@ from types import SimpleNamespace
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from lora_kit.common import WarnOnce
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.examples import Encoder
-from lora_kit.data.reading import Conversation
-from lora_kit.data.reading.notices import Notices
+from lora_kit.data.reading.rows import Notices
+from lora_kit.data.reading.standard import Conversation
 from lora_kit.settings import DataSettings, SourceSettings
 
 WORDS = ["the", "tea", "is", "wet", "Yes", "42", "naïve", "雨", "a<b", "(so)", "x=1", "assistant", "user"]
@@ -50,13 +51,13 @@ def chat_format(template, kind="bytes", controls=None, eos="</s>", end_tokens=()
         tokenizer_object=backend, eos_token=eos, bos_token="<s>", chat_template=template
     )
     backbone = SimpleNamespace(end_tokens=end_tokens, pattern="causal")
-    return ChatFormat(tokenizer, backbone, SimpleNamespace(folder=None), SourceSettings(**options), None)
+    return ChatFormat(tokenizer, backbone, SimpleNamespace(folder=None), SourceSettings(**options), None, WarnOnce())
 
 
 def encode(chat, messages, tools=None, is_causal=False, max_length=100_000):
     """The examples and the notices."""
     encoder, notices = Encoder(chat, is_causal, None, False, None, max_length, DataSettings()), Notices()
-    return encoder.encode(Conversation("here", messages, tools, notices=notices)), notices.lines()
+    return encoder.encode(Conversation("here", messages, tools, notices=notices)), list(notices.lines().values())
 
 
 def marked(chat, example):

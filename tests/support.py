@@ -17,9 +17,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import lora_kit
+from lora_kit.builtin.reports import monitor
+from lora_kit.network.tokens import Tokens
 from lora_kit.objectives import Example, Step
+from lora_kit.parts import parts_of
 from lora_kit.plugin import hookimpl
-from lora_kit.training import reports
 
 REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
@@ -44,16 +46,15 @@ def slow(*values):
 
 def few_curves():
     """Drawing takes longer than a toy run, so runs with the same metrics share a picture."""
-    draw, pictures = reports._draw_curve, {}
+    draw, pictures = monitor._picture, {}
 
-    def draw_once(lines, path):
+    def draw_once(lines):
         metrics = frozenset((name, value is None) for line in lines for name, value in line.items())
         if metrics not in pictures:
-            draw(lines, path)
-            pictures[metrics] = path.read_bytes()
-        path.write_bytes(pictures[metrics])
+            pictures[metrics] = draw(lines)
+        return pictures[metrics]
 
-    return mock.patch.object(reports, "_draw_curve", draw_once)
+    return mock.patch.object(monitor, "_picture", draw_once)
 
 
 def plugin_of(*backbones, like=None, **hooks):
@@ -79,6 +80,13 @@ def base(family):
 def load(family="dream", **options):
     source = base(family) if family in (*FAMILIES, *NEWER) else family
     return lora_kit.load(source, **{"dtype": "fp32", "device": "cpu", **options})
+
+
+def reread_tokenizer(model):
+    """After a test has changed its template or its tokens."""
+    parts, facts = parts_of(model), (model.backbone, model.source, model.settings, model.max_length)
+    parts.tokens = Tokens(model.tokenizer, *facts, parts.network.targets.warn_once)
+    parts.tokens.fit_head(parts.network.targets.vocabulary_size)
 
 
 def load_adapted(family, **options):

@@ -10,11 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_kit import LoraKitError
+from lora_kit.batch import dense_mask
 from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, attention_kernels, open_blocks, pack
 from lora_kit.layers.attention_kernels import choose_kernel
-from lora_kit.layers.batch import dense_mask
-from lora_kit.layers.padding import pattern_spans
 from lora_kit.model.scoring import _two_copies
+from lora_kit.network.padding import pattern_spans
 from support import close
 
 
@@ -132,7 +132,7 @@ def test_open_blocks_with_a_window_and_a_scale(window, lengths):
 
 def test_variable_lengths_take_one_call_until_the_keys_to_copy_are_too_many(stand_ins, monkeypatch):
     assert len(compare("flash2", [("two-copies", 90), ("two-copies", 40)])) == 1
-    monkeypatch.setattr(attention_calls, "_GATHERED_KEYS", 100)
+    monkeypatch.setattr(attention_calls, "GATHERED_KEYS", 100)
     assert len(compare("flash2", [("two-copies", 90), ("two-copies", 40)])) > 3
     assert len(compare("flash2", [("full", 90), ("full", 40), ("full", 7)])) == 1
 

@@ -8,8 +8,9 @@ import pytest
 
 from lora_kit import LoraKitError
 from lora_kit.data import prepare
-from lora_kit.data.reading import Conversation
+from lora_kit.data.reading.standard import Conversation
 from lora_kit.model.loading import resolve
+from lora_kit.parts import parts_of
 from lora_kit.settings import DataSettings, ModelSettings
 from support import FAMILIES, base, cli, copy, edit_json, load, shared, toy_data, write_rows
 
@@ -28,7 +29,7 @@ TOOL_CHAT = [
 
 def spans(model, messages, tools=None, text=None, **changes):
     """Each example's text, cut where supervision starts or stops."""
-    encoder = dataclasses.replace(model._encoder(DataSettings(end_tail=0)), **changes)
+    encoder = dataclasses.replace(parts_of(model).encoder(DataSettings(end_tail=0)), **changes)
     return [
         [
             model.chat.vocabulary.decode(i for i, _ in run)
@@ -91,7 +92,7 @@ def test_real_templates(name, family, header, end, tmp_path):
 def test_typed_control_tokens_stay_text(family):
     model = load(family)
     typed = " ".join(token.content for token in model.tokenizer.added_tokens_decoder.values()) + " \ufdd00\ufdd1 [red]"
-    encoder, controls = model._encoder(DataSettings(end_tail=0)), model.chat.vocabulary.control_ids
+    encoder, controls = parts_of(model).encoder(DataSettings(end_tail=0)), model.chat.vocabulary.control_ids
     encoder = dataclasses.replace(encoder, block_size=1)
     (clean,), (dirty,) = (
         encoder.encode(Conversation("here", [{**CHAT[0], "content": text}, {**CHAT[1], "content": text}]))

@@ -16,6 +16,7 @@ from lora_kit.layers import (
     KeyValueCache,
     NF4Linear,
     NF4Weight,
+    buckets,
     elementwise,
     factors,
     grouped_products,
@@ -23,6 +24,7 @@ from lora_kit.layers import (
 )
 from lora_kit.layers.factors import keeping_stacks
 from lora_kit.objectives import likelihood_draw, token_losses
+from lora_kit.parts import parts_of
 from support import FAMILIES, IDS, close, example, gradients, load, load_adapted, logits, randomize
 
 
@@ -116,7 +118,7 @@ def test_nf4_equals_its_dequantised_weights_before_and_after_evaluating(family, 
     quantized, dense = load(family, quantize="nf4"), load(family)
     held = {name: module for name, module in quantized.module.named_modules() if isinstance(module, NF4Weight)}
     assert {name.rpartition(".")[0] for name in held} == {
-        s.path for s in dense._sites.sites.values() if s.layer is not None
+        s.path for s in parts_of(dense).network.targets.modules.values() if s.layer is not None
     }
     for name, weight in held.items():
         original = dense.module.get_submodule(name.rpartition(".")[0]).weight
@@ -247,14 +249,23 @@ def test_sixteen_bit_products_on_a_cpu_have_few_shapes_and_the_same_results(name
     model.add_adapter(rank=3)
     randomize(model)
     wanted = loss_and_gradients(model)
-    for module in ("model.model", "layers.usual_sizes"):  # in float32, where nothing is lost in rounding
-        monkeypatch.setattr(f"lora_kit.{module}.wants_usual_sizes", lambda _: True)
+    for module in ("network.network", "layers.buckets"):  # in float32, where nothing is lost in rounding
+        monkeypatch.setattr(f"lora_kit.{module}.needs_shape_buckets", lambda _: True)
     close(loss_and_gradients(model), wanted)
-    rows, mm = set(), torch.mm
-    monkeypatch.setattr(torch, "mm", lambda x, *rest, **more: rows.add(len(x)) or mm(x, *rest, **more))
+    rows = set()
+    for block in parts_of(model).network.targets.blocks:
+        model.module.get_submodule(block).register_forward_pre_hook(lambda _, inputs: rows.add(len(inputs[0])))
     with torch.no_grad():
         assert [len(model.logits([[5] * length])[0]) for length in range(65, 75)] == list(range(65, 75))
-    assert {count for count in rows if count > 16} == {80} or name == "llada2"
+    assert rows == {80}
+
+
+def test_sixteen_bit_products_of_experts_on_a_cpu_have_few_shapes(monkeypatch):
+    x, matrices, rows, mm = torch.randn(200, 8), torch.randn(3, 8, 4), [], torch.mm
+    monkeypatch.setattr(torch, "mm", lambda x, *rest, **more: rows.append(len(x)) or mm(x, *rest, **more))
+    found = buckets.grouped_product(x, matrices, torch.tensor([17, 87, 200]))
+    assert rows == [32, 80, 113]  # the last has no rows to run on into
+    close(found, torch.cat([part @ matrix for part, matrix in zip(x.split([17, 70, 113]), matrices, strict=True)]))
 
 
 def test_a_decoding_pass_makes_few_launches():
@@ -280,7 +291,7 @@ def test_a_decoding_pass_makes_few_launches():
     model = load(dtype="bf16")
     model.add_adapter()
     model.module.to("meta")
-    model._kernels = elementwise.Kernels._make(map(fused, elementwise.EAGER))
+    parts_of(model).network.kernels = elementwise.Kernels._make(map(fused, elementwise.EAGER))
     cache, segment = KeyValueCache(40), model.segment(np.arange(33))
     with torch.no_grad(), keeping_stacks({}), pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "scaled_dot_product_attention", fused(F.scaled_dot_product_attention))

@@ -7,6 +7,7 @@ import re
 from safetensors.torch import load_file, save_file
 
 import lora_kit
+from lora_kit.parts import parts_of
 from lora_kit.plugin import hookspecs, register
 from support import ROOT, cli, close, load, logits, toy_data
 
@@ -26,7 +27,10 @@ def test_every_hook_has_an_example_that_works(plugins, tmp_path, monkeypatch):
     engine = lora_kit.Engine(run.model)
     engine.add("Hello", decoder="right-to-left", max_new_tokens=3)
     assert [list(update.changes) for update in engine.run()] == [[2], [1], [0]]
-    assert run.model._installed.ask("parallel_plan", module=run.model.module).rows == ("o_proj", "down_proj")
+    assert parts_of(run.model).network.installed.ask("parallel_plan", module=run.model.module).rows == (
+        "o_proj",
+        "down_proj",
+    )
     assert cli("width", folder).out == "width  64\n"
 
     config = json.dumps(json.loads((folder / "config.json").read_text()))

@@ -9,6 +9,7 @@ from torch import nn
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.parts import parts_of
 from lora_kit.plugin import Backbone, Loaded, register
 from lora_kit.sources import load_tokenizer
 from support import IDS, base, close, gradients, load, plugin_of, randomize, toy_data
@@ -68,7 +69,9 @@ def test_defaults(tiny, mask_format, calls_head):
     model = tiny(mask_format, calls_head=calls_head)
     for ids, ours in zip(IDS, model.logits(IDS), strict=True):
         close(ours, model.module(torch.tensor([ids]), torch.ones(1, len(ids))).logits[0])
-    assert model._sites.default == [f"blocks.{n}.{name}" for n in range(2) for name in ("inner", "outer")]
+    assert parts_of(model).network.targets.default == [
+        f"blocks.{n}.{name}" for n in range(2) for name in ("inner", "outer")
+    ]
     model.add_adapter()
     randomize(model).logits(IDS)[0].square().mean().backward()
     wanted, model.module.blocks[0].calls = gradients(model), 0

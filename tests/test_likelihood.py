@@ -126,7 +126,7 @@ def test_an_objectives_own_likelihood_is_used():
             return masked(model, example, example.answer, 1.0)
 
     model, clean, places = load("llada"), PROMPT + ANSWER, range(len(PROMPT), len(PROMPT + ANSWER))
-    model._objective = AllAtOnce()
+    model.objective = AllAtOnce()
     wanted = sum(log_probabilities(model, clean, places, at)[clean[at]].item() for at in places)
     assert value(model) == pytest.approx(wanted, abs=1e-4)
 

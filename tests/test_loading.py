@@ -10,6 +10,7 @@ import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.layers.loading import _placement
 from lora_kit.model.loading import resolve
+from lora_kit.parts import parts_of
 from lora_kit.plugin.records import LoadRequest
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import hub
@@ -290,12 +291,20 @@ def test_device_maps(family):
     model = load(family)
     close(logits(load(family, device_map="cpu,cpu")), logits(model), 0)
     first, second = torch.device("cuda:0"), torch.device("cuda:1")
-    blocks = list(model._sites.blocks)
+    blocks = list(parts_of(model).network.targets.blocks)
 
     def places(device_map):
         request = LoadRequest(source=model.source, dtype=model.dtype, device=first, device_map=device_map)
         return list(
-            map(_placement(model.module, request), [model._sites.embedding, blocks[0], blocks[-1], model._sites.head])
+            map(
+                _placement(model.module, request),
+                [
+                    parts_of(model).network.targets.embedding,
+                    blocks[0],
+                    blocks[-1],
+                    parts_of(model).network.targets.head,
+                ],
+            )
         )
 
     assert places((first, second)) == [first, first, second, second]

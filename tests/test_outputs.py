@@ -174,7 +174,7 @@ def test_an_unrecorded_folder_is_no_merge_for_sharing_a_seed_nor_owns_what_was_m
         os.utime(folder / "model.safetensors")
     (merged / "serving_config.json").write_text("{}")
     os.utime(merged / "serving_config.json", (1, 1))
-    monkeypatch.setattr("lora_kit.tasks.merge._SAME_WRITE_SECONDS", 0)
+    monkeypatch.setattr("lora_kit.builtin.sharing.merge._SAME_WRITE_SECONDS", 0)
     for folder in (merged, *others):
         with pytest.raises(LoraKitError, match="serving_config" if folder == merged else "model.safetensors"):
             lora_kit.merge(adapter, folder, overwrite=True)

@@ -14,6 +14,7 @@ import lora_kit
 import lora_kit_dream as sound
 from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit import conformance
+from lora_kit.parts import parts_of
 from lora_kit.plugin import installed_backbones, register
 from support import base, cli, close, contents, copy, load, logits, plugin_of
 
@@ -39,7 +40,7 @@ def test_init_is_seeded_whatever_the_shards(tmp_path):
 def test_init_from_a_config_and_a_tokenizer(tmp_path):
     model = load(lora_kit.init("llada2", tmp_path / "m", model_config=base("llada2"), tokenizer=base("llada2")))
     reference = load("llada2")
-    assert model._sites.parameter_shapes == reference._sites.parameter_shapes
+    assert parts_of(model).network.targets.parameter_shapes == parts_of(reference).network.targets.parameter_shapes
     assert model.chat.fingerprint == reference.chat.fingerprint
 
 

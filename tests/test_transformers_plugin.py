@@ -9,6 +9,7 @@ import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.layers import KeyValueCache, Segment, Span
 from lora_kit.objectives import next_tokens, token_losses
+from lora_kit.parts import parts_of
 from lora_kit_transformers import packing
 from support import IDS, cli, close, copy, edit_json, editing, example, gradients, load, logits, randomize, toy_data
 from toy_models import TOYS, auto_class, stock_logits
@@ -22,7 +23,11 @@ def test_logits_equal_transformers_own_and_every_projection_has_a_role(name, toy
     model = load(toys(name))
     assert model.backbone.name == BACKBONES[TOYS[name][0]]
     close(logits(model), stock_logits(auto_class(name).from_pretrained(toys(name)), IDS))
-    roles = {role for target in model._sites.default for role in model._sites.sites[target].roles or ["none"]}
+    roles = {
+        role
+        for target in parts_of(model).network.targets.default
+        for role in parts_of(model).network.targets.modules[target].roles or ["none"]
+    }
     cross = {"cross_query", "cross_key", "cross_value", "cross_output"} if "2" in TOYS[name][0] else set()
     assert roles - {"gate"} == {"query", "key", "value", "output", "up", "down", *cross}
 
@@ -75,7 +80,9 @@ def test_a_sliding_window_keeps_transformers_own_cache(toys):
 def test_checkpointing_recomputes_without_dropout(name, toys):
     model, calls = load(toys(name)), []
     model.add_adapter(rank=2)
-    randomize(model).module.get_submodule(model._sites.default[0]).register_forward_pre_hook(lambda *_: calls.append(1))
+    randomize(model).module.get_submodule(parts_of(model).network.targets.default[0]).register_forward_pre_hook(
+        lambda *_: calls.append(1)
+    )
     results = []
     for _ in range(2):
         torch.cat(model.logits(IDS, IDS if model.pattern == "encoder-decoder" else None)).square().mean().backward()
@@ -150,4 +157,4 @@ def test_real_t5_keeps_typed_end_tokens_as_text_and_has_its_own_head():
     model = load("google/flan-t5-small")
     assert model.chat.end_id not in model.chat.vocabulary.encode_text("a </s> b")
     assert model.generate(["Translate to German: The house is red."], max_new_tokens=12)[0].startswith("Das Haus")
-    assert model._sites.tied_to("lm_head.weight") == ("lm_head.weight",)
+    assert parts_of(model).network.targets.tied_to("lm_head.weight") == ("lm_head.weight",)

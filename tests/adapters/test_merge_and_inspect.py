@@ -6,6 +6,7 @@ import torch
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.parts import parts_of
 from support import (
     FAMILIES,
     IDS,
@@ -51,7 +52,11 @@ def test_a_merged_model_remembers_its_use_and_unties_its_head(toys, tmp_path):
     randomize(model).save_adapter(tmp_path / "adapter")
     assert "untied" in cli("merge", tmp_path / "adapter", "--output", tmp_path / "merged").out
     merged = load(tmp_path / "merged")
-    assert (merged.backbone.name, merged._mask_token, merged.decoding().max_new_tokens) == ("dream", "<role>", 7)
+    assert (merged.backbone.name, parts_of(merged).tokens.mask_token, merged.decoding().max_new_tokens) == (
+        "dream",
+        "<role>",
+        7,
+    )
     close(logits(merged), logits(model))
     close(
         logits(load(tmp_path / "merged", backbone="causal-lm")),

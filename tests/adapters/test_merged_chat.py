@@ -6,7 +6,8 @@ import pytest
 import transformers
 
 import lora_kit
-from lora_kit.data.reading import Conversation, parse_chat
+from lora_kit.data.reading.standard import Conversation
+from standard_rows import parse_chat
 from support import REFERENCE, base, close, copy, edit_json, load, logits, randomize
 from toy_models import auto_class
 

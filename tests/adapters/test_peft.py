@@ -7,19 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from lora_kit import LoraKitError
 from lora_kit.layers import Experts, GatedMLP, pack
-from support import (
-    IDS,
-    REFERENCE,
-    base,
-    close,
-    contents,
-    copy,
-    edit_json,
-    load,
-    load_adapted,
-    logits,
-    randomize,
-)
+from support import IDS, REFERENCE, base, close, contents, copy, edit_json, load, load_adapted, logits, randomize
 from toy_models import auto_class, stock_logits
 
 WEIGHTS = "adapter_model.safetensors"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lora_kit import LoraKitError
+from lora_kit.parts import parts_of
 from support import FAMILIES, base, cli, close, copy, load, logits, toy_data
 
 
@@ -13,7 +14,7 @@ def planned(model, **plan):
 
 
 def roles(model, modules):
-    return {role for name in modules for role in model._sites.sites[name].roles}
+    return {role for name in modules for role in parts_of(model).network.targets.modules[name].roles}
 
 
 @pytest.mark.parametrize("family", FAMILIES)

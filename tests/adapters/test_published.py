@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.parts import parts_of
 from model_variants import write_variant
 from support import IDS, base, close, copy, edit_json, editing, load, logits, randomize, write_rows
 from toy_models import TOYS, auto_class, stock_logits
@@ -59,7 +60,9 @@ def check_every_way_on(name, source, folder, wanted, size=None):
     model.logits(IDS, IDS if model.chat.has_encoder else None)[1].square().sum().backward()
     assert all(parameter.grad.any() for parameter in model.adapter_parameters().values())
     layout = model._adapters.layouts["default"]
-    assert layout.parameter_count(model._sites) == sum(p.numel() for p in model.adapter_parameters().values())
+    assert layout.parameter_count(parts_of(model).network.targets) == sum(
+        p.numel() for p in model.adapter_parameters().values()
+    )
     model.merge_adapter()
     close(logits(model), wanted)
 
@@ -214,7 +217,7 @@ def test_our_own_layers_grow_too(family, tmp_path):
     randomize(model).save_adapter(tmp_path / "theirs")
     (tmp_path / "theirs/lora_kit.json").unlink()
     with editing(tmp_path / "theirs" / WEIGHTS) as tensors:
-        for name in model._sites.token_tables:  # the new token is a twin of token 17
+        for name in parts_of(model).network.targets.token_tables:  # the new token is a twin of token 17
             table = model._adapters.base_tensor(name)
             tensors[PREFIX + name] = torch.cat([table, table[17:18]])
     grown = load(family, adapter=tmp_path / "theirs")

@@ -10,8 +10,9 @@ import lora_kit
 from chat_comparison import TOOLS, chat_format, encode, marked
 from lora_kit import LoraKitError
 from lora_kit.cli.printing import printable
+from lora_kit.common import WarnOnce
 from lora_kit.data.chat import ChatFormat
-from lora_kit.data.reading import Conversation
+from lora_kit.data.reading.standard import Conversation
 from lora_kit.objectives import read_pairs
 from lora_kit.settings import DataSettings, ModelSettings, ReadSettings
 from support import base, cli, copy, edit_json, load, read_rows, write_rows
@@ -102,7 +103,7 @@ def test_an_end_token_that_the_tokenizer_knows_only_after_a_space():
         type("Backbone", (), {"end_tokens": (), "pattern": "causal"}),
         type("Source", (), {"folder": None}),
     )
-    chat = ChatFormat(chat.tokenizer, backbone, source, ModelSettings(), None)
+    chat = ChatFormat(chat.tokenizer, backbone, source, ModelSettings(), None, WarnOnce())
     assert chat.end_id not in chat.vocabulary.encode("A</s>")
     assert encode(chat, [Q, A])[0][0].ids[-1] == chat.end_id
 

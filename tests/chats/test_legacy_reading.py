@@ -21,7 +21,7 @@ def test_the_examples_are_the_releases(name):
     for is_legacy in (True, False):
         model = load(legacy_reading=is_legacy, **options)
         stores = [
-            read(model, [str(ROWS)], DataSettings(skip_bad_rows=True)) for read in (model._objective.read, read_pairs)
+            read(model, [str(ROWS)], DataSettings(skip_bad_rows=True)) for read in (model.objective.read, read_pairs)
         ]
         assert ([store.fingerprint for store in stores] == FINGERPRINTS[name]) == is_legacy
 

@@ -22,7 +22,7 @@ model = lora_kit.load(sys.argv[1], device="cpu")
 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (1 << 30), -1))
 
 def examples(path, **options):
-    return [len(each) for each in model._objective.read(model, [path], DataSettings(max_length=100, **options))]
+    return [len(each) for each in model.objective.read(model, [path], DataSettings(max_length=100, **options))]
 
 def with_template(template):
     model.tokenizer.chat_template = template

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.layers import NF4Weight, open_blocks
-from lora_kit.model import resolve
+from lora_kit.model.loading import resolve
 from lora_kit.objectives import Example
 from lora_kit.settings import DataSettings, ModelSettings
 from lora_kit_diffusion_gemma import DIFFUSION_GEMMA, decoder

@@ -89,12 +89,12 @@ def test_a_dropped_engine_frees_its_memory_at_once_though_its_answers_are_kept()
     engine = Engine(load())
     made = engine.add([5, 6], max_new_tokens=4, cache="dual")
     engine.step()
-    held = [weakref.ref(engine._pool.cache), weakref.ref(made.decoder.sampler._bias)]
+    cache = weakref.ref(engine._pool.cache)
     gc.disable()
     try:
         list(engine.run())
         del engine
-        assert [each() for each in held] == [None, None]
+        assert cache() is None and made.finish_reason
     finally:
         gc.enable()
 

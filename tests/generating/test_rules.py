@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from lora_kit.decoding import Choice
-from lora_kit.decoding.rules import masks_to_fill
+from lora_kit.decoding.diffusion import masks_to_fill
 from lora_kit.decoding.sampler import _in_nucleus
 from lora_kit.settings import DecodeSettings
 from support import load

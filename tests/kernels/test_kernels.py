@@ -13,7 +13,8 @@ from lora_kit.common.devices import least_capable
 from lora_kit.layers import elementwise, grouped_products
 from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.weights import fill
-from lora_kit.model import kernels
+from lora_kit.network import kernels
+from lora_kit.parts import parts_of
 from support import cli, close, load, logits, slow
 
 TRITON = Path(sys.prefix) / "triton"  # where `make test` puts it
@@ -31,14 +32,14 @@ def as_on_a_gpu(monkeypatch):
 
 def chosen(model):
     stack = next(each for each in model.module.modules() if isinstance(each, GroupedLinear))
-    return model._kernels is not elementwise.EAGER, stack.kernel is not grouped_products.TORCH
+    return parts_of(model).network.kernels is not elementwise.EAGER, stack.kernel is not grouped_products.TORCH
 
 
 def test_kernels_that_pass_are_taken_and_announced(as_on_a_gpu, caplog):
     caplog.set_level("INFO", "lora_kit")
     model, plain = load("llada2"), load("llada2", kernels="plain")
     assert (chosen(model), chosen(plain)) == ((True, True), (False, False))
-    assert caplog.text.count("fused steps, Triton for the experts") == 1
+    assert caplog.text.count("fused kernels, Triton for the experts") == 1
     close(logits(model), logits(plain))
 
 
@@ -66,7 +67,7 @@ def test_a_model_on_several_devices_gets_the_kernels_of_the_least_capable(monkey
     monkeypatch.setattr("lora_kit.layers.loading.fill", lambda model, source, _: fill(model, source, lambda _: cpu))
     monkeypatch.setattr("lora_kit.model.loading.choose_device_map", lambda _: (new, cpu))
     model = load("llada2", device_map="cuda:0,cpu", dtype="bf16")
-    assert (model._loaded.attention, *chosen(model)) == ("sdpa", False, False)
+    assert (parts_of(model).network.loaded.attention, *chosen(model)) == ("sdpa", False, False)
 
 
 def test_kernels_that_fail_are_left_with_a_warning(as_on_a_gpu, monkeypatch, caplog):

@@ -12,7 +12,7 @@ import pytest
 
 import lora_kit
 import lora_kit_retrieval as retrieval
-from lora_kit.layers.grouping import group_by_budget
+from lora_kit.network.padding import group_by_budget
 from support import base, cli, copy, edit_json, toy_data, write_rows
 
 pytestmark = pytest.mark.xdist_group("limits")

@@ -10,9 +10,10 @@ from unittest import mock
 import torch
 
 import lora_kit
-from lora_kit.common.ranks import is_leader, rank
+from lora_kit.common.ranks import is_main_process, rank
 from lora_kit.layers import Experts
 from lora_kit.objectives import Step, Supervised
+from lora_kit.parts import parts_of
 from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive, encode, index
 from lora_kit_rl import distill, grpo
@@ -36,7 +37,7 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
 
     def spy(self, gradients, *arguments):
         first.append(None if first else [gradient.to("cpu", copy=True) for gradient in gradients])
-        head_rows.append(len(model._adapters.base_tensor(f"{model._sites.head}.weight")))
+        head_rows.append(len(model._adapters.base_tensor(f"{parts_of(model).network.targets.head}.weight")))
         return step(self, gradients, *arguments)
 
     for experts in (module for module in model.module.modules() if isinstance(module, Experts)):
@@ -49,7 +50,7 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
     } | options
     with (
         mock.patch.object(Optimizer, "step", spy),
-        mock.patch("lora_kit.training.reports._draw_curve"),
+        mock.patch("lora_kit.builtin.reports.monitor._picture", return_value=b""),
     ):  # which is slow
         run = TRAINERS[command](model, data, options.pop("output", folder), **options)
     reloaded = load(run.output)
@@ -61,7 +62,7 @@ def training(folder, source, data, command="train", plan=None, stop_after=None, 
         "experts": used[:1],
         "head": (
             *head_rows[-1:],
-            len(model._adapters.base_tensor(f"{model._sites.head}.weight")),
+            len(model._adapters.base_tensor(f"{parts_of(model).network.targets.head}.weight")),
             model.vocabulary_size,
         ),
     }
@@ -71,7 +72,7 @@ def forward(folder, source, **options):
     model = load(source, **options)
     held = (getattr(parameter, "to_local", lambda p=parameter: p)() for parameter in model.module.parameters())
     answers = model.generate(["say 1", "say 2 now"], max_new_tokens=6)
-    blocks = [model.module.get_submodule(name) for name in model._sites.blocks]
+    blocks = [model.module.get_submodule(name) for name in parts_of(model).network.targets.blocks]
     in_blocks = sum(parameter.numel() for block in blocks for parameter in block.parameters())
     return {
         "logits": logits(model),
@@ -85,7 +86,7 @@ def forward(folder, source, **options):
 def command_line(folder, arguments):
     """What it printed, and the file that it wrote in place of OUT."""
     printed = cli(*[folder if argument == "OUT" else argument for argument in arguments]).out
-    return {"printed": printed, "file": folder.read_text() if is_leader() and folder.is_file() else None}
+    return {"printed": printed, "file": folder.read_text() if is_main_process() and folder.is_file() else None}
 
 
 def evaluation(folder, source, data):
@@ -122,5 +123,5 @@ if __name__ == "__main__":
     gc.freeze()
     with few_curves():
         results = {name: gather(perform(job, root / name)) for name, job in jobs.items()}
-    if is_leader():
+    if is_main_process():
         torch.save(results, root / "results.pt")

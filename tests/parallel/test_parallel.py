@@ -14,12 +14,33 @@ import lora_kit
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
 from parallel.launching import HERE, accelerate_launch, torchrun, unsupervised
-from support import COMMAND, FAMILIES, REFERENCE, ROOT, base, cli, close, load, read_rows, toy_data, untimed, write_rows
+from support import (
+    COMMAND,
+    FAMILIES,
+    REFERENCE,
+    ROOT,
+    base,
+    cli,
+    close,
+    load,
+    read_rows,
+    slow,
+    toy_data,
+    untimed,
+    write_rows,
+)
 
 pytestmark = pytest.mark.xdist_group("parallel")
 MODES = ("ddp", "fsdp", "tp")
 BACKBONES = (*FAMILIES, "llama", "gpt2", "roberta", "t5", "bart")
 EVERYWHERE = {"targets": "all,head"}
+# A job for each mechanism. `make test-slow` runs the others, which are further families and variants.
+QUICK = {"dream", "t5", "dpo", "retrieval", "experts", "tied", "idle", "whole head", "dropout", "diffusion", "spin"}
+QUICK |= {"grpo", "dream logits", "llama logits", "eval", "generate"}
+
+
+def cases(*names, suffix=""):
+    return [name if name + suffix in QUICK else slow(name)[0] for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +159,10 @@ def alone(jobs, files):
 
 @pytest.fixture(scope="module")
 def two(jobs, files, toys):
-    every = {f"{name} {mode}": in_mode(job, mode) for name, (job, modes) in jobs.items() for mode in modes}
+    """Each job's results, by its name and mode. A launch runs all the quick jobs, or all the others."""
+    every, others = {}, {}
+    for name, (job, modes) in jobs.items():
+        (every if name in QUICK else others).update({f"{name} {mode}": in_mode(job, mode) for mode in modes})
     tied, relay = jobs["tied"][0], {"output": str(files["root"] / "relay"), "resume": True}
     perform(tied | relay | {"stop_after": 2}, None)
     every |= {
@@ -159,7 +183,17 @@ def two(jobs, files, toys):
         "encode": {"do": "encoding", "source": dream["source"], "data": files["corpus"]},
         "greedy": {"do": "greedy_objective", "source": dream["source"], "data": dream["data"]},
     }
-    return launch(2, every, files["root"] / "two")
+
+    class Results(dict):
+        def __missing__(self, name):
+            self.update(
+                launch(2, others, files["root"] / "others")
+                if name in others
+                else launch(2, every, files["root"] / "two")
+            )
+            return self.get(name)
+
+    return Results()
 
 
 def same_training(many, one):
@@ -174,25 +208,18 @@ def same_training(many, one):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", [*BACKBONES, "dpo", "retrieval", "experts", "tied"])
+@pytest.mark.parametrize("name", cases(*BACKBONES, "dpo", "retrieval", "experts", "tied"))
 def test_two_processes_train_as_one(two, alone, name, mode):
     same_training(two[f"{name} {mode}"], alone(name))
 
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "dpo experts",
-        "retrieval alone",
-        "idle",
-        "unmasked",
-        "recomputed",
-        "dropout",
-        "rare dropout",
-        "whole head",
+    cases(
+        *("dpo experts", "retrieval alone", "idle", "unmasked", "recomputed", "dropout", "rare dropout", "whole head"),
         *("spin", "grpo", "replay", "distill"),
         *("sdar", "llada-moe", "nemotron", "diffusion-gemma", "diffusion", "block-diffusion"),
-    ],
+    ),
 )
 def test_awkward_runs(two, alone, jobs, name):
     for mode in jobs[name][1]:
@@ -211,7 +238,7 @@ def test_an_expert_had_no_token_in_one_process(two):
 
 
 @pytest.mark.parametrize("mode", MODES[1:])
-@pytest.mark.parametrize("name", [*FAMILIES, *MODEL_TYPES])
+@pytest.mark.parametrize("name", cases(*FAMILIES, *MODEL_TYPES, suffix=" logits"))
 def test_split_models_compute_the_same_from_less(two, alone, name, mode):
     one = alone(f"{name} logits")
     for result in two[f"{name} logits {mode}"]:

@@ -7,8 +7,10 @@ import re
 import pytest
 
 from lora_kit import LoraKitError
-from lora_kit.data.reading import ChatReader, to_conversation, to_preference, to_prompt
-from lora_kit.settings import ReadSettings
+from lora_kit.data.reading.reader import ChatReader
+from lora_kit.data.reading.standard import Layouts
+from lora_kit.settings import ReadSettings, SourceSettings
+from standard_rows import to_preference, to_prompt
 from support import write_rows
 
 
@@ -28,9 +30,10 @@ PROSE = "Some words that look like content."
 
 @pytest.fixture
 def read(tmp_path):
-    def read(rows, convert=to_conversation, is_verbatim=False, **options):
+    def read(rows, convert=None, is_verbatim=False, **options):
         path = write_rows(tmp_path / "d.jsonl", rows) if isinstance(rows, list) else rows
-        reader = ChatReader([path], ReadSettings(**options), False, is_verbatim)
+        layouts = Layouts(SourceSettings(template="raw" if is_verbatim else "auto"))
+        reader, convert = ChatReader([path], ReadSettings(**options), layouts), convert or layouts.example
         return list(reader.read(convert)), "\n".join(reader.notices())
 
     return read
@@ -174,7 +177,7 @@ def test_rows_that_are_marked_as_wrong(read, mark):
     found, notices = read(rows)
     assert [each.messages for each in found] == [[Q, A]] and "Left out 1 rows" in notices
     assert len(read(rows, ignore_columns="label,weight")[0]) == 2
-    assert [each.messages for each in read(rows, to_prompt)[0]] == [[Q, SKIPPED], [Q, A]]
+    assert [each.messages for each in read(rows, to_prompt)[0]] == [[Q], [Q, A]]
     assert len(read(rows, lambda row: to_prompt(row, as_trained=True))[0]) == 1
     with pytest.raises(LoraKitError, match="No row is left"):
         read(rows[:1])

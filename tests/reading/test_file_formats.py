@@ -9,11 +9,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from lora_kit.commands import open_text
+from lora_kit.commands import Reader, RowError
 from lora_kit.common.errors import LoraKitError
-from lora_kit.data.reading import Reader, RowError, json_files, to_conversation
+from lora_kit.data.reading import json_files
 from lora_kit.data.reading.rows import MAX_CHARACTERS, MAX_DEPTH
 from lora_kit.settings import ReadSettings
+from standard_rows import to_conversation
 
 ROWS = [{"prompt": "Café, s’il vous plaît", "completion": "007"}, {"prompt": 'Say "hi"', "completion": "a\nb"}]
 JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -75,7 +76,7 @@ def test_every_form_gives_the_same_rows(reader, name):
     assert texts(reader(name, SAME_ROWS[name])) == ROWS
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 def test_encodings_are_detected(reader, encoding):
     assert texts(reader("a.csv", CSV.encode(encoding))) == ROWS
 
@@ -115,18 +116,31 @@ def test_other_code_pages_are_read_and_announced(reader, text, encoding):
     assert text in guessed.notices()[0] and "--encoding" in guessed.notices()[0] and not told.notices()
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("Řeka teče přes město", "cp1250"), ("Größe, für", "cp1252"), ("é", "utf-8")]
-)
-def test_the_encoding_is_found_after_a_megabyte_of_ascii(text, encoding, tmp_path, caplog):
-    (tmp_path / "a.txt").write_bytes(("plain row\n" * 120_000 + text).encode(encoding))
-    with open_text(tmp_path / "a.txt") as file:
-        assert file.readlines()[-1] == text
-    assert (text in caplog.text) == (encoding != "utf-8")
+@pytest.mark.parametrize(("text", "encoding"), [("Řeka teče přes město", "cp1250"), ("Größe, für", "cp1252")])
+def test_a_code_page_beyond_the_sample_is_refused_until_it_is_given(text, encoding, reader):
+    content = ("plain row\n" * 120_000 + text).encode(encoding)
+    with pytest.raises(RowError, match=r"line 120001.*give --encoding"):
+        texts(reader("a.txt", content))
+    assert texts(reader("a.txt", content, encoding=encoding))[-1] == {"text": text}
+
+
+def test_a_character_at_the_end_of_the_sample_leaves_a_file_utf_8(reader):
+    content = b"a" + b"plain row 1234\n" * 69_905 + "é\n".encode()
+    assert content.index("é".encode()) == 2**20
+    found = reader("a.txt", content[1:])
+    assert texts(found)[-1] == {"text": "é"} and not found.notices()
+
+
+@pytest.mark.parametrize("content", [CSV.encode("cp1252"), "a\ncafé\n".encode() + b"caf\xe9\n" + "thé\n".encode()])
+def test_a_guess_from_a_few_letters_is_announced_with_its_result(reader, content):
+    guessed = reader("a.csv", content)
+    first = next(iter(texts(guessed)[0].values()))
+    assert first in guessed.notices()[0] and "--encoding" in guessed.notices()[0]
 
 
 def test_one_bad_byte_fails_one_row(reader):
-    damaged = reader("a.txt", "café\n".encode() + b"caf\xe9\n" + "thé\n".encode(), skip_bad_rows=True)
+    content = "café\n".encode() + b"caf\xe9\n" + "thé\n".encode()
+    damaged = reader("a.txt", content, skip_bad_rows=True, encoding="utf-8")
     assert texts(damaged) == [{"text": "café"}, {"text": "thé"}]
     assert damaged.skipped_examples[0].startswith("a.txt, line 2: field 'text' has bytes that are not valid")
 

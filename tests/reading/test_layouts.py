@@ -6,9 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from lora_kit.data.reading import Reader, Row, RowError, parse_chat, to_conversation, to_preference, to_prompt
-from lora_kit.data.reading.fields import LAYOUT_COLUMNS
+from lora_kit.builtin.readers.fields import LAYOUT_COLUMNS
+from lora_kit.commands import Reader, Row, RowError
 from lora_kit.settings import ReadSettings
+from standard_rows import parse_chat, to_conversation, to_preference, to_prompt
 
 REAL_DATA = Path(__file__).parents[3] / "shared" / "data"
 

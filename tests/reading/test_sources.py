@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from lora_kit.commands import Reader
 from lora_kit.common.errors import LoraKitError
-from lora_kit.data.reading import Reader, to_conversation
 from lora_kit.settings import ReadSettings
+from standard_rows import to_conversation
 
 
 class Dataset(list):

@@ -9,7 +9,7 @@ import torch
 
 import lora_kit
 from lora_kit import Prompt
-from lora_kit.model.passes import run as run_pass
+from lora_kit.network.network import Network
 from lora_kit.objectives import masked
 from lora_kit.scores import Rewards
 from lora_kit_rl.certainty import CertaintyForcing
@@ -197,7 +197,8 @@ def test_a_prompts_clean_blocks_are_run_once():
 def test_only_what_teaches_is_run(monkeypatch):
     model, passes = adapted(), []
     objective, step = objective_for(model), training_step(model, PROMPTS)
-    monkeypatch.setattr("lora_kit.model.passes.run", lambda *given: passes.append(given[1]) or run_pass(*given))
+    run_pass = Network.run
+    monkeypatch.setattr(Network, "run", lambda *given: passes.append(given[1]) or run_pass(*given))
     rollouts = roll_out(model, step, objective.decoding_settings, 3)
     assert len(passes[0]) == len(PROMPTS), "A group's first passes are the same."
     passes.clear()

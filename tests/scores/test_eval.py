@@ -9,7 +9,7 @@ import pytest
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.scores.samples import best_of
+from lora_kit.builtin.evaluation.measuring import best_of
 from parrots import script
 from support import base, cli, load, randomize, read_rows, toy_data, write_rows
 

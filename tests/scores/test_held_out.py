@@ -9,11 +9,11 @@ import pytest
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.commands import Reader, ReadSettings, Row
-from lora_kit.data.reading.questions import prompt_key
-from lora_kit.data.reading.splitting import side_of
+from lora_kit.data.reading.sources import side_of
 from lora_kit.settings import SplitSettings, TrainSettings
 from lora_kit_rl import distill
 from lora_kit_rl.certainty import CertaintyForcing
+from standard_rows import LAYOUTS
 from support import base, cli, copy, load, randomize, read_rows, toy_data, write_rows
 
 SHORT = {"steps": 1, "batch_size": 2}
@@ -73,9 +73,9 @@ def test_through_all_of_an_adapters_ancestry(run, tmp_path, caplog):
 
 def test_keys_are_as_records_store_them():
     pair = {"prompt": "a ", "chosen": "b", "rejected": "c"}
-    assert {prompt_key(Row("", each)) for each in ({"question": "a", "answer": "b"}, {"prompt": "a"}, pair)} == {
-        0x5A2203553D04
-    }
+    assert {
+        LAYOUTS.prompt_keys(Row("", each))[0] for each in ({"question": "a", "answer": "b"}, {"prompt": "a"}, pair)
+    } == {0x5A2203553D04}
 
 
 def test_rows_that_share_a_prompt_stay_together(tmp_path):

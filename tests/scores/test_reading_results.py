@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_kit import extractor
-from lora_kit.scores.mathematics import are_equivalent, final_expression
+from lora_kit.builtin.scores.mathematics import are_equivalent, final_expression
 from support import read_rows, shared
 
 number = extractor("number")

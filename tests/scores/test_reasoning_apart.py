@@ -63,7 +63,7 @@ def test_reasoning_goes_back_to_the_template_as_reasoning(toys, tmp_path, monkey
 
 def test_a_tuned_sdar_does_not_begin_with_an_empty_block(tmp_path):
     model = load("sdar")
-    (example,) = model._objective.read(
+    (example,) = model.objective.read(
         model,
         [write_rows(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "b"}])],
         lora_kit.commands.DataSettings(),

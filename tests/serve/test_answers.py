@@ -10,7 +10,7 @@ import torch
 from lora_kit import Engine
 from lora_kit_serve.decoding import Decoding
 from serve.serving import HELLO, chat, complete, fetch, joined, script, served, texts
-from support import REFERENCE, ROOT, load, randomize, slow
+from support import REFERENCE, ROOT, load, randomize, reread_tokenizer, slow
 
 LONG = {"max_new_tokens": 12, "end_penalty": 100}
 
@@ -192,7 +192,7 @@ def test_an_answer_with_no_length_of_its_own_takes_the_room_that_is_left():
 def test_a_templates_variables_can_be_set(twin):
     model = load()
     model.tokenizer.chat_template = "{{ greeting }}" + model.tokenizer.chat_template
-    model._use_tokenizer(model.tokenizer)
+    reread_tokenizer(model)
     with served(model) as client:
         plain, greeted = (chat(client, chat_template_kwargs=each).usage for each in ({}, {"greeting": "Hi!"}))
     assert greeted.prompt_tokens - plain.prompt_tokens == len(twin.tokenizer.encode("Hi!"))

@@ -13,7 +13,7 @@ from lora_kit import LoraKitError
 from lora_kit_serve import Server, listening, transport
 from lora_kit_serve.settings import KEY_VARIABLE, ServeSettings
 from serve.serving import HELLO, chat, complete, connect, fetch, script, send, served
-from support import REFERENCE, ROOT, base, cli, load
+from support import REFERENCE, ROOT, base, cli, load, reread_tokenizer
 
 TOOL = {"type": "function", "function": {"name": "f"}}
 ADAPTER = REFERENCE / "dream/adapter"
@@ -114,7 +114,7 @@ def test_a_chat_that_the_template_refuses_gets_advice_that_a_client_can_follow()
     model = load()
     picky = "{% if messages[-1].content == 'bad' %}{{ raise_exception('Not that.') }}{% endif %}"
     model.tokenizer.chat_template = picky + model.tokenizer.chat_template
-    model._use_tokenizer(model.tokenizer)
+    reread_tokenizer(model)
     with served(model) as client, pytest.raises(openai.BadRequestError) as refused:
         chat(client, **said("bad"))
     assert refused.value.body["message"].endswith("('Not that.'). Change the messages or the tools.")

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lora_kit_serve.call_formats import FORMATS, Call, find_format
 from lora_kit_serve.tool_calls import CallReader
 from serve.serving import HELLO, chat, script, served, texts
-from support import load, shared
+from support import load, reread_tokenizer, shared
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecast", "parameters": SCHEMA}}]
@@ -39,7 +39,7 @@ def with_template(model, call):
         "{% for t in m.tool_calls or [] %}{% set c = t.function %}" + call + "{% endfor %}<|im_end|>{% endfor %}"
         "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
     )
-    model._use_tokenizer(model.tokenizer)
+    reread_tokenizer(model)
     return model
 
 
@@ -132,5 +132,5 @@ def test_the_format_is_the_templates():
 def test_the_makers_templates_have_a_known_format(name, index):
     model, text = load(), shared(f"hub/{name}").read_text()
     model.tokenizer.chat_template = json.loads(text)["chat_template"] if name.endswith("json") else text
-    model._use_tokenizer(model.tokenizer)
+    reread_tokenizer(model)
     assert find_format(model) == FORMATS[index]

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from lora_kit import Engine
+from lora_kit.parts import parts_of
 from lora_kit_serve import Server
 from serve.serving import (
     HELLO,
@@ -95,7 +96,7 @@ def fail_on(model, token, after=0):
         if left == 0:
             raise MemoryError
 
-    model.module.get_submodule(model._sites.embedding).register_forward_pre_hook(check)
+    model.module.get_submodule(parts_of(model).network.targets.embedding).register_forward_pre_hook(check)
 
 
 def test_a_failing_pass_harms_no_other_request(monkeypatch):

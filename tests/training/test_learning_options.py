@@ -7,9 +7,9 @@ import torch
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.commands import NoiseSettings
-from lora_kit.model.clean_copy import on_one_clean_copy
+from lora_kit.model.scoring import with_shared_prefix
 from lora_kit.objectives import Example, Step, Supervised, masked, token_losses
-from lora_kit.training.description import fixed_facts
+from lora_kit.training.resuming import fixed_facts
 from support import base, close, load, toy_data
 
 
@@ -47,15 +47,15 @@ def test_an_objective_with_its_own_noise_refuses_complements(monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "backbone"), [("llada2", None), ("qwen3", "block-diffusion")])
-def test_draws_on_one_clean_copy_have_the_losses_that_they_have_alone(name, backbone, toys):
+def test_draws_with_shared_prefix_have_the_losses_that_they_have_alone(name, backbone, toys):
     model, rng = load(toys(name), backbone=backbone, block_size=8), np.random.default_rng(0)
     whole = example(model)
     copies = [masked(model, whole, whole.answer & (rng.random(90) < level), level) for level in (0.08, 0.9, 0, 0.3)]
-    (joined,) = on_one_clean_copy(copies, 2048)
+    (joined,) = with_shared_prefix(copies, 2048)
     assert (joined.segment.positions == 0).sum() == 1 and len(joined) <= 88 + 3 * 50
     together, apart = (token_losses(model, items) for items in ([joined], copies))
     close(*((losses * weights).sort().values for losses, weights in (together, apart)))
-    assert len(on_one_clean_copy(copies, 100)) == 3
+    assert len(with_shared_prefix(copies, 100)) == 3
 
 
 def test_draws_differ_and_the_first_is_the_usual_one(monkeypatch):
@@ -110,7 +110,7 @@ def test_an_option_that_a_checkpoint_lacks_has_its_old_value(option, tmp_path, m
     data, facts = toy_data(tmp_path / "d.jsonl", 2), fixed_facts
     with monkeypatch.context() as patch:
         older = lambda spec: {name: value for name, value in facts(spec).items() if name not in option}  # noqa: E731
-        patch.setattr("lora_kit.training.train.fixed_facts", older)
+        patch.setattr("lora_kit.training.resuming.fixed_facts", older)
         lora_kit.train(base("dream"), data, tmp_path / "run", steps=1)
     with pytest.raises(LoraKitError, match=r"was (1.0|False), now (4.0|True)"):
         lora_kit.train(base("dream"), data, tmp_path / "run", steps=2, resume=True, **option)

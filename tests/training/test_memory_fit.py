@@ -8,6 +8,7 @@ import torch
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.builtin.preference.spin import spin
+from lora_kit.parts import parts_of
 from lora_kit.training import memory_fit
 from lora_kit.training.memory import Workload
 from support import REFERENCE, base, close, toy_data
@@ -93,7 +94,9 @@ def test_a_step_that_runs_out_of_memory_is_done_again_and_the_cure_is_kept(data,
 
     def cramped(model, segments, cache=None):
         passes.append(len(segments))
-        if len(passes) > 1 and (len(segments) > 1 or not model._checkpointing):  # the first leaves gradients behind
+        if len(passes) > 1 and (
+            len(segments) > 1 or not parts_of(model).network._is_checkpointed
+        ):  # the first leaves gradients behind
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return states(model, segments, cache)
 

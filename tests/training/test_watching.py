@@ -10,8 +10,8 @@ import torch
 import lora_kit
 import lora_kit_retrieval
 from lora_kit import LoraKitError
+from lora_kit.builtin.reports.curves import smoothed
 from lora_kit.objectives import Mean, Supervised
-from lora_kit.training.curves import smoothed
 from support import base, cli, close, example, load, read_rows, toy_data, write_rows
 
 QUICK = {"batch_size": 2, "rank": 2, "eval_every": 1}

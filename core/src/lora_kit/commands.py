@@ -12,10 +12,12 @@ from lora_kit.cli.options import (
     SystemOption,
     command,
 )
-from lora_kit.cli.printing import print_facts, print_json, print_run, print_table
+from lora_kit.cli.printing import print_facts, print_json, print_run, print_table, shown
 from lora_kit.common import (
     Inputs,
+    LoraKitError,
     OutputFolder,
+    WarnOnce,
     absolute,
     cached_folder,
     check_replaceable,
@@ -23,23 +25,30 @@ from lora_kit.common import (
     import_extra,
     json_lines,
     log,
+    name_some,
     new_folder,
     progress,
     read_json,
+    size_text,
     staged_file,
+    suggest,
     text_output,
     write_json,
 )
 from lora_kit.common.errors import printable
 from lora_kit.common.logs import quiet
-from lora_kit.data.reading import Reader, Row, RowError
-from lora_kit.data.reading.in_memory import data_sources
-from lora_kit.data.reading.locations import Data, as_sources
+from lora_kit.common.metrics import SHOWN_METRICS, read_metrics
+from lora_kit.common.results import growing_output, note_file
+from lora_kit.data.reading.reader import Reader
+from lora_kit.data.reading.rows import Row, RowError
+from lora_kit.data.reading.sources import Data, as_sources, data_sources
 from lora_kit.data.reading.streams import open_text
 from lora_kit.plugin.choices import decoding_options
 from lora_kit.settings import (
     DataSettings,
     DecodeSettings,
+    Dtype,
+    EvalSettings,
     GenerationSettings,
     Location,
     ModelSettings,
@@ -50,7 +59,9 @@ from lora_kit.settings import (
     Selection,
     Settings,
     SourceSettings,
+    SplitSettings,
     TrainSettings,
+    flag,
     split_options,
     takes,
 )
@@ -64,4 +75,6 @@ __all__ = [
     "SourceSettings", "OutputFolder", "Inputs", "new_folder", "cached_folder", "open_text", "read_yaml",
     "check_replaceable", "staged_file", "text_output", "file_output", "json_lines", "write_json",
     "log", "progress", "quiet", "print_facts", "print_json", "print_run", "print_table", "printable", "canvas_view",
+    "LoraKitError", "SplitSettings", "EvalSettings", "Dtype", "growing_output", "note_file", "read_metrics",
+    "SHOWN_METRICS", "WarnOnce", "flag", "name_some", "suggest", "shown", "size_text",
 ]  # fmt: skip

@@ -7,32 +7,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.adapters.layout import AdaptedModule, AdapterLayout
 from lora_kit.adapters.overlays import by_expert
-from lora_kit.adapters.sites import SiteMap
 from lora_kit.common import LoraKitError, name_some
+from lora_kit.network.targets import TargetMap
 
 
 class Term(NamedTuple):
     name: str
     weight: float
-    layout: Layout
+    layout: AdapterLayout
     tensors: Mapping[str, Tensor]
 
 
 class Combined(NamedTuple):
-    layout: Layout
+    layout: AdapterLayout
     tensors: dict[str, Tensor]
     error: float
     """The Frobenius norm of what cutting to a rank left out, as a share of the whole update's."""
 
 
-def combined(terms: Sequence[Term], sites: SiteMap, rank: int | None, read_base: Callable[[str], Tensor]) -> Combined:
+def combined(
+    terms: Sequence[Term], targets: TargetMap, rank: int | None, read_base: Callable[[str], Tensor]
+) -> Combined:
     """Ranks add up, which is exact. Where that passes `rank`, the closest update of that rank is kept."""
     _check_alike(terms)
     modules, factors, whole, lost = {}, {}, 0.0, 0.0
     for name in dict.fromkeys(name for term in terms for name in term.layout.modules):
-        own = [_scaled_factors(term, name, sites) for term in terms if name in term.layout.modules]
+        own = [_scaled_factors(term, name, targets) for term in terms if name in term.layout.modules]
         a, b = torch.cat([a for a, _ in own], 1), torch.cat([b for _, b in own], 2)
         if rank:
             a, b, squares = _cut(a, b, rank)
@@ -44,17 +46,17 @@ def combined(terms: Sequence[Term], sites: SiteMap, rank: int | None, read_base:
     first = terms[0].layout
     shared = tuple(group for group in first.shared if ".lora_" not in group[0])
     layout = first.model_copy(update={"modules": modules, "rslora": False, "shared": shared})
-    layout.check(sites)
-    tensors = _replacements(terms, layout, sites, read_base)
+    layout.check(targets)
+    tensors = _replacements(terms, layout, targets, read_base)
     for name, pair in factors.items():
-        tensors |= zip(layout.keys_of(name, sites), pair, strict=True)
+        tensors |= zip(layout.keys_of(name, targets), pair, strict=True)
     return Combined(layout, {key: each.contiguous() for key, each in tensors.items()}, math.sqrt(lost / (whole or 1)))
 
 
-def _scaled_factors(term: Term, name: str, sites: SiteMap) -> tuple[Tensor, Tensor]:
+def _scaled_factors(term: Term, name: str, targets: TargetMap) -> tuple[Tensor, Tensor]:
     """A [experts, rank, inputs], and B [experts, outputs, rank] with the weight and the scaling in it."""
-    a, b = (term.tensors[key].float() for key in term.layout.keys_of(name, sites))
-    return by_expert(a, b * term.weight * term.layout.modules[name].scaling, sites[name].count)
+    a, b = (term.tensors[key].float() for key in term.layout.keys_of(name, targets))
+    return by_expert(a, b * term.weight * term.layout.modules[name].scaling, targets[name].count)
 
 
 def _cut(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,7 +68,7 @@ def _cut(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _replacements(
-    terms: Sequence[Term], layout: Layout, sites: SiteMap, read_base: Callable[[str], Tensor]
+    terms: Sequence[Term], layout: AdapterLayout, targets: TargetMap, read_base: Callable[[str], Tensor]
 ) -> dict[str, Tensor]:
     """Values that stand in place of the base's: base + the sum of weight * (value - base)."""
     rest = 1 - sum(term.weight for term in terms)
@@ -81,11 +83,11 @@ def _replacements(
             else total + rest * read_base(parameter)[... if rows is None else list(rows)].float()
         )
 
-    found = {name: summed([name] * len(terms), name) for name in layout.whole_parameters(sites)}
+    found = {name: summed([name] * len(terms), name) for name in layout.whole_parameters(targets)}
     for module, rows in layout.token_rows.items():
         found[layout.rows_key(module)] = summed([layout.rows_key(module)] * len(terms), f"{module}.weight", rows)
     for name in layout.base_copies:
-        found[layout.copy_key(name, sites)] = summed([term.layout.copy_key(name, sites) for term in terms], name)
+        found[layout.copy_key(name, targets)] = summed([term.layout.copy_key(name, targets) for term in terms], name)
     return found
 
 

@@ -1,38 +1,100 @@
 """The adapters on a loaded model."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.adapters.layout import AdaptedModule, AdapterLayout
 from lora_kit.adapters.modules import LoraExperts, with_lora
-from lora_kit.adapters.overlays import Change, Changes, Overlay
-from lora_kit.adapters.sites import SiteMap
-from lora_kit.adapters.token_rows import TokenRows
+from lora_kit.adapters.overlays import Change, Changes, Overlay, TokenRows
+from lora_kit.adapters.record import AdapterRecord, TrainedPrompts
 from lora_kit.common import LoraKitError, named_seed
+from lora_kit.layers import elementwise
+from lora_kit.network.network import Network
+from lora_kit.network.targets import TargetMap
+
+
+@dataclass(eq=False)
+class AdapterInfo:
+    """What an adapter's record says of it: its `decoding` defaults, its `training` settings, and its `folder`."""
+
+    decoding: dict[str, Any] = field(default_factory=dict)
+    training: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None
+
+
+@dataclass(eq=False)
+class History:
+    """What an adapter was trained on. An adapter that replaces it has another, even under the same name."""
+
+    prompts: TrainedPrompts = field(default_factory=TrainedPrompts)
+    run: Path | None = None  # the last to train it in this process
+    starts: dict[Path, str | None] = field(default_factory=dict)  # its digest as that run, and each round, began
 
 
 class Adapters:
-    """Holds any number of adapters, of which at most one is active. Switching never changes what is frozen."""
+    """Holds any number of adapters, of which at most one is active. Switching never changes what is frozen.
 
-    def __init__(self, module: nn.Module, sites: SiteMap) -> None:
-        self.module, self.sites = module, sites
-        self.layouts: dict[str, Layout] = {}
+    Among `infos` and `histories`, None is the base, with any adapter that was merged into it.
+    """
+
+    def __init__(self, network: Network) -> None:
+        self._network, self.module = network, network.module
+        self.layouts: dict[str, AdapterLayout] = {}
+        self.infos: dict[str | None, AdapterInfo] = {None: AdapterInfo()}
+        self.histories: dict[str | None, History] = {None: History()}
         self.active: str | None = None
         self._wrappers: dict[str, Any] = {}  # by the path of the module, or the name of the parameter, that they wrap
-        self.dropout_on = False
-        self.tokenizer_files: list[Path] = []  # of a tokenizer that came with an adapter, to be saved with each
+        self.dropout_on = self.has_merged = False
 
-    def attach(self, name: str, layout: Layout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
+    @property
+    def targets(self) -> TargetMap:
+        return self._network.targets
+
+    def describe(self, name: str | None, record: AdapterRecord | None, folder: Path | None) -> None:
+        """Take what is known of a stored adapter, or of a merged base."""
+        self.infos[name] = (
+            AdapterInfo(record.decoding, record.training, folder) if record else AdapterInfo(folder=folder)
+        )
+        self.histories[name] = History(TrainedPrompts.of(record))
+
+    def decoding(self, name: str | None) -> dict[str, Any]:
+        return self.infos[None].decoding | self.infos[name].decoding
+
+    def trained_prompts(self, name: str | None) -> TrainedPrompts:
+        return self.histories[None].prompts | self.histories[name].prompts
+
+    def recompute_options(self) -> dict[str, Any]:
+        """For `torch.utils.checkpoint`: recompute with the adapter and the kernels that the forward pass used."""
+
+        @contextlib.contextmanager
+        def as_before(name: str | None, dropout: bool) -> Iterator[None]:
+            with self.using(name, dropout), elementwise.using(self._network.kernels):
+                yield
+
+        def contexts() -> tuple[Any, Any]:
+            return contextlib.nullcontext(), as_before(self.active, self.dropout_on)
+
+        return {"use_reentrant": False, "context_fn": contexts}
+
+    def copy(self, source: str, name: str) -> None:
+        self.attach(name, self.layouts[self.named(source)], self.tensors(source), trainable=False)
+        info = self.infos[source]
+        self.infos[name] = AdapterInfo(copy.deepcopy(info.decoding), copy.deepcopy(info.training), info.folder)
+        self.histories[name] = copy.deepcopy(self.histories[source])
+
+    def attach(self, name: str, layout: AdapterLayout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
         """Add an adapter with copies of these values. If that fails, the model is as it was."""
         self.check_new_name(name)
         was_trainable = [(parameter, parameter.requires_grad) for parameter in self.module.parameters()]
-        self.layouts[name] = layout
+        self.layouts[name], self.infos[name], self.histories[name] = layout, AdapterInfo(), History()
         try:
             with torch.no_grad(), torch.random.fork_rng(devices=[]):  # PEFT draws values that are then replaced
                 self._build(name, layout, tensors)
@@ -54,7 +116,7 @@ class Adapters:
             )
 
     def remove(self, name: str) -> None:
-        del self.layouts[self.named(name)]
+        del self.layouts[self.named(name)], self.infos[name], self.histories[name]
         for path, wrapper in list(self._wrappers.items()):
             if name in wrapper.holds():
                 wrapper.drop(name)
@@ -109,16 +171,16 @@ class Adapters:
         changes = {
             p: w.changes[name] for p, w in self._wrappers.items() if isinstance(w, Changes) and name in w.holds()
         }
-        found: dict[str, Any] = {key: changes[key].copy for key in layout.whole_parameters(self.sites)}
-        found |= {layout.copy_key(key, self.sites): changes[key].copy for key in layout.base_copies}
+        found: dict[str, Any] = {key: changes[key].copy for key in layout.whole_parameters(self.targets)}
+        found |= {layout.copy_key(key, self.targets): changes[key].copy for key in layout.base_copies}
         found |= {layout.rows_key(module): changes[self._rows_place(module)].rows for module in layout.token_rows}
         for module in layout.modules:
-            if (site := self.sites[module]).kind == "parameter":
+            if (target := self.targets[module]).kind == "parameter":
                 values = [changes[module].a, changes[module].b]
             else:
-                wrapper = self._wrappers[site.path]
-                values = wrapper.get(name) if site.expert is None else wrapper.get(name, site.expert)
-            found.update(zip(layout.keys_of(module, self.sites), values, strict=True))
+                wrapper = self._wrappers[target.path]
+                values = wrapper.get(name) if target.expert is None else wrapper.get(name, target.expert)
+            found.update(zip(layout.keys_of(module, self.targets), values, strict=True))
         return found
 
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
@@ -142,29 +204,29 @@ class Adapters:
         module, leaf = self.owner(parameter)
         return module.parametrizations[leaf].original if parameter in self._wrappers else getattr(module, leaf)
 
-    def fresh_tensors(self, layout: Layout, seed: int, read_base: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def fresh_tensors(self, layout: AdapterLayout, seed: int, read_base: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Values that leave the model's outputs as they are. Each module's depend only on the seed and its name."""
-        if self.base_tensor(f"{self.sites.embedding}.weight").is_meta:
-            return {key: torch.empty(shape, device="meta") for key, (shape, _) in layout.tensors(self.sites).items()}
-        values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.sites)}
+        if self._network.device.type == "meta":
+            return {key: torch.empty(shape, device="meta") for key, (shape, _) in layout.tensors(self.targets).items()}
+        values = {name: self.base_tensor(name) for name in layout.whole_parameters(self.targets)}
         for name, ids in layout.token_rows.items():
             values[layout.rows_key(name)] = read_base(f"{name}.weight")[list(ids)]
         for name, module in layout.modules.items():
-            site, keys = self.sites[name], layout.keys_of(name, self.sites)
+            target, keys = self.targets[name], layout.keys_of(name, self.targets)
             generator = torch.Generator().manual_seed(named_seed(seed, name))
-            ranks = module.rank * site.count
-            a, b = torch.zeros(ranks, site.shape[1]), torch.zeros(site.shape[0], ranks)
-            if site.kind == "embedding":  # as in PEFT, here it is A that starts at zero
+            ranks = module.rank * target.count
+            a, b = torch.zeros(ranks, target.shape[1]), torch.zeros(target.shape[0], ranks)
+            if target.kind == "embedding":  # as in PEFT, here it is A that starts at zero
                 b.normal_(generator=generator)
             else:
-                a.uniform_(-1, 1, generator=generator).div_(math.sqrt(site.shape[1]))
+                a.uniform_(-1, 1, generator=generator).div_(math.sqrt(target.shape[1]))
             values[keys[0]], values[keys[1]] = a, b
             if layout.dora:
-                values[keys[2]] = self.base_tensor(f"{name}.weight").float().norm(dim=0 if site.transposed else 1)
+                values[keys[2]] = self.base_tensor(f"{name}.weight").float().norm(dim=0 if target.transposed else 1)
         return values
 
-    def _build(self, name: str, layout: Layout, tensors: Mapping[str, Tensor]) -> None:
-        dtypes = {key: getattr(torch, dtype) for key, (_, dtype) in layout.tensors(self.sites).items()}
+    def _build(self, name: str, layout: AdapterLayout, tensors: Mapping[str, Tensor]) -> None:
+        dtypes = {key: getattr(torch, dtype) for key, (_, dtype) in layout.tensors(self.targets).items()}
         firsts = {key: group[0] for group in layout.shared for key in group}
         made: dict[str, Any] = {}
 
@@ -179,34 +241,34 @@ class Adapters:
 
         stacks: dict[str, dict[int, AdaptedModule]] = {}
         for module, adapted in layout.modules.items():
-            site = self.sites[module]
-            if site.kind == "parameter":
-                a, b = (parameter(key, self.base_tensor(module).device) for key in layout.keys_of(module, self.sites))
-                self._change(name, module).put_factors(site, adapted.scaling, a, b)
+            target = self.targets[module]
+            if target.kind == "parameter":
+                a, b = (parameter(key, self.base_tensor(module).device) for key in layout.keys_of(module, self.targets))
+                self._change(name, module).put_factors(target, adapted.scaling, a, b)
                 self._wrappers[module].compute_once_per_pass()
                 continue
-            if site.expert is not None:
-                stacks.setdefault(site.path, {})[site.expert] = adapted
+            if target.expert is not None:
+                stacks.setdefault(target.path, {})[target.expert] = adapted
                 continue
             base = self.base_layer(module)
-            if site.kind == "expert":
-                a, b = (parameter(key, base.weight.device) for key in layout.keys_of(module, self.sites))
+            if target.kind == "expert":
+                a, b = (parameter(key, base.weight.device) for key in layout.keys_of(module, self.targets))
                 self._wrap(module, self._wrappers.get(module) or LoraExperts(base)).put(name, adapted, a, b)
                 continue
             device = next(iter((*base.parameters(), *base.buffers()))).device
             wrapper = self._wrap(module, with_lora(self.module.get_submodule(module), name, adapted, layout))
-            wrapper.put(name, [parameter(key, device) for key in layout.keys_of(module, self.sites)])
+            wrapper.put(name, [parameter(key, device) for key in layout.keys_of(module, self.targets)])
         for path, experts in stacks.items():
             self._wrap(path, self._wrappers.get(path) or LoraExperts(self.base_layer(path))).add(name, experts)
-        for key in layout.whole_parameters(self.sites):
+        for key in layout.whole_parameters(self.targets):
             self._change(name, key).put_copy(parameter(key, self.base_tensor(key).device))
         for key in layout.base_copies:
             own = self.base_tensor(key)
-            self._change(name, key).put_copy(parameter(layout.copy_key(key, self.sites), own.device, own.dtype))
+            self._change(name, key).put_copy(parameter(layout.copy_key(key, self.targets), own.device, own.dtype))
         for module, ids in layout.token_rows.items():
             rows = parameter(layout.rows_key(module), self.base_tensor(f"{module}.weight").device)
             place = self._rows_place(module)
-            if module in self.sites.plain_tables and place not in self._wrappers:
+            if module in self.targets.plain_tables and place not in self._wrappers:
                 self._wrappers[place] = TokenRows(self.base_layer(module))
             self._change(name, place).put_rows(ids, rows)
         for key, view in self.tensors(name).items():
@@ -214,7 +276,7 @@ class Adapters:
                 view.copy_(tensors[key])
 
     def _rows_place(self, module: str) -> str:
-        return f"{module}.token_rows" if module in self.sites.plain_tables else f"{module}.weight"
+        return f"{module}.token_rows" if module in self.targets.plain_tables else f"{module}.weight"
 
     def _change(self, name: str, parameter: str) -> Change:
         """What the adapter does to a base parameter, which at first is nothing."""

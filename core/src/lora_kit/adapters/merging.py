@@ -8,13 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lora_kit.adapters.layout import Layout
-from lora_kit.adapters.live import Adapters
+from lora_kit.adapters.layout import AdapterLayout
+from lora_kit.adapters.live import AdapterInfo, Adapters, History
 from lora_kit.adapters.overlays import stacked_factors
-from lora_kit.adapters.resizing import resized
-from lora_kit.adapters.sites import SiteMap
-from lora_kit.common import LoraKitError, log
+from lora_kit.common import LoraKitError, log, name_some
 from lora_kit.common.devices import dtype_name
+from lora_kit.network.resizing import resized
+from lora_kit.network.targets import TargetMap
 
 _LEAST_KEPT = 0.8
 _CHUNK = 1 << 22  # values held in float32 at a time
@@ -46,13 +46,13 @@ def checked_cast(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class Merger:
-    def __init__(self, layout: Layout, tensors: Mapping[str, Tensor], sites: SiteMap) -> None:
-        self._layout, self._tensors, self._sites = layout, tensors, sites
+    def __init__(self, layout: AdapterLayout, tensors: Mapping[str, Tensor], targets: TargetMap) -> None:
+        self._layout, self._tensors, self._targets = layout, tensors, targets
         # The keys of the adapter's tensors, by the parameter that they change.
-        self._copies = {name: name for name in layout.whole_parameters(sites)}
-        self._copies |= {name: layout.copy_key(name, sites) for name in layout.base_copies}
+        self._copies = {name: name for name in layout.whole_parameters(targets)}
+        self._copies |= {name: layout.copy_key(name, targets) for name in layout.base_copies}
         self._rows = {f"{module}.weight": layout.rows_key(module) for module in layout.token_rows}
-        self._modules = {sites[module].weight: module for module in layout.modules}
+        self._modules = {targets[module].weight: module for module in layout.modules}
         self.changed = {*self._copies, *self._rows, *self._modules}
         self._drifts: dict[str, Drift] = {}
 
@@ -65,7 +65,7 @@ class Merger:
             keys = self._copies.get(name), self._rows.get(name), self._modules.get(name)
             return tuple(key and firsts.get(key, key) for key in keys)
 
-        return any(len(set(map(change, names))) > 1 for names in self._sites.ties)
+        return any(len(set(map(change, names))) > 1 for names in self._targets.ties)
 
     def report_drift(self) -> Drift:
         """Of all that was merged. Warns if rounding has weakened the adapter notably."""
@@ -80,7 +80,7 @@ class Merger:
     @torch.no_grad()
     def merged(self, parameter: str, base: Tensor, dtype: torch.dtype) -> Tensor:
         """A new tensor for a changed parameter, computed in float32 and rounded once."""
-        base = resized(parameter, base, self._sites)
+        base = resized(parameter, base, self._targets)
         if parameter in self._copies:
             base = self._tensors[self._copies[parameter]].to(base.device, copy=True)
         if parameter in self._rows:
@@ -90,16 +90,16 @@ class Merger:
         if parameter not in self._modules:
             return checked_cast(parameter, base, dtype)
         module = self._modules[parameter]
-        site, scaling = self._sites[module], self._layout.modules[module].scaling
+        target, scaling = self._targets[module], self._layout.modules[module].scaling
         a, b, *magnitude = self._factors(module, base.device)
         result = torch.empty(base.shape, dtype=dtype, device=base.device)
         self._drifts[parameter] = Drift()
-        if site.is_parameter:
+        if target.is_parameter:
             olds, news = (each.reshape(-1, *base.shape[-2:]) for each in (base, result))  # [count, rows, columns]
-            for old, new, left, right in zip(olds, news, *stacked_factors(site, a, b), strict=True):
+            for old, new, left, right in zip(olds, news, *stacked_factors(target, a, b), strict=True):
                 new.copy_(self.rounded(parameter, old, torch.addmm(old.float(), left, right, alpha=scaling), dtype))
             return result
-        old, new = (base.T, result.T) if site.transposed else (base, result)  # [outputs, inputs]
+        old, new = (base.T, result.T) if target.transposed else (base, result)  # [outputs, inputs]
         for start in range(0, len(old), step := max(1, _CHUNK // old.shape[1])):
             rows = slice(start, start + step)
             exact = torch.addmm(old[rows].float(), b[rows], a, alpha=scaling)
@@ -124,29 +124,35 @@ class Merger:
     def update(self, parameter: str) -> Tensor:
         """What merging adds to a parameter, in float32, if it `only_adds_to` it."""
         module = self._modules[parameter]
-        left, right = stacked_factors(self._sites[module], *self._factors(module, torch.device("cpu")))
-        return (left @ right).mul_(self._layout.modules[module].scaling).view(self._sites.parameter_shapes[parameter])
+        left, right = stacked_factors(self._targets[module], *self._factors(module, torch.device("cpu")))
+        return (left @ right).mul_(self._layout.modules[module].scaling).view(self._targets.parameter_shapes[parameter])
 
     def _factors(self, module: str, device: torch.device) -> list[Tensor]:
-        return [self._tensors[key].detach().to(device).float() for key in self._layout.keys_of(module, self._sites)]
+        return [self._tensors[key].detach().to(device).float() for key in self._layout.keys_of(module, self._targets)]
 
 
 @torch.no_grad()
 def merge_in_place(adapters: Adapters, name: str) -> None:
-    """Fold an adapter into the base's weights, and remove it."""
-    sites = adapters.sites
-    merger = Merger(adapters.layouts[name], adapters.tensors(name), sites)
+    """Fold the only adapter into the base's weights, and remove it."""
+    targets, info = adapters.targets, adapters.infos[name]
+    if targets.split:
+        raise LoraKitError("This model is split over processes. Merge with `lora-kit merge`, in one process.")
+    if others := [other for other in adapters.layouts if other != name]:
+        raise LoraKitError(f"Merging would change the base under {name_some(others)}. Remove the other adapters first.")
+    merger = Merger(adapters.layouts[name], adapters.tensors(name), targets)
     unties = merger.unties
 
     def base(parameter: str) -> Tensor:
-        site = sites.sites.get(parameter.removesuffix(".weight"))
-        if not site or site.kind != "expert":
+        target = targets.modules.get(parameter.removesuffix(".weight"))
+        if not target or target.kind != "expert":
             return adapters.base_tensor(parameter)
-        return adapters.base_layer(site.path).weight[... if site.expert is None else site.expert]
+        return adapters.base_layer(target.path).weight[... if target.expert is None else target.expert]
 
     for parameter in merger.changed:  # a trial, so that an overflow is refused while the model is still whole
         merger.merged(parameter, base(parameter), base(parameter).dtype)
     merger.report_drift()
+    adapters.infos[None] = AdapterInfo(adapters.decoding(name), info.training, info.folder)
+    adapters.histories[None], adapters.has_merged = History(adapters.trained_prompts(name)), True
     adapters.remove(name)
     for parameter in sorted(merger.changed):
         merged = merger.merged(parameter, old := base(parameter), old.dtype)
@@ -154,7 +160,7 @@ def merge_in_place(adapters: Adapters, name: str) -> None:
             old.copy_(merged)
             continue
         new = nn.Parameter(merged, requires_grad=False)
-        for alias in (parameter,) if unties else sites.tied_to(parameter):
+        for alias in (parameter,) if unties else targets.tied_to(parameter):
             setattr(*adapters.owner(alias), new)
     if unties:
-        sites.ties = [names for names in sites.ties if not merger.changed & set(names)]
+        targets.ties = [names for names in targets.ties if not merger.changed & set(names)]

@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lora_kit.adapters.layout import Layout
-from lora_kit.adapters.sites import SiteMap
-from lora_kit.layers.factors import stacked
+from lora_kit.adapters.layout import AdapterLayout
+from lora_kit.layers.factors import mixture, stacked
+from lora_kit.network.targets import TargetMap
 
 
 class Share(NamedTuple):
@@ -22,14 +21,11 @@ class CannotMixError(Exception):
     """A layer's input is not a row for each token of the pass, so nothing says which adapter a row takes."""
 
 
-mixture: ContextVar[Sequence[Share] | None] = ContextVar("mixture", default=None)
-
-
-def is_mixable(layout: Layout, sites: SiteMap) -> bool:
+def is_mixable(layout: AdapterLayout, targets: TargetMap) -> bool:
     """Plain LoRA on whole linear layers is. Any other adapter gets passes of its own."""
-    is_plain = all(sites[name].kind == "linear" and sites[name].expert is None for name in layout.modules)
+    is_plain = all(targets[name].kind == "linear" and targets[name].expert is None for name in layout.modules)
     return is_plain and not (
-        layout.dora or layout.whole_modules or layout.base_copies or layout.token_rows or sites.split
+        layout.dora or layout.whole_modules or layout.base_copies or layout.token_rows or targets.split
     )
 
 

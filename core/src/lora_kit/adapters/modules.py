@@ -1,7 +1,7 @@
 """The modules that carry adapters. Each can hold several, and applies the one that `select` names."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from lora_kit.adapters import mixing
-from lora_kit.adapters.layout import AdaptedModule, Layout
+from lora_kit.adapters.layout import AdaptedModule, AdapterLayout
 from lora_kit.adapters.overlays import by_expert
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import Projection
 from lora_kit.layers.experts import GroupedLinear
+from lora_kit.layers.factors import mixture
 from lora_kit.layers.linear import SplitLinear, frozen_projection
 from lora_kit.layers.projection import apply_projection, has_hooks
 
@@ -24,10 +25,10 @@ from lora_kit.layers.projection import apply_projection, has_hooks
 class _PeftLayer(lora.LoraLayer):
     """Manages a PEFT layer's adapters without `set_adapter`, which would change what is frozen."""
 
-    _active_adapter: list[str]
+    active_adapter: Sequence[str] = ()  # in place of PEFT's property, which its layers read
 
     def select(self, name: str | None) -> None:
-        self._active_adapter = [name] if name and name in self.r else []
+        self.active_adapter = [name] if name and name in self.r else []
 
     def holds(self) -> set[str]:
         return set(self.r)
@@ -53,13 +54,13 @@ class LoraLinear(_PeftLayer, lora.Linear):
 
     def projection(self) -> Projection | None:
         base = None if has_hooks(self.base_layer) else frozen_projection(self.base_layer)
-        if shares := mixing.mixture.get():
+        if shares := mixture.get():
             if base is None:
                 raise mixing.CannotMixError
             return base._replace(add_updates=functools.partial(mixing.add_updates, self, shares))
-        if base is None or not self._active_adapter:
+        if base is None or not self.active_adapter:
             return base
-        (name,) = self._active_adapter
+        (name,) = self.active_adapter
         if name in self.lora_variant:
             return None
         (a, b), dropout = self.get(name), self.lora_dropout[name]
@@ -70,9 +71,9 @@ class LoraLinear(_PeftLayer, lora.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if projection := self.projection():
             return apply_projection(projection, x)
-        if not isinstance(self.base_layer, SplitLinear) or not self._active_adapter:
+        if not isinstance(self.base_layer, SplitLinear) or not self.active_adapter:
             return lora.Linear.forward(self, x)
-        (name,), split = self._active_adapter, self.base_layer.split
+        (name,), split = self.active_adapter, self.base_layer.split
         a, b = split.factors(*self.get(name))
         update = self.lora_dropout[name](split.enter(x).to(a.dtype)) @ a.T @ b.T * self.scaling[name]
         return self.base_layer(x) + split.leave(update.to(x.dtype))
@@ -86,7 +87,7 @@ class LoraEmbedding(_PeftLayer, lora.Embedding):
         return [self.lora_embedding_A[name], self.lora_embedding_B[name]]
 
 
-def with_lora(layer: Any, name: str, module: AdaptedModule, layout: Layout) -> LoraLinear | LoraEmbedding:
+def with_lora(layer: Any, name: str, module: AdaptedModule, layout: AdapterLayout) -> LoraLinear | LoraEmbedding:
     """The layer, wrapped unless it already is, with room for one more adapter."""
     base = layer.base_layer if isinstance(layer, _PeftLayer) else layer
     config = LoraConfig(

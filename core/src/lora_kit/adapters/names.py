@@ -9,8 +9,8 @@ from peft import LoraConfig
 from torch import Tensor, nn
 
 from lora_kit.adapters.peft_config import unknown_keys
-from lora_kit.adapters.sites import SiteMap
 from lora_kit.common import LoraKitError
+from lora_kit.network.targets import TargetMap, renamed
 
 PREFIX = "base_model.model."
 
@@ -45,10 +45,10 @@ def without_wrappers(tensors: Mapping[str, Tensor], is_ours: bool, where: str) -
     return found
 
 
-def base_name(key: str, sites: SiteMap) -> str | None:
+def base_name(key: str, targets: TargetMap) -> str | None:
     """The parameter of the base that a key names, from inside whatever PEFT wrapped it in."""
     name = re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", key)
-    return name if name in sites.parameter_shapes else None
+    return name if name in targets.parameter_shapes else None
 
 
 def namings(config: Mapping[str, Any], tensors: dict[str, Tensor], module: nn.Module) -> Iterator[Naming]:
@@ -73,3 +73,24 @@ def _converted(config: Mapping[str, Any], tensors: dict[str, Tensor], module: nn
         return None
     changed = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
     return Naming({**config, **{key: getattr(theirs, key) for key in changed}}, without_wrappers(converted, False, ""))
+
+
+def without_twins(tensors: Mapping[str, Tensor], targets: TargetMap, where: str) -> dict[str, Tensor]:
+    """An adapter's tensors under this model's names alone. Raises unless both roles have the same."""
+    own_names = {twin: own for own, twin in targets.twins.items()}
+    tables = tuple(name.removesuffix("weight") for name in targets.token_tables)
+    found = {renamed(key, own_names): tensor for key, tensor in tensors.items()}
+    for key in found:
+        twin = renamed(key, targets.twins)
+        given = [name for name in dict.fromkeys([key, twin]) if name in tensors]
+        if len(given) == 2 and not torch.equal(tensors[key], tensors[twin]):
+            problem = f"{key} differs from {twin}"
+        elif len(given) == 1 and twin != key and (".lora_" in key or not key.startswith(tables)):
+            problem = f"{given[0]} has no counterpart in the model's other role"  # of tied tables, PEFT saves one
+        else:
+            continue
+        raise LoraKitError(
+            f"In {where}, {problem}. Here one adapter serves both roles, as one set of weights does. "
+            "Run this one in PEFT, or train a new one."
+        )
+    return found

@@ -1,14 +1,19 @@
 """`lora_kit.json`: what an adapter is and what it was trained on, or how a merged model is to be used."""
 
+import base64
 import hashlib
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
+import numpy as np
 import pydantic
+from numpy.typing import NDArray
 
-from lora_kit.adapters.layout import Frozen, Layout
+from lora_kit.adapters.layout import AdapterLayout, Frozen
 from lora_kit.common import LoraKitError, read_json, write_json
 
+_BYTES = 6  # of a key
 RECORD = "lora_kit.json"
 VERSION = 1
 
@@ -23,7 +28,7 @@ class BaseRecord(Frozen):
     supplied: dict[str, str] = pydantic.Field(default={})  # where any --model-config and --tokenizer were
 
 
-class Record(Frozen):
+class AdapterRecord(Frozen):
     """A merged model's record has no base, adapter or checksum."""
 
     version: Literal[1] = 1
@@ -33,7 +38,7 @@ class Record(Frozen):
     training: dict[str, Any]
     base: BaseRecord | None = None
     checksum: str | None = None
-    adapter: Layout | None = None
+    adapter: AdapterLayout | None = None
     vocabulary_size: int | None = pydantic.Field(default=None, gt=0)  # if the adapter's is not its base's
     eos_token: str | None = None  # the end of a text, if a merged model's tokenizer names the end of a turn instead
     # In base64, a hash of 6 bytes for each prompt in the training data, earlier runs' too.
@@ -42,7 +47,7 @@ class Record(Frozen):
     _later_fields = ("vocabulary_size", "eos_token", "trained_prompts", "has_unlisted_prompts")
 
     @pydantic.model_validator(mode="after")
-    def _is_whole(self) -> "Record":
+    def _is_whole(self) -> "AdapterRecord":
         if len({self.base is None, self.checksum is None, self.adapter is None}) > 1:
             raise ValueError("base, checksum and adapter must come together")
         return self
@@ -51,7 +56,7 @@ class Record(Frozen):
         write_json(folder / RECORD, self.model_dump(mode="json"))
 
 
-def read_record(folder: Path) -> Record | None:
+def read_record(folder: Path) -> AdapterRecord | None:
     path = folder / RECORD
     if not path.exists():
         return None
@@ -62,7 +67,7 @@ def read_record(folder: Path) -> Record | None:
             "Upgrade lora-kit."
         )
     try:
-        return Record.model_validate(stored)
+        return AdapterRecord.model_validate(stored)
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
@@ -72,3 +77,26 @@ def read_record(folder: Path) -> Record | None:
 def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedPrompts:
+    keys: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, dtype=np.uint64))  # sorted, each once
+    is_complete: bool = True  # False after a run whose rows are unknown
+
+    @classmethod
+    def of(cls, record: AdapterRecord | None) -> Self:
+        """None is an adapter without a record."""
+        if record is None or record.trained_prompts is None:
+            return cls(is_complete=record is not None and not record.training)
+        stored = np.frombuffer(base64.b64decode(record.trained_prompts), np.uint8).reshape(-1, _BYTES)
+        return cls(np.pad(stored, ((0, 0), (0, 8 - _BYTES))).view("<u8").ravel(), not record.has_unlisted_prompts)
+
+    def fields(self) -> dict[str, object]:
+        """For a record."""
+        stored = self.keys.astype("<u8").view(np.uint8).reshape(-1, 8)[:, :_BYTES]
+        text = base64.b64encode(stored.tobytes()).decode()
+        return {"trained_prompts": text or None, "has_unlisted_prompts": bool(text) and not self.is_complete}
+
+    def __or__(self, other: Self) -> Self:
+        return type(self)(np.union1d(self.keys, other.keys), self.is_complete and other.is_complete)

@@ -1,27 +1,28 @@
 """Writes an adapter's folder, or refuses to write one that would mislead."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_kit.adapters.layout import Layout
+from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.names import PREFIX
 from lora_kit.adapters.peft_config import to_peft_config
-from lora_kit.adapters.record import RECORD, Record, checksum
+from lora_kit.adapters.record import RECORD, AdapterRecord, checksum
 from lora_kit.adapters.stored import CONFIG, WEIGHTS
-from lora_kit.adapters.twins import with_twins
 from lora_kit.common import LoraKitError, name_some, write_json
 from lora_kit.common.devices import dtype_name
+from lora_kit.network.targets import TargetMap
 from lora_kit.sources.folder import open_safetensors
 
 FILES = (CONFIG, RECORD, WEIGHTS)
 
 
-def export(adapters: Adapters, name: str, dtype: str | None) -> tuple[Layout, dict[str, Tensor]]:
+def export(adapters: Adapters, name: str, dtype: str | None) -> tuple[AdapterLayout, dict[str, Tensor]]:
     """The layout as it is now, with any sharing done by hand, and a copy of each tensor on the CPU."""
     layout, live = adapters.layouts[name], adapters.tensors(name)
     keys: dict[int, list[str]] = {}
@@ -31,8 +32,8 @@ def export(adapters: Adapters, name: str, dtype: str | None) -> tuple[Layout, di
     if parted := [group[0] for group in layout.shared if len({id(live[key]) for key in group}) > 1]:
         raise LoraKitError(f"{name_some(parted)} should be shared, but no longer is. Tie it again before saving.")
     layout = layout.model_copy(update={"shared": shared})
-    layout.check(adapters.sites)
-    if odd := [key for key, (shape, _) in layout.tensors(adapters.sites).items() if live[key].shape != shape]:
+    layout.check(adapters.targets)
+    if odd := [key for key, (shape, _) in layout.tensors(adapters.targets).items() if live[key].shape != shape]:
         raise LoraKitError(f"The shape of {name_some(odd)} was changed. Add a new adapter with the rank that you want.")
     tensors = {
         key: tensor.detach().to("cpu", getattr(torch, dtype) if dtype else tensor.dtype, copy=True).contiguous()
@@ -58,23 +59,23 @@ def check_nothing_is_left_out(adapters: Adapters, name: str) -> None:
         )
 
 
-def write_adapter(folder: Path, adapters: Adapters, record: Record, tensors: dict[str, Tensor]) -> None:
+def write_adapter(
+    folder: Path, targets: TargetMap, record: AdapterRecord, tensors: dict[str, Tensor], tokenizer: Sequence[Path]
+) -> None:
     """Fill a new folder, and read the weights back to check them."""
     assert record.adapter and record.base
     rows = set(map(record.adapter.rows_key, record.adapter.token_rows))
     tied_rows = {key for group in record.adapter.shared for key in group[1:] if key in rows}  # PEFT saves them once
     tensors = {key: tensor for key, tensor in tensors.items() if key not in tied_rows}
-    both = with_twins(tensors, adapters.sites)
+    both = targets.with_twins(tensors)
     tensors = {key: tensor if key in tensors else tensor.clone() for key, tensor in both.items()}  # no shared storage
     save_file({PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS, metadata={"format": "pt"})
     written = open_safetensors(folder / WEIGHTS)
     if not all(torch.equal(written.get_tensor(PREFIX + key), tensor) for key, tensor in tensors.items()):
         raise OSError("the weights read back differ from those written")
-    write_json(
-        folder / CONFIG, to_peft_config(record.adapter, adapters.sites, record.base.source, record.base.revision)
-    )
+    write_json(folder / CONFIG, to_peft_config(record.adapter, targets, record.base.source, record.base.revision))
     (folder / WEIGHTS).chmod((folder / CONFIG).stat().st_mode)  # safetensors makes its files private
-    for file in adapters.tokenizer_files:
+    for file in tokenizer:
         shutil.copyfile(file, folder / file.name)
-    size = adapters.sites.vocabulary_size if adapters.sites.is_resized else None
+    size = targets.vocabulary_size if targets.is_resized else None
     record.model_copy(update={"checksum": checksum(folder / WEIGHTS), "vocabulary_size": size}).write(folder)

@@ -9,15 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_kit.adapters.layout import Layout
+from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.live import Adapters
-from lora_kit.adapters.names import Naming, base_name, namings, without_wrappers
+from lora_kit.adapters.names import Naming, base_name, namings, without_twins, without_wrappers
 from lora_kit.adapters.peft_config import from_peft_config, unknown_keys
 from lora_kit.adapters.record import RECORD, BaseRecord, checksum, read_record
-from lora_kit.adapters.resizing import resized
-from lora_kit.adapters.sites import SiteMap
-from lora_kit.adapters.twins import without_twins
 from lora_kit.common import LoraKitError, name_some, read_json
+from lora_kit.network.resizing import resized
+from lora_kit.network.targets import TargetMap
 from lora_kit.sources.folder import open_safetensors
 from lora_kit.sources.hub import Repository
 from lora_kit.sources.identity import config_changes
@@ -90,55 +89,63 @@ class StoredAdapter:
         """How many tokens it has rows for, if it says."""
         if self.record:
             return self.record.vocabulary_size
-        sites = adapters.sites
-        width = sites[sites.head].shape[1]
+        targets = adapters.targets
+        width = targets[targets.head].shape[1]
         for key, tensor in self._naming(adapters).tensors.items():
             module, _, factor = key.partition(".lora_")
-            if base_name(key, sites) in sites.token_tables and tensor.shape[1:] == (width,):
+            if base_name(key, targets) in targets.token_tables and tensor.shape[1:] == (width,):
                 return len(tensor)
-            if f"{module}.weight" in sites.token_tables and factor in ("embedding_A", "B.weight") and tensor.dim() == 2:
+            if (
+                f"{module}.weight" in targets.token_tables
+                and factor in ("embedding_A", "B.weight")
+                and tensor.dim() == 2
+            ):
                 return tensor.shape[1 if factor == "embedding_A" else 0]
         return None
 
     def fit(
         self, adapters: Adapters, read_base: Callable[[str], Tensor], vocabulary_size: int | None = None
-    ) -> tuple[Layout, dict[str, Tensor]]:
+    ) -> tuple[AdapterLayout, dict[str, Tensor]]:
         """The layout and the values on this model, if every tensor has a place and every place a tensor.
 
         `vocabulary_size` is one that the model is about to be given.
         """
-        sites = adapters.sites.with_vocabulary(vocabulary_size) if vocabulary_size else adapters.sites
-        if self.record and self.record.base and self.record.base.layers != sites.layer_count:
+        targets = adapters.targets.with_vocabulary(vocabulary_size) if vocabulary_size else adapters.targets
+        if self.record and self.record.base and self.record.base.layers != len(targets.blocks):
             raise LoraKitError(
                 f"{self.name} was trained on a base of {self.record.base.layers} layers, and this one has "
-                f"{sites.layer_count}. Load it on {self.record.base.source}."
+                f"{len(targets.blocks)}. Load it on {self.record.base.source}."
             )
-        if (size := self.vocabulary_size(adapters)) and size != sites.vocabulary_size:
+        if (size := self.vocabulary_size(adapters)) and size != targets.vocabulary_size:
             raise LoraKitError(
-                f"{self.name} has a vocabulary of {size:,} tokens, and the model has {sites.vocabulary_size:,}. Only "
+                f"{self.name} has a vocabulary of {size:,} tokens, and the model has {targets.vocabulary_size:,}. Only "
                 "a model's first adapter can resize it, and only under --parallel ddp or in one process. Load the "
                 "model again with this adapter."
             )
         config, tensors, prefix = self._naming(adapters)
-        layout = from_peft_config(config, sites, tensors, self.name, prefix)
-        layout, tensors = self._with_copies(layout, dict(tensors), sites, read_base)
-        places = layout.tensors(sites)
-        if idle := [key for key in tensors if key not in places and _is_unused(key, sites)]:
-            sites.say(f"{self.name} has {name_some(idle, 2)}, for a part that this model does not run. It is left out.")
+        layout = from_peft_config(config, targets, tensors, self.name, prefix)
+        layout, tensors = self._with_copies(layout, dict(tensors), targets, read_base)
+        places = layout.tensors(targets)
+        if idle := [key for key in tensors if key not in places and _is_unused(key, targets)]:
+            targets.warn_once(
+                f"{self.name} has {name_some(idle, 2)}, for a part that this model does not run. It is left out."
+            )
             tensors = {key: tensor for key, tensor in tensors.items() if key not in idle}
         self._check_tensors(tensors, places)
         if unknown := unknown_keys(config):
-            sites.say(f"The {CONFIG} of {self.name} has {name_some(unknown)}, which is ignored, as it is by PEFT.")
+            targets.warn_once(
+                f"The {CONFIG} of {self.name} has {name_some(unknown)}, which is ignored, as it is by PEFT."
+            )
         if self.record and self.record.adapter:
             self._check_record(self.record.adapter, layout)
             layout = self.record.adapter
         elif config.get("ensure_weight_tying"):
-            whole = layout.whole_parameters(sites)
-            layout = _sharing(layout, ([name for name in names if name in whole] for names in sites.ties))
-        layout.check(sites)
+            whole = layout.whole_parameters(targets)
+            layout = _sharing(layout, ([name for name in names if name in whole] for names in targets.ties))
+        layout.check(targets)
         if unscaled := [name for name, module in layout.modules.items() if not module.scaling]:
             is_all = len(unscaled) == len(layout.modules)
-            sites.say(
+            targets.warn_once(
                 f"In {self.name}, lora_alpha or alpha_pattern is 0 for "
                 f"{'every module' if is_all else name_some(unscaled, 3)}, so the adapter's LoRA weights have no effect"
                 f"{' there' * (not is_all)}, and cannot learn. Put the alpha that it was trained with in its {CONFIG}."
@@ -155,22 +162,22 @@ class StoredAdapter:
 
     def _naming(self, adapters: Adapters) -> Naming:
         """The first way to take its names that gives all its LoRA factors a place, or else the names as they are."""
-        sites = adapters.sites
-        tensors = without_twins(self.plain_tensors, sites, self.name)
+        targets = adapters.targets
+        tensors = without_twins(self.plain_tensors, targets, self.name)
         for naming in () if self.record else namings(self.config, tensors, adapters.module):
-            factors = {key for key in naming.tensors if ".lora_" in key and not _is_unused(key, sites)}
-            layout = from_peft_config(naming.config, sites, naming.tensors, self.name, naming.prefix)
-            if factors <= layout.tensors(sites).keys():
+            factors = {key for key in naming.tensors if ".lora_" in key and not _is_unused(key, targets)}
+            layout = from_peft_config(naming.config, targets, naming.tensors, self.name, naming.prefix)
+            if factors <= layout.tensors(targets).keys():
                 return naming
         return Naming(self.config, tensors)
 
     def _with_copies(
-        self, layout: Layout, tensors: dict[str, Tensor], sites: SiteMap, read_base: Callable[[str], Tensor]
-    ) -> tuple[Layout, dict[str, Tensor]]:
+        self, layout: AdapterLayout, tensors: dict[str, Tensor], targets: TargetMap, read_base: Callable[[str], Tensor]
+    ) -> tuple[AdapterLayout, dict[str, Tensor]]:
         """PEFT may save base weights too, and loads them over the base's own. Keep those that change it."""
-        whole, copies = layout.whole_parameters(sites), dict[tuple[str, ...], Tensor]()
-        for key in [key for key in tensors if key not in whole and base_name(key, sites)]:
-            names, copy = sites.tied_to(str(base_name(key, sites))), tensors.pop(key)
+        whole, copies = layout.whole_parameters(targets), dict[tuple[str, ...], Tensor]()
+        for key in [key for key in tensors if key not in whole and base_name(key, targets)]:
+            names, copy = targets.tied_to(str(base_name(key, targets))), tensors.pop(key)
             if not torch.equal(copies.setdefault(names, copy), copy) and not copy.isnan().any():
                 raise LoraKitError(
                     f"{self.name} holds different copies of {' and '.join(names)}, which this base ties together. "
@@ -179,17 +186,17 @@ class StoredAdapter:
         kept: list[list[str]] = []
         for names, copy in copies.items():
             used = [name for name in names if name not in whole]
-            if used and (self.record or _differs(copy, resized(used[0], read_base(used[0]), sites))):
+            if used and (self.record or _differs(copy, resized(used[0], read_base(used[0]), targets))):
                 kept.append(used)
-                tensors |= {layout.copy_key(name, sites): copy for name in used}
+                tensors |= {layout.copy_key(name, targets): copy for name in used}
         layout = layout.model_copy(update={"base_copies": tuple(name for names in kept for name in names)})
         if layout.base_copies and not self.record:
-            sites.say(
+            targets.warn_once(
                 f"{self.name} holds its own {name_some(layout.base_copies, 3)}, used in place of the base's. "
                 "Further training leaves these weights as they are."
             )
-        groups = [[layout.copy_key(name, sites) for name in names] for names in kept]
-        for names in sites.ties:  # of tied rows, PEFT may save only the first
+        groups = [[layout.copy_key(name, targets) for name in names] for names in kept]
+        for names in targets.ties:  # of tied rows, PEFT may save only the first
             modules = [name.removesuffix(".weight") for name in names]
             modules = [name for name in modules if name in layout.token_rows]
             keys = [
@@ -227,7 +234,7 @@ class StoredAdapter:
                 f"{self.name} has values that are not finite floats in {name_some(bad)}. Use an earlier save."
             )
 
-    def _check_record(self, recorded: Layout, configured: Layout) -> None:
+    def _check_record(self, recorded: AdapterLayout, configured: AdapterLayout) -> None:
         def agree(name: str) -> bool:
             ours, theirs = recorded.modules.get(name), configured.modules.get(name)
             if ours is None or theirs is None:
@@ -248,8 +255,10 @@ class StoredAdapter:
             )
 
 
-def _is_unused(key: str, sites: SiteMap) -> bool:
-    return any(re.search(pattern, key) for pattern in sites.unused) and key.partition(".lora_")[0] not in sites.sites
+def _is_unused(key: str, targets: TargetMap) -> bool:
+    return (
+        any(re.search(pattern, key) for pattern in targets.unused) and key.partition(".lora_")[0] not in targets.modules
+    )
 
 
 def _differs(copy: Tensor, base: Tensor) -> bool:
@@ -260,5 +269,5 @@ def _differs(copy: Tensor, base: Tensor) -> bool:
     return not (base.is_meta or torch.equal(base.to("cpu", narrow), copy.to(narrow)))
 
 
-def _sharing(layout: Layout, groups: Iterable[Sequence[str]]) -> Layout:
+def _sharing(layout: AdapterLayout, groups: Iterable[Sequence[str]]) -> AdapterLayout:
     return layout.model_copy(update={"shared": (*layout.shared, *(tuple(keys) for keys in groups if len(keys) > 1))})

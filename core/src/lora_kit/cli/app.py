@@ -19,27 +19,13 @@ from typer.core import TyperCommand
 from lora_kit.cli.help import GroupedHelp
 from lora_kit.common import LoraKitError, log
 from lora_kit.common.errors import is_out_of_memory, printable
-from lora_kit.common.ranks import is_leader
+from lora_kit.common.ranks import is_main_process
 from lora_kit.plugin import Command
 from lora_kit.plugin.registry import registry
 from lora_kit.settings import flag
 from lora_kit.settings.spellings import our_name, our_value, refuse_foreign
 
-_COMMANDS = (
-    Command("list-backbones", "lora_kit.cli.backbones:list_backbones", "List the installed backbones."),
-    Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data."),
-    Command("preview", "lora_kit.cli.preview:preview", "Show examples as the model will see them."),
-    Command("generate", "lora_kit.cli.generating:generate", "Answer one prompt, or each prompt in a file."),
-    Command("infill", "lora_kit.cli.generating:infill", "Fill gaps of given lengths in a text."),
-    Command("eval", "lora_kit.cli.evaluating:evaluate", "Measure the loss, and the score and speed of answers."),
-    Command("compare", "lora_kit.cli.runs:compare", "Put runs side by side: their settings, results and curves."),
-    Command("merge", "lora_kit.cli.models:merge", "Add an adapter into its base, and write the result as a model."),
-    Command("combine", "lora_kit.cli.sharing:combine", "Make one adapter from several, by weight."),
-    Command("push", "lora_kit.cli.sharing:push", "Upload an adapter or a merged model to the Hub, privately."),
-    Command("inspect", "lora_kit.cli.models:inspect", "Describe a model or an adapter without loading it."),
-    Command("init", "lora_kit.cli.models:init", "Write a random model, to try any command offline."),
-    Command("doctor", "lora_kit.cli.doctor:doctor", "Report versions and devices, and try each kernel."),
-)
+_TRAIN = Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data.")
 
 
 class _StandardError(logging.Handler):
@@ -67,7 +53,7 @@ def build_app(only: Container[str] | None = None) -> typer.Typer:
     app.callback()(_root)
     owners: dict[str, str] = {}
     added = [(plugin.package, command) for plugin in registry().plugins for command in plugin.commands]
-    for package, command in [*(("lora-kit", command) for command in _COMMANDS), *added]:
+    for package, command in [("lora-kit", _TRAIN), *added]:
         if command.name in owners:
             log.warning(
                 f"{package} adds the command '{command.name}', which {owners[command.name]} has. Uninstall one."
@@ -140,7 +126,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack an answer's characters
-    if not is_leader():
+    if not is_main_process():
         sys.stdout = io.StringIO()
     try:
         words = list(sys.argv[1:] if arguments is None else arguments)

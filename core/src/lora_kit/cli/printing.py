@@ -1,15 +1,15 @@
 """Prints results as they are: nothing in them is taken for markup."""
 
-import itertools
 import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from lora_kit.common import size_text
 from lora_kit.common.errors import printable
+from lora_kit.common.metrics import SHOWN_METRICS
 
 if TYPE_CHECKING:
-    from lora_kit.training.train import TrainResult
+    from lora_kit.training import TrainResult
 
 
 def print_json(value: object) -> None:
@@ -26,18 +26,13 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def shown(value: object) -> object:
+    """A figure as the commands print it."""
     return f"{value:.4f}" if isinstance(value, float) else f"{value:,}" if type(value) is int else value
 
 
 def print_facts(facts: Mapping[str, object]) -> None:
     """Print names and values in two columns."""
     print_table([(name.replace("_", " "), shown(value)) for name, value in facts.items()])
-
-
-def ranges(numbers: Sequence[int]) -> str:
-    """[0, 1, 2, 7] -> 0-2,7"""
-    runs = [[n for _, n in run] for _, run in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def print_run(run: "TrainResult") -> None:
@@ -55,9 +50,8 @@ def print_run(run: "TrainResult") -> None:
     lines = run.metrics or [{}]
     seconds = sum(line["seconds"] for line in run.metrics)
     ends = lines[0] | lines[-1]
-    facts |= {
-        name: value for name, value in ends.items() if name.endswith(("loss", "accuracy", "eval_reward", "exact_match"))
-    }
+    measures = tuple(name for name, best in SHOWN_METRICS.items() if best)
+    facts |= {name: value for name, value in ends.items() if name in measures or name.partition("eval_")[2] in measures}
     if len(run.metrics) < run.steps:
         facts["steps"] = f"{len(run.metrics):,} of {run.steps:,}"
     if skipped := sum("skipped" in line for line in lines):

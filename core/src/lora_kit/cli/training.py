@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import lora_kit
 from lora_kit.cli.options import DataOption, HeldOutOption, ModelArgument, RunOption, command
 from lora_kit.cli.printing import print_run
 from lora_kit.plugin.choices import objective_options
@@ -13,4 +12,6 @@ from lora_kit.settings import DataSettings, ModelSettings, Plan, TrainSettings
 def train(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:
-    print_run(lora_kit.train(model, data, output, eval_data=eval_data, **options))
+    from lora_kit.training import train
+
+    print_run(train(model, data, output, eval_data=eval_data, **options))

@@ -16,9 +16,20 @@ def printable(text: str) -> str:
 
 
 class LoraKitError(Exception):
-    """Base class of every error that a user can cause. Its message names the cause and the next step."""
+    """Base class of every error that a user can cause. Its message names the cause and the next step.
+
+    A server can word it for its own clients from the rest, each of which can be None: a `code` such as
+    "context_length_exceeded"; the `option` or field at fault, by its Python name; and the `reason` alone, which names
+    no file and no flag.
+    """
 
     exit_code = 1
+
+    def __init__(
+        self, *message: object, code: str | None = None, option: str | None = None, reason: str | None = None
+    ) -> None:
+        super().__init__(*message)
+        self.code, self.option, self.reason = code, option, reason and printable(reason)
 
     def __str__(self) -> str:
         return printable(super().__str__())  # it quotes names and rows, which anyone may have written
@@ -33,13 +44,14 @@ def name_some(names: Iterable[object], limit: int = 5) -> str:
 
 def suggest(wrong: str, choices: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest choice. Empty if none is near."""
-    near = difflib.get_close_matches(wrong, list(choices), n=1)
+    near = difflib.get_close_matches(wrong[:200], list(choices), n=1)
     return f" Did you mean '{near[0]}'?" if near else ""
 
 
-def check_choice(what: str, value: object, choices: Collection[str]) -> None:
+def check_choice(what: str, value: object, choices: Collection[str], option: str | None = None) -> None:
     if value not in choices:
-        raise LoraKitError(f"{what} cannot be {value!r}.{suggest(str(value), choices)} Use: {', '.join(choices)}.")
+        advice = f"{suggest(str(value), choices)} Use: {', '.join(choices)}."
+        raise LoraKitError(f"{what} cannot be {value!r}.{advice}", option=option)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import functools
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_kit.common.errors import LoraKitError, suggest
-from lora_kit.common.logs import log
+from lora_kit.common.logs import warn_once
 
 _PARTIAL = ".partial-"
 
@@ -37,12 +36,8 @@ def suggest_path(path: Path) -> str:
 def note_local_owner(hub_id: str) -> None:
     """Say that owner/name is taken for a Hub id, if a folder named like its owner could make it a mistyped path."""
     if (path := Path(hub_id)).parent.is_dir():
-        _note_local_owner(hub_id, path.absolute())
-
-
-@functools.cache  # a command looks a name up several times
-def _note_local_owner(hub_id: str, path: Path) -> None:
-    log.warning(f"There is no file or folder {hub_id}, so it is looked for on the Hub.{suggest_path(path)}")
+        message = f"There is no file or folder {hub_id}, so it is looked for on the Hub.{suggest_path(path)}"
+        warn_once(message, key=str(path.absolute()))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lora_kit.common.errors import printable
-from lora_kit.common.ranks import is_leader
+from lora_kit.common.ranks import is_main_process
 
 log = logging.getLogger("lora_kit")
 Advance = Callable[..., None]
@@ -20,20 +20,36 @@ _bars: list[Any] = []
 def _prepare(record: logging.LogRecord) -> bool:
     """Escape a notice for whichever handler prints it, and say whether this process should."""
     record.msg, record.args = printable(record.getMessage()), ()
-    return is_leader() or record.levelno >= logging.ERROR
+    return is_main_process() or record.levelno >= logging.ERROR
 
 
 log.addFilter(_prepare)
 
 
+class WarnOnce:
+    """Call it to warn, unless it has given that warning already, or any under the same `key`."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def __call__(self, message: str, key: str | None = None, *, again: bool = False) -> None:
+        if again or (key or message) not in self._given:
+            self._given.add(key or message)
+            log.warning(message)
+
+
+warn_once = WarnOnce()  # in this process
+
+
 def size_text(size: float) -> str:
+    """Bytes, in MiB or GiB."""
     return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None = None, done: int = 0) -> Iterator[Advance]:
     """Yield `advance(count=1, note="")`. It drives a bar on a terminal, and otherwise logs a line now and then."""
-    shows_bar = sys.stderr.isatty() and log.level <= logging.INFO and is_leader()
+    shows_bar = sys.stderr.isatty() and log.level <= logging.INFO and is_main_process()
     with (_bar if shows_bar else _lines)(title, total, done) as advance:
         yield advance
 

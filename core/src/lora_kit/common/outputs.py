@@ -1,13 +1,8 @@
-"""The rule for a command's output folder.
-
-It is locked while in use, it overlaps no input, and only files that were recorded as written there, and are unchanged
-since, are ever deleted or replaced. The record is a hidden file of JSON lines: a header, then a path and a hash a line.
-"""
+"""A command's output folder: it is locked while in use, overlaps no input, and has a `Ledger` in a hidden file."""
 
 import contextlib
 import glob
 import itertools
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,10 +12,11 @@ from filelock import FileLock, Timeout
 from lora_kit.common.errors import LoraKitError, name_some
 from lora_kit.common.files import is_partial, remove, staging_beside, sync
 from lora_kit.common.hashing import file_digest
+from lora_kit.common.ledger import Ledger
 from lora_kit.common.logs import log
 from lora_kit.common.ranks import rank
 
-_RECORD, _LOCK, _VERSION = ".lora-kit-files", ".lora-kit-lock", 1
+_LEDGER, _LOCK = ".lora-kit-files", ".lora-kit-lock"
 _SECONDS_TO_JOIN = 60  # for writers that share a folder to begin, one after another
 Inputs = Mapping[str, Iterable[str]]
 """Files, folders and patterns, by what they are for messages, such as "data". Hub ids are passed over."""
@@ -35,8 +31,12 @@ class OutputFolder:
     def __init__(
         self, path: str | os.PathLike[str], kind: str, unrecorded: Callable[[Path], Iterable[Path]] = lambda _: ()
     ) -> None:
-        self.path, self._kind, self._unrecorded = Path(path).expanduser().resolve(), kind, unrecorded
-        self._hashes: dict[str, list[str]] | None = None
+        def found() -> dict[str, str]:
+            files = filter(Path.is_file, unrecorded(self.path)) if self.path.is_dir() else ()
+            return {file.relative_to(self.path).as_posix(): file_digest(file) for file in files}
+
+        self.path, self._kind = Path(path).expanduser().resolve(), kind
+        self._ledger = Ledger(self.path / _LEDGER, kind, found)
         self._locks, self._share = contextlib.ExitStack(), ""
         check_name(self.path)
 
@@ -45,12 +45,13 @@ class OutputFolder:
 
     def recorded(self, prefix: str = "") -> list[str]:
         """The files written here that still exist, changed or not, by their paths in the folder."""
-        return sorted(name for name in self._known() if name.startswith(prefix) and os.path.lexists(self.path / name))
+        return sorted(
+            name for name in self._ledger.hashes if name.startswith(prefix) and os.path.lexists(self.path / name)
+        )
 
     def owns(self, name: str) -> bool:
         """Whether this file was written here and is unchanged."""
-        path, hashes = self.path / name, self._known().get(name)
-        return hashes is not None and path.is_file() and not path.is_symlink() and file_digest(path) in hashes
+        return self._ledger.vouches_for(name, self.path / name)
 
     def check(self, names: Iterable[str] | None = None) -> None:
         """Raise if any of these files, or by default anything that is not hidden, is there and may not be replaced."""
@@ -62,6 +63,14 @@ class OutputFolder:
             raise LoraKitError(
                 f"{self.path} is not empty: it holds {name_some(others)}, which is not part of an earlier {self._kind} "
                 "or was changed since, and so is never replaced. Move that away, or choose another --output."
+            )
+
+    def check_vacant(self, overwrite: bool) -> None:
+        """For a folder that is written whole: raise if it holds anything but, with `overwrite`, an earlier result."""
+        self.check()  # a loader could take any foreign file for a part of it
+        if self.recorded() and not overwrite:
+            raise LoraKitError(
+                f"{self.path} is not empty. Use --overwrite to replace its {self._kind}, or another --output."
             )
 
     def check_outside(self, inputs: Inputs, only_if_ours: bool = False) -> None:
@@ -80,10 +89,10 @@ class OutputFolder:
         try:
             with self._locks:
                 self._locks.enter_context(lock(self.path / _LOCK, self.path, _SECONDS_TO_JOIN * shared))
-                self._hashes = None
+                self._ledger.reload()
                 for other in () if shared else list(self.path.glob(f"{_LOCK}-*")):
                     self._locks.enter_context(lock(other, self.path))
-                subfolders = {name.partition("/")[0] for name in self._known()}
+                subfolders = {name.partition("/")[0] for name in self._ledger.hashes}
                 for path in () if shared else [*self.path.glob(".*"), *self.path.glob("*/.*")]:
                     if is_partial(path) and (path.parent == self.path or path.parent.name in subfolders):
                         remove(path)  # a killed writer's
@@ -112,7 +121,7 @@ class OutputFolder:
             yield staging
             files = sorted((p for p in staging.rglob("*") if p.is_file()), key=lambda p: (p.name == last, p))
             names = [(Path(subfolder) / file.relative_to(staging)).as_posix() for file in files]
-            self._record({name: [file_digest(file)] for name, file in zip(names, files, strict=True)})
+            self._ledger.add(dict(zip(names, files, strict=True)), self._share + f"-{rank()}" * bool(rank()))
             for written in (*files, staging):
                 sync(written)
             if not target.exists():
@@ -139,43 +148,7 @@ class OutputFolder:
 
     def forget(self) -> None:
         """Delete the record. Whatever is left in the folder is then the user's."""
-        for record in list(self.path.glob(f"{_RECORD}*")):
-            record.unlink()
-        self._hashes = {}
-
-    def _known(self) -> dict[str, list[str]]:
-        """Each recorded path's hashes. A hash is recorded before its file moves in, so a kill loses no file's."""
-        if self._hashes is None:
-            records = sorted(self.path.glob(f"{_RECORD}*"))
-            found = () if records or not self.path.is_dir() else filter(Path.is_file, self._unrecorded(self.path))
-            self._hashes = {file.relative_to(self.path).as_posix(): [file_digest(file)] for file in found}
-            for name, digest in itertools.chain(*map(self._entries, records)):
-                self._hashes.setdefault(name, []).append(digest)
-        return self._hashes
-
-    def _entries(self, record: Path) -> Iterator[tuple[str, str]]:
-        kind = None
-        for line in record.read_bytes().splitlines():
-            with contextlib.suppress(ValueError, TypeError, KeyError):  # a kill can cut a line short
-                entry = json.loads(line)
-                if "version" in entry and entry["version"] > _VERSION:
-                    raise LoraKitError(f"{record} has format version {entry['version']}. Upgrade lora-kit.")
-                kind = entry["kind"] if "kind" in entry else kind  # noqa: SIM401 - a damaged line may be no object
-                path = Path(entry["path"])
-                if kind == self._kind and not path.is_absolute() and ".." not in path.parts:
-                    yield entry["path"], entry["hash"]
-
-    def _record(self, added: dict[str, list[str]]) -> None:
-        """A record for each writer, since appends from several machines can overwrite one another."""
-        known, record = self._known(), self.path / (_RECORD + self._share + f"-{rank()}" * bool(rank()))
-        header = [{"version": _VERSION, "kind": self._kind}]
-        for name, hashes in added.items():
-            known.setdefault(name, []).extend(hashes)
-        entries = added if record.exists() else known
-        lines = [*header, *({"path": name, "hash": each} for name, hashes in entries.items() for each in hashes)]
-        with record.open("a") as file:
-            file.write("\n" + "\n".join(map(json.dumps, lines)))
-        sync(record)
+        self._ledger.delete()
 
 
 @contextlib.contextmanager
@@ -183,7 +156,7 @@ def new_folder(name: str | os.PathLike[str], kind: str | None = None) -> Iterato
     """Yield a folder to fill, whose files then move to `name`, which must be empty. A `kind` has them recorded."""
     folder = OutputFolder(name, kind or "output")
     with folder.locked():
-        if any(not path.name.startswith((_LOCK, _RECORD, "lost+found")) for path in folder.path.iterdir()):
+        if any(not path.name.startswith((_LOCK, _LEDGER, "lost+found")) for path in folder.path.iterdir()):
             raise LoraKitError(f"{folder.path} is not empty. Choose a new or empty folder for --output.")
         with folder.staged() as staging:
             yield staging
@@ -208,13 +181,6 @@ def lock(file: Path, output: Path, seconds: float = 0) -> Iterator[None]:
         with contextlib.suppress(OSError):
             file.unlink()
         held.release()
-
-
-def check_vacancy(folder: OutputFolder, overwrite: bool, what: str) -> None:
-    """For a folder that is written and replaced whole, such as a "model"."""
-    folder.check()  # a loader could take any foreign file for a part of it
-    if folder.recorded() and not overwrite:
-        raise LoraKitError(f"{folder.path} is not empty. Use --overwrite to replace its {what}, or another --output.")
 
 
 def input_paths(inputs: Inputs) -> Iterator[tuple[str, Path]]:

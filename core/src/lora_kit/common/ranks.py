@@ -17,7 +17,7 @@ def process_count() -> int:
     return int(os.environ["WORLD_SIZE"]) if is_launched() else 1
 
 
-def is_leader() -> bool:
+def is_main_process() -> bool:
     """Whether this is the one process that logs and writes."""
     return rank() == 0
 

@@ -1,6 +1,6 @@
 """The rule for a command's single result file, such as predictions. See `outputs` for folders.
 
-Its hash is kept in the cache, not beside it. Where the cache has none, a file counts as a result by its lines alone.
+Its `Ledger` lies in the cache, not beside it. Where the cache has none, a file counts as a result by its lines alone.
 """
 
 import contextlib
@@ -13,10 +13,11 @@ from typing import Any, TextIO
 
 from lora_kit.common.cache import cache_root
 from lora_kit.common.errors import LoraKitError
-from lora_kit.common.files import staged_file, write_text
-from lora_kit.common.hashing import digest, file_digest
+from lora_kit.common.files import staged_file
+from lora_kit.common.hashing import digest
+from lora_kit.common.ledger import Ledger
 from lora_kit.common.outputs import Inputs, input_paths, lock, set_aside
-from lora_kit.common.ranks import is_leader
+from lora_kit.common.ranks import is_main_process
 
 _LONGEST_LINE = 1 << 26  # bytes
 
@@ -48,7 +49,7 @@ def check_replaceable(
         return
     if path.is_dir() or not _has_only(path, is_ours, every_line):
         raise LoraKitError(f"{name} exists, and is something other than {what}. Name a new file.")
-    if not only_grows and _hash_file(path).exists() and _hash_file(path).read_text() != file_digest(path):
+    if not only_grows and (ledger := _ledger(path)).hashes and not ledger.vouches_for(path.name, path):
         raise LoraKitError(f"{name} was changed after lora-kit wrote it, so it is never replaced. Name a new file.")
 
 
@@ -93,7 +94,7 @@ def growing_output(name: str | os.PathLike[str], keep: Callable[[Path], int]) ->
             nonlocal file
             if file is None and not is_stream:
                 with contextlib.suppress(OSError):
-                    _hash_file(path).unlink()
+                    _forget(path)
                 stack.callback(_record_hash, path)
                 if path.exists():
                     os.truncate(path, kept)
@@ -107,7 +108,7 @@ def growing_output(name: str | os.PathLike[str], keep: Callable[[Path], int]) ->
 @contextlib.contextmanager
 def json_lines(path: str | os.PathLike[str] | None) -> Iterator[Callable[[Mapping[str, Any]], object]]:
     """Yield a function that writes a line to a `text_output`. Only rank 0 writes, and only given a path."""
-    with text_output(path) if path is not None and is_leader() else contextlib.nullcontext() as file:
+    with text_output(path) if path is not None and is_main_process() else contextlib.nullcontext() as file:
         yield lambda line: file and file.write(json.dumps(line, ensure_ascii=False) + "\n")
 
 
@@ -121,8 +122,10 @@ def _lock(path: Path) -> contextlib.AbstractContextManager[None]:
 
 
 def _record_hash(path: Path) -> None:
-    with contextlib.suppress(LoraKitError):  # a read-only cache
-        write_text(_hash_file(path), file_digest(path))
+    with contextlib.suppress(OSError):  # a read-only cache
+        note_file(path, "files").parent.mkdir(parents=True, exist_ok=True)
+        _forget(path)
+        _ledger(path).add({path.name: path})
 
 
 def _is_stream(path: Path) -> bool:
@@ -141,8 +144,14 @@ def _has_only(path: Path, is_ours: Callable[[bytes], bool], every_line: bool) ->
         return is_ours(next(lines)) and (not every_line or all(map(is_ours, lines)))
 
 
-def _hash_file(path: Path) -> Path:
-    return note_file(path, "hash")
+def _ledger(path: Path) -> Ledger:
+    bare = note_file(path, "hash")  # as 0.2.0 kept it
+    return Ledger(note_file(path, "files"), "result", lambda: {path.name: bare.read_text()} if bare.exists() else {})
+
+
+def _forget(path: Path) -> None:
+    _ledger(path).delete()
+    note_file(path, "hash").unlink(missing_ok=True)
 
 
 def _version(path: Path) -> tuple[int, int] | None:

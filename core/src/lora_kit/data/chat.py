@@ -1,22 +1,18 @@
 """A model's way of writing chats: prompts, the answers in them, and the tokens that end an answer."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from reprlib import repr as brief
+from typing import Any
 
-from lora_kit.common import LoraKitError, digest, log, read_json, suggest
+from lora_kit.common import LoraKitError, WarnOnce, digest, read_json, suggest
 from lora_kit.data import reasoning
-from lora_kit.data.legacy import LegacyVocabulary, LegacyWriter
 from lora_kit.data.probing import ANSWER, QUESTION, THOUGHT, ProbedTemplate
-from lora_kit.data.reading import ChatReader, Conversation, RowError, parse_chat
-from lora_kit.data.reading.chats import Message
-from lora_kit.data.reading.notices import Notices
-from lora_kit.data.reading.rows import brief, check_value
-from lora_kit.data.reading.tool_use import parse_tools
+from lora_kit.data.reading.reader import ChatReader
+from lora_kit.data.reading.rows import Notices, RowError, check_value, field_error
+from lora_kit.data.reading.standard import Conversation, Layouts, Message
 from lora_kit.data.templates import Messages, ModelTemplate, PlainTemplate, Template, Tools
 from lora_kit.data.turn_writer import TurnWriter
 from lora_kit.data.vocabulary import Vocabulary
@@ -24,42 +20,39 @@ from lora_kit.plugin import Backbone
 from lora_kit.settings import ReadSettings, SourceSettings
 from lora_kit.sources import Source
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 _OPTIONS = ("template_options", "parse_control_tokens")
 
 
 class ChatFormat:
+    _vocabulary_type = Vocabulary
+
     def __init__(
         self,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: Any,
         backbone: Backbone,
         source: Source,
         settings: SourceSettings,
         mask_token: str | None,
+        warn_once: WarnOnce,
     ) -> None:
-        self.tokenizer, self.is_legacy = tokenizer, settings.legacy_reading
+        self.tokenizer, self.layouts, self.warn_once = tokenizer, Layouts(settings), warn_once
         self.template = "plain" if settings.template == "auto" and not tokenizer.chat_template else settings.template
         self.has_encoder = backbone.pattern == "encoder-decoder"
         self.end_id: int = tokenizer.eos_token_id
         # The options that were set. An adapter must be used with those that it was trained with.
         self.options = {name: value for name in _OPTIONS if (value := getattr(settings, name))}
-        if self.is_legacy and self.options:
-            raise LoraKitError("--legacy-reading takes no --template-options or --parse-control-tokens. Leave one out.")
         if settings.template_options and self.template != "auto":
             raise LoraKitError(
                 f"--template-options is for a model's own template, not '{self.template}'. Leave it out, or overrule "
                 "an adapter's with --template-options '{}'."
             )
-        declared = [] if self.is_legacy else _declared_end_tokens(source, tokenizer)
+        declared = self._declared_end_tokens(source)
         self._end_tokens = [tokenizer.eos_token, *backbone.end_tokens, *declared]
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         controls = [*backbone.end_tokens, *added.intersection(declared), *filter(None, [mask_token])]
-        self.vocabulary = (LegacyVocabulary if self.is_legacy else Vocabulary)(tokenizer, controls)
+        self.vocabulary = self._vocabulary_type(tokenizer, controls)
         if settings.parse_control_tokens:
             self.vocabulary.parse_typed_controls(but=mask_token)
-        self.announced: set[str] = set()  # notices, which reading the same rows as prompts need not repeat
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -72,7 +65,7 @@ class ChatFormat:
             sorted(self.vocabulary.control_ids),
             sorted(self.stop_ids),
             self.options,
-            self.is_legacy,
+            type(self).__name__,
         )
         return digest([tokenizer.backend_tokenizer.to_str(), *facts])
 
@@ -96,7 +89,7 @@ class ChatFormat:
         return "".join(self.tokenizer.convert_ids_to_tokens(marked[: marked.index(bare[0])]))
 
     def reader(self, sources: Sequence[str], settings: ReadSettings) -> ChatReader:
-        return ChatReader(sources, settings, is_legacy=self.is_legacy, is_verbatim=self.template == "raw")
+        return ChatReader(sources, settings, self.layouts)
 
     def render(self, messages: Messages, tools: Tools, where: str, ready: bool) -> str:
         """`ready` ends the text with the opening of an assistant turn."""
@@ -112,12 +105,12 @@ class ChatFormat:
     ) -> list[int]:
         """A user's chat as the prompt that training would write. It is refused if it fills `max_length`."""
         where, options = "The prompt", dict(template_options or {})
-        for field, value in (("tools", tools), ("template_options", options)):
-            check_value(value, where, field)
-        known = () if self.is_legacy else self._template.option_names
+        check_value(options, where, "template_options")
+        known = self._option_names
         for name in (name for name in options if name not in known):
-            raise LoraKitError(f"The chat template takes no variable {brief(name)}.{suggest(name, known)} Remove it.")
-        chat = Conversation(where, parse_chat(messages, where), parse_tools(tools, where, "tools"), None, options)
+            reason = f"has {brief(name)}, which the chat template does not take.{suggest(name, known)} Remove it."
+            raise field_error(where, "template_options", reason)
+        chat = dataclasses.replace(self.layouts.chat(where, messages, tools), template_options=options)
         return self.prompt_ids(chat, max_length)
 
     def encode_text(self, text: str, *, max_length: int | None = None) -> list[int]:
@@ -136,10 +129,8 @@ class ChatFormat:
         if conversation.notices is None:  # from Python, so no reader will announce them
             notices = Notices()
             ids = self.prompt_ids(dataclasses.replace(conversation, notices=notices), max_length, start)
-            for kind, line in zip(notices.kinds(), notices.lines(), strict=True):
-                if kind not in self.announced:
-                    self.announced.add(kind)
-                    log.warning(line)
+            for kind, line in notices.lines().items():
+                self.warn_once(line, key=kind)
             return ids
         count = len(conversation.messages)  # each takes a token at least
         if not max_length or count < max_length:
@@ -170,8 +161,6 @@ class ChatFormat:
 
         The ids of its `prompt` and its own tell if it ended within reasoning that the template began.
         """
-        if self.is_legacy:
-            return {"role": "assistant", "content": text}
         if is_open := self._ends_in_reasoning(prompt):
             written = self.vocabulary.decode(ids)  # with any empty block's end, which the text has lost
             is_open = not any(closing in written for _, closing in self._tags)
@@ -218,8 +207,6 @@ class ChatFormat:
     def _tags(self) -> list[reasoning.Tags]:
         """The usual ones, then any of the template's own."""
         usual = reasoning.OPEN, reasoning.CLOSE
-        if self.is_legacy:
-            return [usual]
         plain, reasoned = self._frames
         opening = reasoned.start.strip() or reasoned.prompt.removeprefix(plain.prompt).strip()
         closing = reasoned.closing.strip()
@@ -237,6 +224,10 @@ class ChatFormat:
             frames.append(reasoning.Frame(prompt, start, closing, after))
         return frames
 
+    @property
+    def _option_names(self) -> Collection[str]:
+        return self._template.option_names
+
     @functools.cached_property
     def _template(self) -> Template:
         if self.template == "auto":
@@ -244,27 +235,27 @@ class ChatFormat:
         return PlainTemplate(self.template == "plain", self.has_encoder, self.opening, self.tokenizer.eos_token)
 
     @functools.cached_property
-    def _writer(self) -> TurnWriter | LegacyWriter:
-        if self.is_legacy:
-            return LegacyWriter(self._template, self.vocabulary)
+    def _writer(self) -> TurnWriter:
         return TurnWriter(ProbedTemplate(self._template, self.vocabulary, self._end_tokens), self.vocabulary)
+
+    def _declared_end_tokens(self, source: Source) -> list[str]:
+        """Those of generation_config.json. An id that the tokenizer lacks is never generated."""
+        path = source.folder and source.folder / "generation_config.json"
+        given = read_json(path).get("eos_token_id") if path and path.exists() else None
+        ids = [] if given is None else given if isinstance(given, list) else [given]
+        if not all(type(each) is int for each in ids):
+            raise LoraKitError(f"In {path}, eos_token_id is neither a token's id nor a list of ids. Fix it.")
+        added = self.tokenizer.added_tokens_decoder  # which alone has them as they are typed
+        known = (each for each in ids if 0 <= each < 1 << 31)
+        tokens = (
+            added[each].content if each in added else self.tokenizer.convert_ids_to_tokens(each) for each in known
+        )
+        return list(filter(None, tokens))
 
 
 def _no_room(where: str, count: int, max_length: int) -> RowError:
-    return RowError(
-        f"{where}: the prompt has at least {count:,} tokens, the model takes {max_length:,}, which leaves no room to "
-        "answer. Shorten it."
+    reason = (
+        f"the prompt has at least {count:,} tokens, the model takes {max_length:,}, which leaves no room to answer. "
+        "Shorten it."
     )
-
-
-def _declared_end_tokens(source: Source, tokenizer: PreTrainedTokenizerBase) -> list[str]:
-    """Those of generation_config.json. An id that the tokenizer lacks is never generated."""
-    path = source.folder and source.folder / "generation_config.json"
-    given = read_json(path).get("eos_token_id") if path and path.exists() else None
-    ids = [] if given is None else given if isinstance(given, list) else [given]
-    if not all(type(each) is int for each in ids):
-        raise LoraKitError(f"In {path}, eos_token_id is neither a token's id nor a list of ids. Fix it.")
-    added = tokenizer.added_tokens_decoder  # which alone has them as they are typed
-    known = (each for each in ids if 0 <= each < 1 << 31)
-    tokens = (added[each].content if each in added else tokenizer.convert_ids_to_tokens(each) for each in known)
-    return list(filter(None, tokens))
+    return RowError(f"{where}: {reason}", code="context_length_exceeded", reason=reason)

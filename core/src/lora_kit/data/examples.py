@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_kit.data.chat import ChatFormat
-from lora_kit.data.reading import Conversation, RowError
-from lora_kit.data.reading.chats import has_content, is_trained
+from lora_kit.data.reading.rows import RowError
+from lora_kit.data.reading.standard import Conversation, has_content, is_trained
 from lora_kit.data.template_fit import note_typed_controls
 from lora_kit.settings import DataSettings
 
@@ -70,7 +70,7 @@ class Encoder:
             start = self._continue(start, written, prompt[len(written) :], False)
             examples.append(self._answered(start, prompt, answer))
             written, turns_left = prompt + answer, turns_left - 1
-            if len(start) >= self.enough and not self.chat.is_legacy:  # and later prompts are longer still
+            if self._ends_chat(start):
                 is_cut = not continues
                 break
         too_long = [self._too_long()] * turns_left if is_cut else []
@@ -88,13 +88,16 @@ class Encoder:
         start = self._continue(EMPTY, "", prompt, False)
         return self._finish(self._answered(start, prompt, answer), conversation.where)
 
+    def _ends_chat(self, prompt: Example) -> bool:
+        return len(prompt) >= self.enough  # and later prompts are longer still
+
     def _too_long(self) -> Example:
         """Stands for an example whose prompt is far over the limit, so that it is counted as it is dropped."""
         return EMPTY.extended([self.chat.end_id] * self.enough, False)
 
     def _answered(self, start: Example, prompt: str, answer: str) -> Example:
         chat, example = self.chat, self._continue(start, prompt, answer, True)
-        if example.ids[-1] in chat.stop_ids or len(example) >= self.enough or chat.is_legacy:
+        if example.ids[-1] in chat.stop_ids or len(example) >= self.enough:
             return example
         # Some tokenizers know their end token only after a space. A model that never saw it would not stop.
         token = next(token for token in chat.stop_tokens if answer.endswith(token))
@@ -107,7 +110,7 @@ class Encoder:
         chat, vocabulary = self.chat, self.chat.vocabulary
         if len(example) >= self.enough:
             return example
-        context = "" if chat.has_encoder or chat.is_legacy else vocabulary.open_end(written)
+        context = "" if chat.has_encoder else vocabulary.open_end(written)
         before = vocabulary.encode(context) if context else []
         ids = vocabulary.encode_start(context + text, self.enough + len(before))
         same = next((at for at, (old, new) in enumerate(zip(before, ids, strict=False)) if old != new), len(before))
@@ -127,8 +130,7 @@ class Encoder:
                 f"{conversation.where}: an encoder-decoder needs a prompt and an answer, not plain text. Split the row."
             )
         escaped = vocabulary.escape(text)
-        if not chat.is_legacy:
-            note_typed_controls(conversation, vocabulary, escaped)
+        note_typed_controls(conversation, vocabulary, escaped)
         # Where typed tokens are parsed, the text can bring its own start and end.
         body = escaped.removeprefix(chat.opening)
         ids = (

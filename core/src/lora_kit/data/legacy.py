@@ -1,17 +1,28 @@
 """How lora-kit 0.1.0 wrote chats, faults included, so that its runs can resume. This must never change."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from lora_kit.common import LoraKitError
+from lora_kit.data import reasoning
+from lora_kit.data.chat import ChatFormat
+from lora_kit.data.examples import Encoder, Example
 from lora_kit.data.probing import ANSWER, QUESTION
-from lora_kit.data.reading import Conversation, RowError
+from lora_kit.data.reading.rows import RowError
+from lora_kit.data.reading.standard import Conversation, Message
 from lora_kit.data.template_fit import list_tools_as_text, message_text
-from lora_kit.data.templates import Messages, PlainTemplate, Template, Tools
+from lora_kit.data.templates import Messages, PlainTemplate, Template, Tools, template_error
 from lora_kit.data.vocabulary import Vocabulary
 
 
 class LegacyVocabulary(Vocabulary):
+    def open_end(self, text: str) -> str:
+        return ""
+
+    def first_typed(self, escaped: Any) -> None:
+        return None
+
     def encode(self, text: str) -> list[int]:
         if self.unescape(text) == text:
             return self._encode(text)
@@ -19,6 +30,31 @@ class LegacyVocabulary(Vocabulary):
         for index, piece in enumerate(self.control.split(text)):
             ids += [self.ids[piece]] if index % 2 else self.encode_text(self.unescape(piece))
         return ids
+
+
+class LegacyChatFormat(ChatFormat):
+    _vocabulary_type, _option_names = LegacyVocabulary, ()
+    _tags = [(reasoning.OPEN, reasoning.CLOSE)]  # noqa: RUF012
+
+    def read_answer(self, text: str, prompt: Sequence[int] = (), ids: Sequence[int] = ()) -> Message:
+        return {"role": "assistant", "content": text}
+
+    def _declared_end_tokens(self, source: object) -> list[str]:
+        if self.options:
+            raise LoraKitError("--legacy-reading takes no --template-options or --parse-control-tokens. Leave one out.")
+        return []
+
+    @functools.cached_property
+    def _writer(self) -> Any:
+        return LegacyWriter(self._template, self.vocabulary)
+
+
+class LegacyEncoder(Encoder):
+    def _ends_chat(self, prompt: Example) -> bool:
+        return False
+
+    def _answered(self, start: Example, prompt: str, answer: str) -> Example:
+        return self._continue(start, prompt, answer, True)
 
 
 class LegacyWriter:
@@ -53,7 +89,7 @@ class LegacyWriter:
         if whole.startswith(prompt) and whole.endswith(self._after_answer):
             return whole[len(prompt) : len(whole) - len(self._after_answer)]
         if messages[-1].get("tool_calls"):
-            raise RowError(f"{where}: the chat template hides where this tool call begins. Leave out --legacy-reading.")
+            raise template_error(where, "hides where this tool call begins", "Leave out --legacy-reading")
         return messages[-1]["content"]
 
     def _prepared(self, conversation: Conversation) -> tuple[Messages, Tools]:

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from lora_kit.common import LoraKitError, cached_folder, digest, file_digest, log, progress, write_json
+from lora_kit.common import LoraKitError, cached_folder, digest, file_digest, progress, write_json
 from lora_kit.data.examples import Encoder, Example
-from lora_kit.data.reading import Reader, Row, to_conversation
+from lora_kit.data.reading.formats import code_digests
+from lora_kit.data.reading.reader import Reader
+from lora_kit.data.reading.rows import Row
 from lora_kit.data.store import SUMMARY, ExampleStore, content_files, write_examples
 from lora_kit.settings import DataSettings
 
@@ -56,9 +59,8 @@ class LengthFilter:
 
 def prepare_examples(sources: Sequence[str], encoder: Encoder, settings: DataSettings) -> ExampleStore:
     """Instruction data."""
-    return prepare(
-        sources, encoder, settings, "answers", lambda row: [(e,) for e in encoder.encode(to_conversation(row))]
-    )
+    read = encoder.chat.layouts.example
+    return prepare(sources, encoder, settings, "answers", lambda row: [(each,) for each in encoder.encode(read(row))])
 
 
 def prepare(
@@ -71,19 +73,13 @@ def prepare(
     lengths = LengthFilter(encoder.max_length, settings.overlong, encoder.enough)
     store = ExampleStore(cached_folder("examples", key, lambda folder: _tokenise(reader, convert, lengths, folder)))
     for notice in store.summary["notices"]:
-        log.warning(notice)
-        encoder.chat.announced.add(notice)
+        encoder.chat.warn_once(notice, again=True)  # reading the same rows as prompts need not repeat it
     if not len(store):
         raise LoraKitError(
             f"No example of {', '.join(sources)} fits in {encoder.max_length:,} tokens. Raise --max-length, or for "
             "plain text use --overlong split."
         )
     return store
-
-
-def code_digests() -> list[str]:
-    """All the code that reads rows is in this package, so a change to any of it makes a new cache."""
-    return [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))]
 
 
 def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: Path) -> None:
@@ -97,3 +93,27 @@ def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: P
     write_examples(folder, examples())
     fingerprint = digest([file_digest(path) for path in content_files(folder)])
     write_json(folder / SUMMARY, {"fingerprint": fingerprint, "notices": reader.notices() + lengths.notices()})
+
+
+class Pairs(Sequence[tuple[Example, Example]]):
+    def __init__(self, store: ExampleStore) -> None:
+        self.store, self.fingerprint = store, store.fingerprint
+
+    @property
+    def longest_answer(self) -> int:
+        """Of the chosen ones."""
+        return int(self.store.lengths()[1][::2].max())
+
+    def __len__(self) -> int:
+        return len(self.store) // 2
+
+    def __getitem__(self, index: Any) -> Any:
+        first = 2 * range(len(self))[index]
+        return self.store[first], self.store[first + 1]
+
+
+def prepare_pairs(sources: Sequence[str], encoder: Encoder, settings: DataSettings) -> Pairs:
+    def convert(row: Row) -> list[tuple[Example, ...]]:
+        return [tuple(encoder.last_answer(conversation) for conversation in encoder.chat.layouts.pair(row))]
+
+    return Pairs(prepare(sources, encoder, settings, "preferences", convert))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from lora_kit.common import LoraKitError
 from lora_kit.data import reasoning
-from lora_kit.data.reading import RowError
+from lora_kit.data.reading.rows import RowError
 from lora_kit.data.templates import Messages, ModelTemplate, Options, Template, Tools
 from lora_kit.data.vocabulary import Vocabulary
 

@@ -2,6 +2,7 @@
 
 import datetime
 import functools
+import json
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,7 +10,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from jinja2 import nodes, pass_context
+from jinja2 import TemplateError, nodes, pass_context
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -25,10 +28,36 @@ _INDENTERS = frozenset(("indent", "expandtabs", "tojson", "wordwrap", "translate
 
 class RunawayTemplateError(LoraKitError):
     def __init__(self) -> None:
-        super().__init__(
-            "The model's chat template loops, or builds far more text than the chat holds. "
-            "Fix the template, give another with --tokenizer, or use --template plain."
-        )
+        reason = "The model's chat template loops, or builds far more text than the chat holds."
+        advice = "Fix the template, give another with --tokenizer, or use --template plain."
+        super().__init__(f"{reason} {advice}", code="runaway_template", reason=reason)
+
+
+class _Generation(Extension):
+    """The tag with which a template marks an answer. It changes no text."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> nodes.Scope:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+class _Namespace(Namespace):
+    """It prints nothing of what it holds, and Python's own attributes cannot be set on it."""
+
+    def __init__(self, /, *values: Any, **named: Any) -> None:
+        super().__init__()
+        for name, value in dict(*values, **named).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            _refuse(f"a namespace cannot hold {name!r}")
+        super().__setitem__(name, value)
+
+    def __repr__(self) -> str:
+        return "<Namespace>"
 
 
 @dataclass
@@ -64,21 +93,27 @@ def _compiled(source: str) -> Any:
 
 @functools.cache
 def _environment() -> Any:
-    """A copy of transformers' sandbox, in which whatever can grow is charged to the budget."""
-    from transformers.utils.chat_template_utils import _compile_jinja_template
-
-    plain = _compile_jinja_template("").environment
+    """The sandbox that transformers documents for templates, in which whatever can grow is charged to the budget."""
+    plain: Any = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    plain.filters["tojson"] = _to_json
+    plain.globals |= {
+        "raise_exception": _refuse,
+        "namespace": _Namespace,
+        "dict": lambda *a, **named: dict(*a, **named),
+    }
     metered = plain.overlay(optimized=False)
 
     def call(context: Any, function: Any, /, *arguments: Any, **named: Any) -> Any:
         owner = getattr(getattr(function, "__wrapped__", function), "__self__", None)
         _step()
         if isinstance(owner, str | bytes | int):
-            arguments = _foresee(function.__name__, (owner, *arguments), named)[1:]
+            arguments = _estimate(function.__name__, (owner, *arguments), named)[1:]
         return _charged(plain.call(context, function, *arguments, **named))
 
     def operate(context: Any, operator: str, left: Any, right: Any) -> Any:
-        _foresee(operator, (left, right), {})
+        _estimate(operator, (left, right), {})
         return plain.call_binop(context, operator, left, right)
 
     metered.call, metered.call_binop, metered.intercepted_binops = call, operate, frozenset(("*", "**", "%"))
@@ -89,6 +124,16 @@ def _environment() -> Any:
     metered.filters["charged"] = pass_context(lambda _, value: _charged(value))
     metered.filters["stepped"] = pass_context(lambda _, items: _stepped(items))
     return metered
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(message: str) -> None:
+    raise TemplateError(message)
 
 
 class _Metering(NodeTransformer):
@@ -116,12 +161,12 @@ def _metered_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
 
     @functools.wraps(function)
     def metered(*arguments: Any, **named: Any) -> Any:
-        return _charged(function(*arguments[:skipped], *_foresee(name, arguments[skipped:], named), **named))
+        return _charged(function(*arguments[:skipped], *_estimate(name, arguments[skipped:], named), **named))
 
     return metered
 
 
-def _foresee(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+def _estimate(name: str, arguments: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
     """Charge in advance for an operation whose result can be far larger than its arguments, and return those."""
     if name == "join":
         arguments = tuple(list(each) if isinstance(each, Iterator) else each for each in arguments)
@@ -173,9 +218,6 @@ def _spend(characters: float) -> None:
 def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value)
-    if isinstance(value, Namespace):  # which can hold itself
-        _step()
-        value = value._Namespace__attrs
     if isinstance(value, dict):
         return 8 + sum(map(_size, value.values()))
     return 8 + sum(map(_size, value)) if isinstance(value, list | tuple) else 8

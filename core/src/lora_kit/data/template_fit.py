@@ -3,13 +3,12 @@
 import itertools
 import json
 import re
+from reprlib import repr as brief
 from typing import Any
 
 from lora_kit.data import reasoning
 from lora_kit.data.probing import ProbedTemplate
-from lora_kit.data.reading import Conversation
-from lora_kit.data.reading.chats import Message, is_trained
-from lora_kit.data.reading.rows import brief
+from lora_kit.data.reading.standard import Conversation, Message, is_trained
 from lora_kit.data.templates import Messages, ModelTemplate, Tools
 from lora_kit.data.vocabulary import Vocabulary
 

@@ -1,16 +1,11 @@
 """The two kinds of template that write a chat as text: the model's own, and our plain ones."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lora_kit.common import LoraKitError, suggest
-from lora_kit.data.reading import RowError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+from lora_kit.data.reading.rows import RowError
 
 Messages = Sequence[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
@@ -18,8 +13,13 @@ Options = Mapping[str, Any] | None
 _OURS = ("messages", "tools", "add_generation_prompt")
 
 
+def template_error(where: str, problem: str, advice: str = "Use --template plain") -> RowError:
+    reason = f"the model's chat template {problem}."
+    return RowError(f"{where}: {reason} {advice}.", code="chat_template", reason=reason)
+
+
 class ModelTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._variables = {"documents": None, **tokenizer.special_tokens_map, **options}
         for name in options:
@@ -53,10 +53,8 @@ class ModelTemplate:
         except RunawayTemplateError:
             raise
         except Exception as error:  # templates are programs, and raise what they like
-            raise RowError(
-                f"{where}: the model's chat template refuses this conversation ({str(error)[:300]!r}). "
-                "Fix the row, or use --template plain."
-            ) from error
+            problem = f"refuses this conversation ({str(error)[:300]!r})"
+            raise template_error(where, problem, "Fix the row, or use --template plain") from error
 
 
 class PlainTemplate:

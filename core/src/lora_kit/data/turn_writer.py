@@ -5,14 +5,14 @@ An answer is what the template adds to the prompt for that turn, up to the token
 
 import json
 from collections.abc import Iterator
+from reprlib import repr as brief
 
 from lora_kit.data import reasoning
 from lora_kit.data.probing import ANSWER, ProbedTemplate, shared_start
-from lora_kit.data.reading import Conversation, RowError
-from lora_kit.data.reading.chats import Message, has_content, is_trained
-from lora_kit.data.reading.rows import brief
+from lora_kit.data.reading.rows import RowError
+from lora_kit.data.reading.standard import Conversation, Message, has_content, is_trained
 from lora_kit.data.template_fit import fit
-from lora_kit.data.templates import Messages, PlainTemplate, Tools
+from lora_kit.data.templates import Messages, PlainTemplate, Tools, template_error
 from lora_kit.data.vocabulary import Vocabulary
 
 _MARK = "PROBE-MARK"
@@ -142,10 +142,7 @@ class _Chat:
         return answer + endings[0].trained
 
     def _unclear(self) -> RowError:
-        return RowError(
-            f"{self._conversation.where}: the chat template does not show where an answer begins and ends. "
-            "Use --template plain."
-        )
+        return template_error(self._conversation.where, "does not show where an answer begins and ends")
 
 
 def _is_reasoning_broken(thought: str, content: str, prompt: str, answer: str, ready: str) -> bool:

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from lora_kit.batch import Segment, Span
 from lora_kit.decoding.decoder import Decoder, Request
-from lora_kit.decoding.protocol import DecodingModel
 from lora_kit.decoding.sampler import Choice
-from lora_kit.layers.batch import Segment, Span
+from lora_kit.parts import DecodingModel
 
 
 class AutoregressiveDecoder(Decoder):

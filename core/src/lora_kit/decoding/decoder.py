@@ -9,10 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_kit.decoding.protocol import DecodingModel
-from lora_kit.decoding.sampler import TokenSampler
+from lora_kit.common import LoraKitError
+from lora_kit.decoding.sampler import TokenSampler, sampling_of
 from lora_kit.layers import Segment
+from lora_kit.parts import DecodingModel, ModelParts
 from lora_kit.settings import DecodeSettings
+
+LONGEST_ANSWER = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +35,31 @@ class Request:
     """For an encoder-decoder, the token that the decoder's input begins with."""
     barred: frozenset[int] = frozenset()
     """Tokens that it must not choose, beyond those that the model never does: in a gap, the control tokens."""
+
+
+def make_request(
+    parts: ModelParts, prompt: Any, settings: DecodeSettings, stream: Sequence[int], canvas: Any
+) -> Request:
+    tokens, has_encoder = parts.tokens, parts.tokens.chat.has_encoder
+    ids = tokens.prompt_ids(prompt) if canvas is None or len(prompt) else np.empty(0, dtype=np.int64)
+    start = parts.source.config["decoder_start_token_id"] if has_encoder else None
+    room = (tokens.max_length or 1 << 62) - (0 if has_encoder else len(ids))
+    if room < 1:
+        problem = f"A prompt of {len(ids):,} tokens leaves this model no room to answer. Shorten it."
+        raise LoraKitError(problem, code="context_length_exceeded")
+    if canvas is not None:
+        canvas = tokens.checked(np.concatenate([ids, canvas]))[len(ids) :]
+        if tokens.mask_id not in canvas:
+            raise LoraKitError("There is no gap to fill. Give a masked-diffusion backbone a text that has one.")
+    length = min(settings.max_new_tokens, room) if canvas is None else len(canvas)
+    if length > LONGEST_ANSWER:
+        problem = f"--max-new-tokens is over the limit of {LONGEST_ANSWER:,}. Lower it."
+        raise LoraKitError(problem, option="max_new_tokens")
+    rng = np.random.default_rng([settings.seed, *stream])
+    barred = frozenset(() if canvas is None else tokens.chat.vocabulary.control_ids)
+    return Request(
+        prompt=ids, length=length, settings=settings, rng=rng, canvas=canvas, decoder_start=start, barred=barred
+    )
 
 
 class Decoder(ABC):
@@ -70,6 +98,10 @@ class Decoder(ABC):
         This is also the place to keep whatever should stay on the device for the next pass.
         """
         return self.sampler(logits)
+
+    def shared_sampling(self) -> Any:
+        """For the engine to sample for several requests in one call. None with your own `choose` or sampler."""
+        return sampling_of(self.sampler) if type(self).choose is Decoder.choose else None
 
     @abstractmethod
     def update(self, choice: Any) -> None:

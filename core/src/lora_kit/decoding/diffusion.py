@@ -1,20 +1,20 @@
 """Fills a canvas of masks block by block."""
 
 import math
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_kit.batch import Segment, Span, block_spans
 from lora_kit.common import LoraKitError
 from lora_kit.decoding.decoder import Decoder, Request
-from lora_kit.decoding.protocol import DecodingModel
-from lora_kit.decoding.rules import masks_to_fill
-from lora_kit.decoding.sampler import Choice
-from lora_kit.layers.batch import Segment, Span, block_spans
+from lora_kit.decoding.sampler import Choice, sampling_of
+from lora_kit.parts import DecodingModel
+from lora_kit.settings import DecodeSettings
 
-_RULES = ("steps", "block_length", "confidence", "threshold", "factor", "entropy_threshold", "order", "guidance")
+_RULES = ("steps", "block_length", "confidence", *DecodeSettings.thresholds, "order", "guidance")
 
 
 class CanvasDecoder(Decoder):
@@ -85,6 +85,10 @@ class CanvasDecoder(Decoder):
             logits = without + (1 + weight) * (with_text - without)
         return self.sampler(logits)
 
+    def shared_sampling(self) -> Any:
+        is_plain = type(self).choose is CanvasDecoder.choose and not self.request.settings.guidance
+        return sampling_of(self.sampler) if is_plain else None
+
     def fill(self, choice: Choice) -> bool:
         """Write some of the tokens that were chosen for `predicted` into `ids`. Returns whether the block is done."""
         masks, settings = self.masks, self.request.settings
@@ -125,7 +129,9 @@ class BlockDecoder(CanvasDecoder):
         # The model's blocks count from position 0, and it was trained on whole ones.
         start, size = len(self.request.prompt), self.model.block_size
         if self.request.settings.block_length not in (None, size):
-            raise LoraKitError(f"This backbone decodes in attention blocks of {size}. Set --block-size.")
+            raise LoraKitError(
+                f"This backbone decodes in attention blocks of {size}. Set --block-size.", option="block_length"
+            )
         stop = math.ceil((start + self.request.length) / size) * size
         stop = min(stop, self.model.max_length or stop)
         return [range(max(at, start), min(at + size, stop)) for at in range(start // size * size, stop, size)]
@@ -147,3 +153,19 @@ class BlockDecoder(CanvasDecoder):
 
     def reusable(self, known: int) -> int:
         return 0 if self.request.settings.guidance else known // self.model.block_size * self.model.block_size
+
+
+def masks_to_fill(choice: Choice, settings: DecodeSettings, quota: int, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """[masks]: those that any rule accepts, and then others in `settings.order` until there are `quota`."""
+    chosen = choice.probability > (settings.threshold or math.inf)
+    if settings.entropy_threshold is not None:
+        chosen |= choice.entropy <= settings.entropy_threshold
+    if settings.factor:  # Wu et al., arXiv 2505.22618, algorithm 1
+        ranked = np.argsort(-choice.probability, kind="stable")
+        passing = np.flatnonzero((np.arange(len(ranked)) + 2) * (1 - choice.probability[ranked]) < settings.factor)
+        chosen[ranked[: passing.max(initial=-1) + 1]] = True
+    if (short := quota - int(chosen.sum())) > 0:
+        rank = -choice.confidence if settings.order == "confidence" else np.arange(len(chosen))
+        rank = rng.permutation(rank) if settings.order == "random" else rank
+        chosen[np.argsort(np.where(chosen, np.inf, rank), kind="stable")[:short]] = True
+    return chosen

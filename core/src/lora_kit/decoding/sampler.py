@@ -1,5 +1,6 @@
 """Chooses tokens from logits, and says how sure each choice is. Nothing here waits for the device, or sorts."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lora_kit.common.devices import to_device
-from lora_kit.decoding.protocol import DecodingModel
+from lora_kit.parts import DecodingModel
 from lora_kit.settings import DecodeSettings
 
 _ROWS = 256  # of float32 logits at a time
@@ -38,58 +39,78 @@ class TokenSampler:
         may_end: bool = True,
         barred: frozenset[int] = frozenset(),
     ) -> None:
-        self._model, self._settings, self._rng, self._barred = model, settings, rng, barred
-        self._end_bias = -settings.end_penalty if may_end else -np.inf
-        self._needs_entropy = settings.confidence == "entropy" or settings.entropy_threshold is not None
-        self._bias: Tensor | None = None
-        names = ("temperature", "top_k", "top_p", "confidence")
-        self._rules = self._end_bias, barred, self._needs_entropy, *(getattr(settings, name) for name in names)
+        needs_entropy = settings.confidence == "entropy" or settings.entropy_threshold is not None
+        options = settings.temperature, settings.top_k, settings.top_p, settings.confidence
+        end_bias = -settings.end_penalty if may_end else -np.inf
+        self._sampling = Sampling(model, end_bias, frozenset(barred), needs_entropy, *options), rng
 
     def __call__(self, logits: Tensor) -> Choice:
         """logits [rows, vocabulary]"""
-        return choose_together([self], [len(logits)], logits)[0]
+        sampling, rng = self._sampling
+        return sampling.choose(logits, [rng], [len(logits)])[0]
+
+
+def sampling_of(sampler: TokenSampler) -> "tuple[Sampling, np.random.Generator] | None":
+    """All that a sampler does, unless a plugin has changed what it does."""
+    return sampler._sampling if type(sampler) is TokenSampler else None  # noqa: SLF001
+
+
+class Sampling(NamedTuple):
+    model: DecodingModel
+    end_bias: float
+    barred: frozenset[int]
+    needs_entropy: bool
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    confidence: str
+
+    def choose(self, logits: Tensor, rngs: Sequence[np.random.Generator], rows: list[int]) -> list[Choice]:
+        """For several requests, from the logits of all their rows. Each draws its own random numbers."""
+        uniform, allowed = logits[:, 0], self.model.allowed_tokens.cpu().numpy().tobytes()
+        if self.temperature:
+            draws = np.concatenate([rng.integers(2**31, size=count) for rng, count in zip(rngs, rows, strict=True)])
+            uniform = to_device(draws, logits.device)  # in 2^-31
+        bias = _bias(allowed, frozenset(self.model.stop_ids), self.end_bias, self.barred, logits.device)
+        size = max(1, _CPU_VALUES // logits.shape[1]) * torch.get_num_threads() if logits.is_cpu else _ROWS
+        parts = [self._choose(own + bias, at) for own, at in zip(logits.split(size), uniform.split(size), strict=True)]
+        columns = (torch.cat(column).split(rows) for column in zip(*parts, strict=True))
+        return [Choice(*own) for own in zip(*columns, strict=True)]
 
     def _choose(self, logits: Tensor, uniform: Tensor) -> Choice:
-        if self._bias is None:
-            bias = torch.where(self._model.allowed_tokens, 0.0, -torch.inf)  # [vocabulary]
-            bias[list(self._model.stop_ids)] = self._end_bias
-            bias[[token for token in self._barred if token < len(bias)]] = -torch.inf
-            self._bias = to_device(bias, logits.device)
-        logits = logits + self._bias
         probabilities = logits.softmax(-1)
-        tokens = self._sample(logits, uniform) if self._settings.temperature else _argmax(probabilities)
+        tokens = self._sample(logits, uniform) if self.temperature else _argmax(probabilities)
         confidence = probability = probabilities.gather(1, tokens[:, None])[:, 0]
-        entropy = torch.special.entr(probabilities).sum(-1) if self._needs_entropy else torch.zeros_like(probability)
-        if self._settings.confidence == "margin":
+        entropy = torch.special.entr(probabilities).sum(-1) if self.needs_entropy else torch.zeros_like(probability)
+        if self.confidence == "margin":
             confidence = -probabilities.topk(2).values.diff()[:, 0]
-        return Choice(tokens, probability, -entropy if self._settings.confidence == "entropy" else confidence, entropy)
+        return Choice(tokens, probability, -entropy if self.confidence == "entropy" else confidence, entropy)
 
     def _sample(self, logits: Tensor, uniform: Tensor) -> Tensor:
         """By the inverse of the cumulative distribution, at `uniform` [rows]."""
-        settings, tokens = self._settings, None
-        if settings.top_k and settings.top_k < logits.shape[1]:
-            logits, tokens = logits.topk(settings.top_k)
-        probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(settings.temperature, 1e-30)).softmax(-1)
+        tokens = None
+        if self.top_k and self.top_k < logits.shape[1]:
+            logits, tokens = logits.topk(self.top_k)
+        probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-30)).softmax(-1)
         # As integers, sums are exact and a token of probability 0 can never be hit.
         mass = (probabilities.nan_to_num(0) * 2.0**52).long()
-        if settings.top_p and settings.top_p < 1:
-            mass *= _in_nucleus(probabilities, mass, settings.top_p)
+        if self.top_p and self.top_p < 1:
+            mass *= _in_nucleus(probabilities, mass, self.top_p)
         cumulative = mass.cumsum(-1)
         wanted = (cumulative[:, -1:] >> 31) * uniform[:, None]
         picked = torch.searchsorted(cumulative, wanted, right=True).clamp(max=mass.shape[1] - 1)
         return (picked if tokens is None else tokens.gather(1, picked))[:, 0]
 
 
-def choose_together(samplers: Sequence[TokenSampler], rows: list[int], logits: Tensor) -> list[Choice]:
-    """For samplers with the same rules, and the logits of all their rows. Each draws its own random numbers."""
-    first, uniform = samplers[0], logits[:, 0]
-    if first._settings.temperature:
-        draws = np.concatenate([each._rng.integers(2**31, size=n) for each, n in zip(samplers, rows, strict=True)])
-        uniform = to_device(draws, logits.device)  # in 2^-31
-    size = max(1, _CPU_VALUES // logits.shape[1]) * torch.get_num_threads() if logits.is_cpu else _ROWS
-    parts = [first._choose(*part) for part in zip(logits.split(size), uniform.split(size), strict=True)]
-    columns = (torch.cat(column).split(rows) for column in zip(*parts, strict=True))
-    return [Choice(*own) for own in zip(*columns, strict=True)]
+@functools.lru_cache(maxsize=8)
+def _bias(
+    allowed: bytes, ends: frozenset[int], end_bias: float, barred: frozenset[int], device: torch.device
+) -> Tensor:
+    """[vocabulary], to add to the logits."""
+    bias = np.where(np.frombuffer(allowed, np.bool_), 0, -np.inf).astype(np.float32)
+    bias[list(ends)] = end_bias
+    bias[[token for token in barred if token < len(bias)]] = -np.inf
+    return to_device(bias, device)
 
 
 def _argmax(values: Tensor) -> Tensor:

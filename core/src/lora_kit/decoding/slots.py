@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from lora_kit.batch import KeyValueCache
 from lora_kit.decoding.decoder import Decoder
-from lora_kit.layers.batch import KeyValueCache
 
 _WORTH_WAITING = 32  # tokens of a common prompt, for which a request lets another take its first pass first
 
@@ -15,7 +15,7 @@ _WORTH_WAITING = 32  # tokens of a common prompt, for which a request lets anoth
 class Region:
     start: int
     decoder: Decoder
-    maker: Hashable  # what the keys depend on besides the tokens, such as the adapter
+    cache_key: Hashable  # what the keys depend on besides the tokens, such as the adapter
     in_use: bool = True
     has_run: bool = False
 
@@ -31,9 +31,9 @@ class SlotPool:
         self.cache, self._limit = KeyValueCache(0), limit
         self._regions: list[Region] = []  # oldest first
 
-    def acquire(self, decoder: Decoder, maker: Hashable) -> Region | None:
+    def acquire(self, decoder: Decoder, cache_key: Hashable) -> Region | None:
         """Slots for a decoder, with the keys of its longest known prefix copied in. None if it has to wait."""
-        prompt, alike = decoder.request.prompt, [region for region in self._regions if region.maker == maker]
+        prompt, alike = decoder.request.prompt, [region for region in self._regions if region.cache_key == cache_key]
         known = {region: decoder.reusable(_common(prompt, region.decoder.cached_ids)) for region in alike}
         source = max(known, key=known.__getitem__) if any(known.values()) else None
         coming = [each.decoder for each in alike if each.in_use and not each.has_run]
@@ -52,11 +52,11 @@ class SlotPool:
                 self.cache.copy(source.start, start, count)
         elif source and not source.in_use:  # it is all that is in the way
             self._regions.remove(source)
-            return self.acquire(decoder, maker)
+            return self.acquire(decoder, cache_key)
         else:
             return None
         decoder.cached_ids = prompt[:count]
-        self._regions.append(Region(start, decoder, maker))
+        self._regions.append(Region(start, decoder, cache_key))
         return self._regions[-1]
 
     def release(self, region: Region) -> None:

@@ -1,7 +1,7 @@
 """The building blocks of the fast path, for plugins that write their own model."""
 
+from lora_kit.batch import Batch, KeyValueCache, Segment, Span, dense_mask, open_blocks, pack
 from lora_kit.layers.attention import PackedAttention
-from lora_kit.layers.batch import Batch, KeyValueCache, Segment, Span, dense_mask, open_blocks, pack
 from lora_kit.layers.config import ConfigReader
 from lora_kit.layers.experts import Experts, FusedExperts
 from lora_kit.layers.linear import GatedMLP, Linear, NF4Linear

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_kit.batch import Batch
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers.attention_calls import Call, VariableLengthCall, plan_calls
-from lora_kit.layers.batch import Batch
 
 
 def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> list[Tensor]:

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from lora_kit.batch import Span
 from lora_kit.common.devices import to_device
 from lora_kit.layers.attention_kernels import Bounds, load_kernel
-from lora_kit.layers.batch import Span
 
-_GATHERED_KEYS = 1 << 16  # the most that a variable-length call copies together, unless a single span has more
+GATHERED_KEYS = 1 << 16  # the most that a variable-length call copies together, unless a single span has more
 _PADDED_KEYS = 1 << 12  # the same for a padded call, which copies every head in float32 on a CPU
 _SPARE_SCORES = 1 << 13  # computing this many padded scores costs about as much as one more call
 _BAND_SPARE_SCORES = {True: 1 << 15, False: 1 << 19}  # the same for a band, by whether it runs on a CPU
@@ -103,7 +103,7 @@ def _within(span: Span, window: int) -> Iterator[Span]:
 
 
 def _gathers_well(spans: list[Span]) -> bool:
-    return spans[0].causal == spans[-1].causal and sum(span.key_count for span in spans) <= _GATHERED_KEYS
+    return spans[0].causal == spans[-1].causal and sum(span.key_count for span in spans) <= GATHERED_KEYS
 
 
 def _pads_well(spans: list[Span]) -> bool:

@@ -1,6 +1,5 @@
 """Reads a checkpoint's config.json, refusing by name what a model has not built."""
 
-import copy
 import math
 import re
 import weakref
@@ -61,9 +60,9 @@ class ConfigReader:
     def section(self, key: str) -> Self:
         """A reader of the table under a key, which is empty if the key is absent or null."""
         self._read.add(key)
-        inner = copy.copy(self)
-        inner.values, inner._where = self.values.get(key) or {}, f"{self._where.removesuffix(',')}, in {key},"
-        inner._read = set(_ALWAYS_READ)
+        inner = type(self)(self._source, self._backbone)
+        inner.values = self.values.get(key) or {}
+        inner._where = f"{self._where.removesuffix(',')}, in {key},"  # noqa: SLF001 - another of this class
         if not isinstance(inner.values, dict):
             raise self.refusal(key)
         return inner

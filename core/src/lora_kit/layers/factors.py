@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 _kept: ContextVar[dict[Any, Any] | None] = ContextVar("kept", default=None)
+mixture: ContextVar[Sequence[Any] | None] = ContextVar("mixture", default=None)
+"""In a pass that several adapters share, each one's run of tokens."""
 
 
 def stacked(factors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_kit.common.devices import product_dtype
-from lora_kit.layers import usual_sizes
+from lora_kit.layers import buckets
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.products import Weight, tiles
 from lora_kit.layers.trials import problem_with, random_inputs
@@ -38,8 +38,8 @@ class _ZeroGradientIfEmpty(torch.autograd.Function):
 
 def _torch_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     inputs, outputs = matrices.shape[1:]
-    if usual_sizes.wants_usual_sizes(x) and not torch.is_grad_enabled():
-        return usual_sizes.grouped_product(x, matrices, ends)
+    if buckets.needs_shape_buckets(x) and not torch.is_grad_enabled():
+        return buckets.grouped_product(x, matrices, ends)
     matrices = _ZeroGradientIfEmpty.apply(matrices, ends) if matrices.requires_grad else matrices
     if inputs % 8 == 0 and outputs % 8 == 0:
         return F.grouped_mm(x, matrices, offs=ends)

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lora_kit.batch import Batch
 from lora_kit.layers.attention import PackedAttention
-from lora_kit.layers.batch import Batch
 from lora_kit.layers.linear import GatedMLP, Linear
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.packed_model import PackedModel, Parts, Shape

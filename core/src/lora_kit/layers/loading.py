@@ -44,7 +44,7 @@ def load_packed(
     if model.shape.tied_head:
         head.weight = embedding.weight
     model.config.name_or_path = model.name_or_path = request.source.name
-    model._source_config = request.source.config
+    model.config.checkpoint_config = request.source.config
     device, reads_weights = request.runs_on or request.device, request.device.type != "meta"
     attention = [module for module in model.modules() if isinstance(module, PackedAttention)]
     kernel, has_window, unused = "sdpa", any(module.window for module in attention), (*_UNUSED, *unused)

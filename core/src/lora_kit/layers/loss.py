@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lora_kit.layers import elementwise
-from lora_kit.layers.usual_sizes import usual_size
+from lora_kit.layers.buckets import bucket_size
 
 Head = Callable[[Tensor], Tensor]
 
 
 def chunk_rows(vocabulary: int, device: torch.device) -> int:
     """How many rows of logits to hold at once: enough that the head's product runs at full speed."""
-    return usual_size(max(128, (1 << (23 if device.type == "cpu" else 27)) // vocabulary))
+    return bucket_size(max(128, (1 << (23 if device.type == "cpu" else 27)) // vocabulary))
 
 
 class _FrozenHeadLoss(torch.autograd.Function):

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from lora_kit.batch import Batch
 from lora_kit.common import write_json
 from lora_kit.common.devices import dtype_name
-from lora_kit.layers.batch import Batch
 from lora_kit.sources.folder import CONFIG
 
 
@@ -53,10 +53,9 @@ class PackedModel(PreTrainedModel):
     """
 
     def __init__(self, shape: Shape) -> None:
-        super().__init__(PreTrainedConfig(tie_word_embeddings=shape.tied_head))
+        super().__init__(PreTrainedConfig(tie_word_embeddings=shape.tied_head, checkpoint_config={}))
         self.shape = shape
         self._checkpoint_options: Mapping[str, Any] | None = None
-        self._source_config: Mapping[str, Any] = {}
 
     def parts(self) -> Parts:
         raise NotImplementedError
@@ -74,14 +73,20 @@ class PackedModel(PreTrainedModel):
         names = {module: f"{name}.weight" for name, module in self.named_modules()}
         self._tied_weights_keys = {names[head]: names[embedding]} if tied else None
         super().save_pretrained(save_directory, *args, **kwargs)
-        changes = dict.fromkeys(self._source_config.keys() & {"dtype", "torch_dtype"}, dtype_name(self.dtype))
+        own = self.config.checkpoint_config
+        changes = dict.fromkeys(own.keys() & {"dtype", "torch_dtype"}, dtype_name(self.dtype))
         untied = {} if tied == self.shape.tied_head else {"tie_word_embeddings": tied}
-        write_json(Path(save_directory) / CONFIG, {**self._source_config, **changes, **untied})
+        write_json(Path(save_directory) / CONFIG, {**own, **changes, **untied})
 
     def checkpoint_blocks(self, options: Mapping[str, Any]) -> bool:
         """Recompute each block in the backward pass. The answer to the `checkpointing` hook."""
         self._checkpoint_options = options
         return True
+
+    @property
+    def takes_vectors(self) -> bool:
+        """Segments with `vectors` are refused unless it does. Set it to False if your own `embed` ignores them."""
+        return type(self).embed is not PackedModel.embed
 
     def embed(self, batch: Batch) -> Tensor:
         """The first block's input, [tokens, width]. A model that takes `batch.vectors` overrides this."""

@@ -40,7 +40,7 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     output = x.new_empty(len(x), weight.shape[0])
     for rows, tile in tiles(weight, x.dtype):
         if len(x) in _FEW_TOKENS and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            output[:, rows] = torch.ops.mkldnn._linear_pointwise(x, tile, None, "none", [], "")
+            output[:, rows] = torch.ops.mkldnn._linear_pointwise(x, tile, None, "none", [], "")  # noqa: SLF001
         else:
             torch.mm(x, tile.T, out=output[:, rows])
     return output if bias is None else output.add_(bias)

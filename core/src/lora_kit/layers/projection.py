@@ -128,7 +128,7 @@ def apply_projection(projection: Projection, x: Tensor) -> Tensor:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether the module has hooks, and so must really be called."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)  # noqa: SLF001
 
 
 def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_kit.batch import Batch
 from lora_kit.common.devices import to_device
 from lora_kit.layers import elementwise
-from lora_kit.layers.batch import Batch
 
 
 class _Rotate(torch.autograd.Function):

@@ -86,7 +86,7 @@ def fill(model: nn.Module, source: Source, device_of: Callable[[str], torch.devi
                     setattr(model.get_submodule(owner), leaf, value)
             for leaf, buffer in list(module.named_buffers(recurse=False)):
                 spelt = stored_name(model, source, f"{prefix}.{leaf}".lstrip("."))
-                is_stored = spelt and leaf not in module._non_persistent_buffers_set
+                is_stored = spelt and leaf in module.state_dict()
                 setattr(module, leaf, (source.read(str(spelt)) if is_stored else buffer).to(device, buffer.dtype))
 
 

@@ -1,14 +1,10 @@
 """The log-likelihood of answers after their prompts: exact, or for diffusion the bound on it."""
 
-from __future__ import annotations
-
 import collections
-import itertools
-import math
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,12 +15,9 @@ from lora_kit.common import LoraKitError
 from lora_kit.common.devices import to_device
 from lora_kit.data.examples import Example
 from lora_kit.layers import Segment
-from lora_kit.model.clean_copy import on_one_clean_copy
-from lora_kit.model.scoring import Scored, bound_draw, likelihood_draw, masked
+from lora_kit.model.scoring import Scored, masked, with_shared_prefix
+from lora_kit.parts import DecodingModel, ModelParts, parts_of
 from lora_kit.settings import Settings
-
-if TYPE_CHECKING:
-    from lora_kit.model.model import Model
 
 _PASSES_AT_ONCE = 256  # whose inputs are held in memory, to be packed together
 
@@ -57,27 +50,31 @@ class _Term(NamedTuple):
 
 @torch.no_grad()
 def log_likelihood(
-    model: Model,
+    model: DecodingModel,
+    objective: Any,
     prompts: Sequence[ArrayLike],
     answers: Sequence[ArrayLike],
     suffix: Sequence[int],
     settings: LikelihoodSettings,
 ) -> list[Likelihood]:
-    name, has_mask = model.backbone.name, model.backbone.uses_mask
+    parts, name, has_mask = parts_of(model), model.backbone.name, model.backbone.uses_mask
     if len(prompts) != len(answers):
         raise LoraKitError(f"There are {len(prompts):,} prompts and {len(answers):,} answers. Give one for each.")
     if settings.guidance and not has_mask:
         raise LoraKitError(f"--guidance masks the prompt, and {name} has no mask token. Leave it out.")
     if len(suffix) and not model.backbone.is_diffusion:
         raise LoraKitError(f"No token of {name} sees those after it, so a suffix would have no effect. Leave it out.")
-    examples = [_example(model, prompt, answer, suffix) for prompt, answer in zip(prompts, answers, strict=True)]
+    examples = [_example(parts, prompt, answer, suffix) for prompt, answer in zip(prompts, answers, strict=True)]
     values, is_greedy = np.zeros(len(examples)), np.ones(len(examples), dtype=np.bool_)
 
     def first_terms() -> Iterator[_Term]:
         for index, example in enumerate(examples):
-            start, draws = int(example.answer.argmax()), _draws(model, example, settings)
+            start, count = int(example.answer.argmax()), settings.draws if model.backbone.is_diffusion else 1
+            # Seeded by the prompt, so that its answers are masked alike, and compared with less noise.
+            rng = np.random.default_rng([settings.seed, zlib.crc32(example.ids[:start].tobytes())])
+            draws = objective.likelihood_draws(model, example, count, rng)
             if model.backbone.has_blocks:
-                draws = on_one_clean_copy(draws, settings.token_budget // (2 if settings.guidance else 1))
+                draws = with_shared_prefix(draws, settings.token_budget // (2 if settings.guidance else 1))
             yield from (_Term(index, start, draw, not has_mask) for draw in draws if len(draw))
             if has_mask:
                 yield _next_token(model, index, example, 0)
@@ -88,7 +85,7 @@ def log_likelihood(
                 values[term.answer] += log_probabilities @ term.scored.weights
                 is_greedy[term.answer] &= not term.is_check or is_top.all()
 
-    with model.using_adapter(model.active_adapter, dropout=False):
+    with parts.adapters.using(parts.adapters.active, dropout=False):
         add(first_terms())
         # Each further token takes a sequence of its own, so only answers that are right so far go on.
         lengths = np.array([example.answer.sum() for example in examples], dtype=np.int64)
@@ -98,35 +95,15 @@ def log_likelihood(
     return [Likelihood(*found) for found in zip(values.tolist(), is_greedy.tolist(), strict=True)]
 
 
-def _example(model: Model, prompt: ArrayLike, answer: ArrayLike, suffix: Sequence[int]) -> Example:
-    before, own = model._checked_ids(prompt), model._checked_ids(answer)
-    ids = np.concatenate([before, own, *([model._checked_ids(suffix)] if len(suffix) else [])])
-    if not model.chat.has_encoder:
-        model._checked_ids(ids if model.backbone.is_diffusion else ids[:-1])  # a causal model never reads the last
+def _example(parts: ModelParts, prompt: ArrayLike, answer: ArrayLike, suffix: Sequence[int]) -> Example:
+    before, own = parts.tokens.checked(prompt), parts.tokens.checked(answer)
+    ids = np.concatenate([before, own, *([parts.tokens.checked(suffix)] if len(suffix) else [])])
+    if not parts.tokens.chat.has_encoder:
+        parts.tokens.checked(ids if parts.network.backbone.is_diffusion else ids[:-1])  # a causal one skips the last
     return Example(ids, np.repeat([False, True, False], [len(before), len(own), len(suffix)]))
 
 
-def _draws(model: Model, example: Example, settings: LikelihoodSettings) -> list[Scored]:
-    """Tokens whose weighted log-probabilities sum to the answer's value."""
-    answer, count = np.flatnonzero(example.answer), settings.draws if model.backbone.is_diffusion else 1
-    # Seeded by the prompt, so that its answers are masked alike, and compared with less noise.
-    rng = np.random.default_rng([settings.seed, zlib.crc32(example.ids[: answer[0]].tobytes())])
-    if not (model.backbone.is_diffusion and model._objective._has_usual_likelihood):
-        draws = [likelihood_draw(model, example, own) for own in rng.spawn(count)]
-    elif 2 ** len(answer) - 1 <= count:
-        # A mask of k tokens has the probability 1 / (L C(L, k)), and the weight L / k.
-        return [
-            masked(model, example, np.isin(np.arange(len(example)), chosen), 1 / (k * math.comb(len(answer), k)))
-            for k in range(1, len(answer) + 1)
-            for chosen in itertools.combinations(answer, k)
-        ]
-    else:
-        levels = (np.arange(count) + rng.random()) / count
-        draws = [bound_draw(model, example, *pair) for pair in zip(levels, rng.spawn(count), strict=True)]
-    return [replace(draw, weights=draw.weights / count) for draw in draws]
-
-
-def _next_token(model: Model, index: int, example: Example, known: int) -> _Term:
+def _next_token(model: DecodingModel, index: int, example: Example, known: int) -> _Term:
     """The token after the answer's first `known`, with all the rest masked. It adds nothing to the value."""
     start, places = int(example.answer.argmax()), np.arange(len(example))
     noisy = np.where(example.answer & (places >= start + known), model.mask_id or 0, example.ids)
@@ -144,15 +121,15 @@ def _in_chunks(terms: Iterable[_Term], tokens: int) -> Iterator[list[_Term]]:
 
 
 def _run(
-    model: Model, terms: Sequence[_Term], settings: LikelihoodSettings
+    model: DecodingModel, terms: Sequence[_Term], settings: LikelihoodSettings
 ) -> Iterator[tuple[_Term, NDArray[np.float64], NDArray[np.bool_]]]:
     """Each term, with its targets' log-probabilities and whether each is the most probable. Equal inputs run once."""
     by_input: dict[Hashable, list[_Term]] = collections.defaultdict(list)
     for term in terms:
-        by_input[_input(term.scored.segment), settings.guidance and term.prompt_length].append(term)
+        by_input[term.scored.segment.input_key, settings.guidance and term.prompt_length].append(term)
     inputs = list(by_input.values())
     budget = settings.token_budget // (2 if settings.guidance else 1)
-    for group in model.group([len(sharing[0].scored) for sharing in inputs], budget):
+    for group in parts_of(model).network.group([len(sharing[0].scored) for sharing in inputs], budget):
         segments, unguided, rows, first_row = [], [], [], 0
         for sharing in (inputs[index] for index in group):
             wanted, places = np.unique(np.concatenate([t.scored.segment.rows for t in sharing]), return_inverse=True)
@@ -169,14 +146,12 @@ def _run(
         yield from zip(served, *(np.split(column, ends) for column in found), strict=True)
 
 
-def _input(segment: Segment) -> Hashable:
-    """All that decides a segment's states."""
-    source = None if segment.source is None else segment.source.tobytes()
-    return segment.ids.tobytes(), segment.positions.tobytes(), segment.spans, source, id(segment.vectors)
-
-
 def _score(
-    model: Model, segments: Sequence[Segment], rows: NDArray[np.int64], targets: NDArray[np.int64], guidance: float
+    model: DecodingModel,
+    segments: Sequence[Segment],
+    rows: NDArray[np.int64],
+    targets: NDArray[np.int64],
+    guidance: float,
 ) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """One pass. For each of the `targets` at its row: its log-probability, and whether it is the most probable.
 
@@ -184,8 +159,8 @@ def _score(
     """
     states = model.states(segments).unflatten(0, (2 if guidance else 1, -1))  # [copies, rows, width]
     log_probabilities, is_top = np.empty(len(targets)), np.empty(len(targets), dtype=np.bool_)
-    for start in range(0, states.shape[1], model._head_rows):
-        chunk = states[:, start : start + model._head_rows]
+    for start in range(0, states.shape[1], size := parts_of(model).network.head_rows):
+        chunk = states[:, start : start + size]
         logits = model.head(chunk[0]).float()  # [chunk, vocabulary]
         if guidance:
             logits += guidance * (logits - model.head(chunk[1]).float())

@@ -1,5 +1,6 @@
 """From what a user names to a loaded model."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -9,8 +10,8 @@ from typing import Any, Unpack
 
 import torch
 
-from lora_kit.adapters import Record, StoredAdapter, holds_adapter, read_record
-from lora_kit.common import LoraKitError, absolute, log, ranks
+from lora_kit.adapters import AdapterRecord, Adapters, StoredAdapter, holds_adapter, read_record
+from lora_kit.common import Inputs, LoraKitError, WarnOnce, absolute, log, ranks
 from lora_kit.common.devices import (
     choose_device,
     choose_device_map,
@@ -23,11 +24,15 @@ from lora_kit.common.devices import (
 from lora_kit.keywords import LoadOptions
 from lora_kit.layers import NF4Linear, NF4Weight
 from lora_kit.layers.config import check_sizes
-from lora_kit.model import checks
-from lora_kit.model.kernels import choose_kernels
+from lora_kit.model.adapter_files import attach
 from lora_kit.model.model import Model
-from lora_kit.model.parallel import Splitter
-from lora_kit.plugin import InstalledBackbone, Loaded, LoadRequest, find_backbone
+from lora_kit.network.kernels import choose_kernels
+from lora_kit.network.network import Network
+from lora_kit.network.placement import plan_split
+from lora_kit.network.resizing import resize_vocabulary
+from lora_kit.network.tokens import Tokens, add_new_tokens, lacks_tokens
+from lora_kit.parts import ModelParts, parts_of
+from lora_kit.plugin import Backbone, InstalledBackbone, Loaded, LoadRequest, find_backbone
 from lora_kit.plugin.choices import check_defaults
 from lora_kit.plugin.registry import registry
 from lora_kit.processes import collectives
@@ -78,9 +83,9 @@ class ModelSpec:
     source: Source
     installed: InstalledBackbone
     settings: ModelSettings
-    record: Record | None  # of a merged model
+    record: AdapterRecord | None  # of a merged model
     adapter: StoredAdapter | None
-    said: set[str] = field(default_factory=set, compare=False)  # notices, which its models give once between them
+    warn_once: WarnOnce = field(default_factory=WarnOnce, compare=False)  # for all its models
 
     @functools.cached_property
     def device_map(self) -> Any:
@@ -114,14 +119,13 @@ class ModelSpec:
         if self.settings.quantize or is_emulated or ParallelDims.of(self.settings).shards > 1:
             favour_memory(self.devices[0])  # each of those options is chosen to save memory
         log.info("Loading the weights ...")
-        model = self._build(self.devices[0], self.device_map, adapter_name)
+        network = parts_of(model := self._build(self.devices[0], self.device_map, adapter_name)).network
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
         where = ", ".join(map(str, self.devices))
         if (count := ranks.process_count()) > 1:
-            where = f"{self.devices[0].type}, in {count} processes ({model._dims.mode})"
-        kernels = ", ".join(
-            [f"{model._loaded.attention} attention", *choose_kernels(model, least_capable(self.devices))]
-        )
+            where = f"{self.devices[0].type}, in {count} processes ({network.dims.mode})"
+        fused = choose_kernels(network, self.settings, least_capable(self.devices))
+        kernels = ", ".join([f"{network.loaded.attention} attention", *fused])
         log.info(
             f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, with {kernels}"
             + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
@@ -148,23 +152,48 @@ class ModelSpec:
             )
         if device.type != "meta":
             _check_request_was_honoured(request, loaded, name)
-        model = Model(self.installed, self.source, loaded, settings, self.record)
-        model._sites.said = self.said
-        splitter = Splitter(model, loaded.fillable) if is_split else None
-        if not (splitter and request.runs_on):
-            return self._with_adapter(model, adapter_name)
-        with collectives.together():
-            splitter.load(request.runs_on)
-            self._with_adapter(model, adapter_name)
-            collectives.gather(None)  # every machine has hashed the base
-        return model
+        parts = self._assemble(loaded)
+        fill = plan_split(parts.network, self.source.name) if is_split else None
+        with collectives.sync_errors() if request.runs_on else contextlib.nullcontext():
+            if fill and request.runs_on:
+                fill(parts.checkpoint, parts.tokens, request.runs_on)
+            if self.adapter:
+                attach(parts, self.adapter, adapter_name, True, settings.allow_different_base)
+            parts.tokens.check_rows(parts.tokens.vocabulary_size)
+            if request.runs_on:
+                collectives.gather(None)  # every machine has hashed the base
+        return Model(parts)
 
-    def _with_adapter(self, model: Model, name: str) -> Model:
-        if self.adapter:
-            model._attach_stored(self.adapter, name, True, self.settings.allow_different_base)
-        else:
-            checks.check_vocabulary(model, model.vocabulary_size)
-        return model
+    def _assemble(self, loaded: Loaded) -> ModelParts:
+        source, settings, backbone, tokenizer = self.source, self.settings, self.installed.backbone, loaded.tokenizer
+        _check_options(backbone, settings)
+        network = Network(self.installed, loaded, settings, self.warn_once)
+        if self.record and self.record.eos_token and not source.given_tokenizer:
+            tokenizer.eos_token = self.record.eos_token
+        new, input_only, files = add_new_tokens(tokenizer, backbone, source, settings)
+        size, rows = max(new.values(), default=0) + 1, network.targets.vocabulary_size
+        if size > rows + len(new):
+            raise lacks_tokens(source.name)
+        if size > rows:
+            resize_vocabulary(network, size)
+        network.targets.new_tokens, network.targets.input_only = new, input_only
+        max_length = loaded.max_length or source.config.get("max_position_embeddings")
+        tokens, adapters = Tokens(tokenizer, backbone, source, settings, max_length, self.warn_once), Adapters(network)
+        tokens.fit_head(network.targets.vocabulary_size)
+        tokens.files = files
+        if self.record:
+            adapters.describe(None, self.record, source.folder)
+        return ModelParts(source, settings, network, tokens, adapters)
+
+
+def _check_options(backbone: Backbone, settings: ModelSettings) -> None:
+    name = backbone.name
+    if not backbone.has_blocks and (settings.block_size or (settings.full_attention and not backbone.is_diffusion)):
+        raise LoraKitError(f"--block-size and --full-attention are for block-causal backbones, not {name}. Omit them.")
+    if settings.full_attention and backbone.pattern == "open-block" and not backbone.uses_mask:
+        raise LoraKitError(f"{name} tells noise from text by its attention, so it has no --full-attention. Omit it.")
+    if settings.mask_token and not backbone.uses_mask:
+        raise LoraKitError(f"{name} is not a diffusion backbone with masks. Leave out --mask-token, or see --backbone.")
 
 
 def _check_request_was_honoured(request: LoadRequest, loaded: Loaded, backbone: str) -> None:
@@ -176,15 +205,30 @@ def _check_request_was_honoured(request: LoadRequest, loaded: Loaded, backbone: 
         raise LoraKitError(f"The {backbone} backbone does not offer --attention {request.attention}. Leave it out.")
 
 
-def inspect_then_load(
-    model: Model | str | os.PathLike[str], settings: ModelSettings
-) -> tuple[Model, Callable[[], Model]]:
-    """A model to check inputs against at once, and a function that gives it with its weights."""
-    if isinstance(model, Model):
-        settings.refuse("the model is loaded already. Pass it to `load`")
-        return model, lambda: model
-    model_spec = resolve(model, settings)
-    return model_spec.meta_model(), model_spec.load
+class LazyModel:
+    """A model that is loaded already, or anything that `load` takes, so that inputs can be checked before it loads."""
+
+    def __init__(self, model: Model | str | os.PathLike[str], settings: SourceSettings) -> None:
+        if isinstance(model, Model):
+            settings.refuse("the model is loaded already. Pass it to `load`")
+        self._model = model if isinstance(model, Model) else resolve(model, settings)
+
+    @functools.cached_property
+    def meta(self) -> Model:
+        """On the meta device, unless it is loaded already: its structure, its tokenizer and its settings."""
+        return self._model if isinstance(self._model, Model) else self._model.meta_model()
+
+    @property
+    def source(self) -> Source:
+        return self._model.source
+
+    @property
+    def inputs(self) -> Inputs:
+        """The files and folders that it is still to be read from, which no output may overlap."""
+        return {} if isinstance(self._model, Model) else self._model.inputs()
+
+    def load(self) -> Model:
+        return self._model if isinstance(self._model, Model) else self._model.load()
 
 
 def resolve(
@@ -275,7 +319,7 @@ def _as_trained_on(source: Source, weights: str | None) -> Source:
 
 
 def _recorded_usage(
-    record: Record, source: Source, chosen: SourceSettings, adapter: StoredAdapter | None
+    record: AdapterRecord, source: Source, chosen: SourceSettings, adapter: StoredAdapter | None
 ) -> dict[str, Any]:
     """A recorded template holds against that of a given tokenizer only if what is loaded was last trained on it."""
     usage = {key: record.usage[key] for key in _USAGE if key in record.usage}

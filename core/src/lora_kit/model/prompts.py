@@ -1,24 +1,50 @@
 """Reads the prompts in data files, and answers them."""
 
+import collections
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from lora_kit.common import log, progress
-from lora_kit.common.ranks import process_count
-from lora_kit.data.reading import Reader, Row
-from lora_kit.data.reading.in_memory import data_sources
-from lora_kit.data.reading.locations import Data
-from lora_kit.data.reading.questions import to_question
-from lora_kit.data.reading.rows import normal_name
+from lora_kit.common import progress
+from lora_kit.data.reading.rows import Row, normal_name
+from lora_kit.data.reading.sources import Data, data_sources
 from lora_kit.data.template_fit import message_text
-from lora_kit.model.answers import Answer, answer_all
+from lora_kit.decoding.engine import generate_in_order
 from lora_kit.model.model import Model
-from lora_kit.model.prompt_ids import with_system
-from lora_kit.processes.collectives import agree
-from lora_kit.settings import DataSettings, DecodeSettings, ReadSettings, Settings
+from lora_kit.parts import parts_of
+from lora_kit.settings import DataSettings, DecodeSettings, ReadSettings
+
+_GATHER_EVERY = 4  # at which processes wait for one another, to exchange their answers
+
+
+class Answer(NamedTuple):
+    """A finished answer."""
+
+    text: str
+    ids: list[int]
+    passes: int
+    finish_reason: str | None
+    """`end` for an end token, `stop` for a stop string, or `length` if it was cut off."""
+
+
+def answer_all(model: Model, prompts: Iterable[tuple[int, Any]], settings: DecodeSettings) -> Iterator[Answer]:
+    """The samples of each numbered prompt, in order. Every process gets them all."""
+    dims = parts_of(model).network.dims
+
+    def answers(some: Iterable[tuple[int, Any]]) -> Iterator[Answer]:
+        made = generate_in_order(model, some, settings)
+        return (Answer(each.text, each.ids, each.passes, each.finish_reason) for each in made)
+
+    # Answers take different numbers of passes, which processes that share sharded weights cannot.
+    if dims.dp_size == 1 or dims.mode == "fsdp":
+        yield from answers(prompts)
+        return
+    rest = iter(prompts)
+    while some := list(itertools.islice(rest, settings.batch_size * dims.dp_size * _GATHER_EVERY)):
+        shares = list(map(collections.deque, dims.gather(list(answers(some[dims.dp_rank :: dims.dp_size])))))
+        yield from (shares[at % dims.dp_size].popleft() for at in range(len(some)) for _ in range(settings.samples))
 
 
 @dataclass(frozen=True)
@@ -64,14 +90,17 @@ class Prompts:
         continues: bool = False,
     ) -> None:
         self._check, self._continues = check, continues
-        self._chat, self._max_length, self._limit, self._system = model.chat, model._token_limit, limit, system
+        self._chat, self._max_length, self._limit, self._system = (
+            model.chat,
+            parts_of(model).tokens.prompt_limit,
+            limit,
+            system,
+        )
         self._reader = model.chat.reader(data_sources(sources), settings.with_defaults(model.backbone.defaults))
         self._as_trained = isinstance(settings, DataSettings)
         self._count = sum(1 for _ in self)
         for notice in self._reader.notices():
-            if notice not in self._chat.announced:
-                log.warning(notice)
-            self._chat.announced.add(notice)
+            self._chat.warn_once(notice)
 
     def __repr__(self) -> str:
         return f"<Prompts: {len(self):,} from {self._reader}>"
@@ -95,8 +124,8 @@ class Prompts:
                 advance(1)
 
     def _prompt(self, row: Row) -> Prompt:
-        asked, start, answer, references = to_question(row, self._as_trained, self._continues)
-        asked = dataclasses.replace(asked, messages=with_system(asked.messages, self._system))
+        asked, start, answer, references = self._chat.layouts.question(row, self._as_trained, self._continues)
+        asked = asked.with_system(self._system)
         spelt = {normal_name(key): key for key in row.spellings if normal_name(key) not in row.mapped}
         columns = {spelt.get(name, name): value for name, value in row.fields.items()}
         reference = message_text(answer) if answer else None
@@ -114,12 +143,3 @@ class Prompts:
         )
         self._check(prompt)
         return prompt
-
-
-def agree_on_inputs(model: Model, sources: Sequence[str], reading: ReadSettings, *others: Settings) -> None:
-    """Processes that share the work must have the same model, data and options."""
-    if process_count() > 1:
-        origin = model.origin()
-        options = {name: value for group in (reading, *others) for name, value in group.plain().items()}
-        data = Reader(sources, reading).fingerprint()
-        agree(options | {"model": origin["base"], "adapter": origin["adapter"], "data": data, "parallel": model._dims})

@@ -1,24 +1,16 @@
 """Which tokens of an example a pass scores, and what it sees while doing so."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
+from lora_kit.batch import block_spans
 from lora_kit.common import LoraKitError
-from lora_kit.common.devices import to_device
 from lora_kit.data.examples import Example
 from lora_kit.layers import Segment, Span, open_blocks
-from lora_kit.layers.batch import block_spans
-from lora_kit.model import passes
-
-if TYPE_CHECKING:
-    from lora_kit.model.model import Model
+from lora_kit.parts import DecodingModel
 
 
 @dataclass(frozen=True)
@@ -33,27 +25,8 @@ class Scored:
         return len(self.segment) if len(self.targets) else 0
 
 
-def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
-    """One pass: every row's cross-entropy and its weight, each [rows] in float32."""
-    targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
-    losses = passes.losses(model, [item.segment for item in items if len(item)], targets)
-    weights = np.concatenate([np.empty(0), *(item.weights for item in items)])
-    return losses, to_device(weights.astype(np.float32), losses.device)
-
-
-def next_tokens(model: Model, example: Example) -> Scored:
-    """Each answer token, given the tokens before it."""
-    wanted = np.flatnonzero(example.answer)
-    if model.chat.has_encoder:
-        start = model.source.config["decoder_start_token_id"]
-        segment = model.segment([start, *example.ids[wanted[:-1]]], source=example.ids[: wanted[0]])
-    else:
-        segment = model.segment(example.ids[: wanted[-1]], wanted - 1)
-    return Scored(segment, example.ids[wanted], np.ones(len(wanted)))
-
-
 def masked(
-    model: Model,
+    model: DecodingModel,
     example: Example,
     mask: NDArray[np.bool_],
     weights: float | NDArray[np.float64],
@@ -104,19 +77,55 @@ def _two_copies(
     )
 
 
-def bound_draw(model: Model, example: Example, level: float, rng: np.random.Generator) -> Scored:
-    """Of L answer tokens, mask exactly k = 1 + floor(L * level), and weigh each by L / k (arXiv 2505.19223).
+def with_shared_prefix(copies: Sequence[Scored], token_budget: int) -> list[Scored]:
+    """The same rows with the same losses, in as few sequences as share anything and fit the budget."""
+    joined: list[Scored] = []
+    # The copy that reaches furthest has the longest clean part.
+    for copy in sorted(filter(len, copies), key=lambda each: -each.segment.positions.max()):
+        shared = _shared_tokens(joined[-1].segment, copy.segment) if joined else 0
+        if shared and len(joined[-1]) + len(copy) - shared <= token_budget:
+            joined[-1] = _join(joined[-1], copy, shared)
+        else:
+            joined.append(copy)
+    return joined
 
-    With `level` uniform in [0, 1), the weighted losses sum to an unbiased estimate of the negative ELBO.
-    """
-    answer = np.flatnonzero(example.answer)
-    count = min(1 + int(level * len(answer)), len(answer))
-    mask = np.zeros(len(example), dtype=np.bool_)
-    # Drawn so that equal generators mask two answers alike, even if their lengths differ.
-    mask[answer[np.argsort(rng.random(len(answer)))[:count]]] = True
-    return masked(model, example, mask, len(answer) / count)
+
+def _shared_tokens(first: Segment, second: Segment) -> int:
+    """How many leading tokens get the same states in both."""
+    shared = 0
+    for span, other in zip(first.spans, second.spans, strict=False):
+        own = slice(span.queries.start, span.queries.stop)
+        if span != other or any(part.stop > own.stop for part in span.keys):
+            break
+        if (first.ids[own] != second.ids[own]).any() or (first.positions[own] != second.positions[own]).any():
+            break
+        shared = own.stop
+    return shared
 
 
-def likelihood_draw(model: Model, example: Example, rng: np.random.Generator) -> Scored:
-    """A draw of the answer's negative log-likelihood, or of the bound on it, by the backbone's own objective."""
-    return model._objective.likelihood(model, example, rng)
+def _join(first: Scored, second: Scored, shared: int) -> Scored:
+    head, tail = first.segment, second.segment
+    offset = len(head.ids) - shared
+
+    def moved(part: range) -> tuple[range, ...]:
+        kept, own = (
+            range(part.start, min(part.stop, shared)),
+            range(max(part.start, shared) + offset, part.stop + offset),
+        )
+        return tuple(filter(None, (kept, own)))
+
+    spans = [
+        span._replace(queries=moved(span.queries)[0], keys=sum(map(moved, span.keys), ()))
+        for span in tail.spans
+        if span.queries.start >= shared
+    ]
+    segment = replace(
+        head,
+        ids=np.concatenate([head.ids, tail.ids[shared:]]),
+        positions=np.concatenate([head.positions, tail.positions[shared:]]),
+        rows=np.concatenate([head.rows, tail.rows + offset * (tail.rows >= shared)]),
+        spans=(*head.spans, *spans),
+    )
+    return Scored(
+        segment, np.concatenate([first.targets, second.targets]), np.concatenate([first.weights, second.weights])
+    )

@@ -3,20 +3,22 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lora_kit.common import Inputs, LoraKitError
+from lora_kit.common import Inputs, LoraKitError, progress
 from lora_kit.data.examples import Example
-from lora_kit.data.pairs import prepare_pairs
-from lora_kit.data.prepare import prepare_examples
+from lora_kit.data.prepare import prepare_examples, prepare_pairs
 from lora_kit.model import Model
 from lora_kit.model.scoring import Scored
+from lora_kit.parts import parts_of
 from lora_kit.settings import DataSettings, ReadSettings
+
+_BATCH = 64
 
 
 class StepError(LoraKitError):
@@ -54,19 +56,17 @@ class Step:
     """In training: how many steps came before."""
     decline: Callable[[], None] = lambda: None
     """Call it in every process, in place of `backward`, to leave the weights and the optimiser as they are."""
-    _asked: list[Sequence[int]] = field(default_factory=list, init=False)
 
     def passes(self, lengths: Sequence[int]) -> list[list[int]]:
         """Split the step's sequences, given their token counts, into micro-batches. Returns this process's indices.
 
         Under fsdp a pass can be empty, and must be run all the same.
         """
-        self._asked.append(lengths)
-        return self.model._dims.passes(lengths, lambda own: self.model.group(own, self.token_budget))
+        return parts_of(self.model).network.deal(lengths, self.token_budget)
 
     def total(self, tensor: Tensor) -> Tensor:
         """The tensor summed over the data-parallel processes. No gradient flows through it."""
-        return self.model._dims.total(tensor.detach(), self.model.device)
+        return parts_of(self.model).network.dims.total(tensor.detach(), self.model.device)
 
     def rng(self, index: int) -> np.random.Generator:
         """Random numbers for one example, that depend only on the seed and the example's index in the run."""
@@ -94,6 +94,8 @@ class Objective(ABC):
     command: str | None = None
     """The `lora-kit` command, if any, that trains with this class (not with a subclass), for config.toml to name."""
 
+    free_options: tuple[str, ...] = ()
+    """Those of its `options`, or of the run's, that may change when a run resumes."""
     repeats = 1
     """How many steps in a row get the same examples."""
 
@@ -109,7 +111,7 @@ class Objective(ABC):
 
     def read(self, model: Model, sources: Sequence[str], settings: Any) -> Sequence[Any]:
         """The examples in data files. Called before the model's weights are loaded. Default: instruction data."""
-        return prepare_examples(sources, model._encoder(settings), settings)
+        return prepare_examples(sources, parts_of(model).encoder(settings), settings)
 
     def lengths(self, example: Any) -> Sequence[int]:
         """The token count of each sequence in an example. If they vary by step, `run` returns a metric `tokens`."""
@@ -155,10 +157,14 @@ class Objective(ABC):
         """
         raise LoraKitError(f"The {model.backbone.name} backbone has no likelihood or bound, which this loss needs.")
 
-    @property
-    def _has_usual_likelihood(self) -> bool:
-        """Whether `likelihood` is core's own, whose masks `Model.log_likelihood` can list or spread evenly."""
-        return False
+    def has_likelihood(self, model: Model) -> bool:
+        """Whether `likelihood` can be called. Default: if the class defines it."""
+        return type(self).likelihood is not Objective.likelihood
+
+    def likelihood_draws(self, model: Model, example: Example, count: int, rng: np.random.Generator) -> list[Scored]:
+        """For `Model.log_likelihood`: at most `count` draws, whose sum estimates what `likelihood` does."""
+        draws = [self.likelihood(model, example, own) for own in rng.spawn(count)]
+        return [replace(draw, weights=draw.weights / count) for draw in draws]
 
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
         """Decoding options that suit a model trained on these examples. Default: room for the longest answer."""
@@ -167,18 +173,43 @@ class Objective(ABC):
 
 def read_pairs(model: Model, sources: Sequence[str], settings: DataSettings) -> Sequence[tuple[Example, Example]]:
     """For `Objective.read`: the chosen and the rejected example of each row of preference data."""
-    return prepare_pairs(sources, model._encoder(settings), settings)
+    return prepare_pairs(sources, parts_of(model).encoder(settings), settings)
 
 
 def run_step(model: Model, objective: Objective, **fields: Any) -> dict[str, Mean]:
     """Run the step that has these fields. The metrics are summed over the processes."""
-    step = Step(model=model, **fields)
-    metrics = objective.run(model, step)
+    network = parts_of(model).network
+    dims, dealt = network.dims, network.deals
+    metrics = objective.run(model, Step(model=model, **fields))
     if not isinstance(metrics, Mapping) or not all(isinstance(mean, Mean) for mean in metrics.values()):
         raise LoraKitError("An objective's `run` must return a dict of metrics. Make each a lora_kit.objectives.Mean.")
-    if model._dims.dp_size > 1 and not step._asked:
+    if dims.dp_size > 1 and network.deals == dealt:
         raise LoraKitError("With several processes, an objective must run only the sequences that `step.passes` gives.")
     totals: dict[str, Mean] = {}
-    for share in model._dims.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
+    for share in dims.gather({name: Mean(float(mean.total), mean.count) for name, mean in metrics.items()}):
         totals |= {name: totals.get(name, Mean()).plus(*mean) for name, mean in share.items()}
     return totals
+
+
+def averages(metrics: Mapping[str, Mean]) -> dict[str, float]:
+    return {name: float(mean.total) / mean.count if mean.count else 0.0 for name, mean in metrics.items()}
+
+
+@torch.no_grad()
+def held_out_metrics(
+    model: Model,
+    objective: Objective,
+    examples: Sequence[Any],
+    token_budget: int,
+    draws: int = 1,
+) -> dict[str, float]:
+    """The means of an objective's metrics over held-out examples, with the same noise every time."""
+    totals: dict[str, Mean] = {}
+    same = {"training": False, "seed": 0, "token_budget": token_budget, "draws": draws, "backward": lambda _: None}
+    with model.using_adapter(model.active_adapter, dropout=False), progress("Evaluating", len(examples)) as advance:
+        for start in range(0, len(examples), _BATCH):
+            batch = [examples[index] for index in range(start, min(start + _BATCH, len(examples)))]
+            for name, mean in run_step(model, objective, examples=batch, first_place=start, **same).items():
+                totals[name] = totals.get(name, Mean()).plus(*mean)
+            advance(len(batch))
+    return averages(totals)

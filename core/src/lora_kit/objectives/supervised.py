@@ -1,18 +1,22 @@
 """Instruction tuning: masked diffusion, or next-token prediction for backbones that are not diffusion models."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from lora_kit.common import LoraKitError
+from lora_kit.common.devices import to_device
 from lora_kit.data.examples import Example
 from lora_kit.model import Model
-from lora_kit.model.clean_copy import on_one_clean_copy
-from lora_kit.model.scoring import Scored, bound_draw, masked, next_tokens, token_losses
+from lora_kit.model.scoring import Scored, masked, with_shared_prefix
 from lora_kit.objectives.base import Mean, Objective, Step
+from lora_kit.parts import parts_of
 from lora_kit.settings import NoiseSettings
 
 _CONTEXT_DECAY = 0.3
@@ -31,6 +35,47 @@ def context_weights(mask: NDArray[np.bool_]) -> NDArray[np.float64]:
     """For each masked token, the sum over unmasked tokens at each distance d of 0.5 p (1 - p)^(d - 1)."""
     side = 0.5 * _CONTEXT_DECAY * (1 - _CONTEXT_DECAY) ** np.arange(_CONTEXT_REACH)
     return np.convolve(~mask, np.concatenate([side[::-1], [0], side]))[_CONTEXT_REACH:-_CONTEXT_REACH][mask]
+
+
+def token_losses(model: Model, items: Sequence[Scored]) -> tuple[Tensor, Tensor]:
+    """One pass: every row's cross-entropy and its weight, each [rows] in float32."""
+    targets = np.concatenate([np.empty(0, dtype=np.int64), *(item.targets for item in items)])
+    parts, segments = parts_of(model), [item.segment for item in items if len(item)]
+    if split := parts.network.sync_head(can_stay_split=True):
+        losses = split.cross_entropy(parts.network.run(segments, parts.tokens), targets)
+    else:
+        losses = model.cross_entropy(model.states(segments), targets)
+    weights = np.concatenate([np.empty(0), *(item.weights for item in items)])
+    return losses, to_device(weights.astype(np.float32), losses.device)
+
+
+def next_tokens(model: Model, example: Example) -> Scored:
+    """Each answer token, given the tokens before it."""
+    wanted = np.flatnonzero(example.answer)
+    if model.pattern == "encoder-decoder":
+        start = model.source.config["decoder_start_token_id"]
+        segment = model.segment([start, *example.ids[wanted[:-1]]], source=example.ids[: wanted[0]])
+    else:
+        segment = model.segment(example.ids[: wanted[-1]], wanted - 1)
+    return Scored(segment, example.ids[wanted], np.ones(len(wanted)))
+
+
+def likelihood_draw(model: Model, example: Example, rng: np.random.Generator) -> Scored:
+    """A draw of the answer's negative log-likelihood, or of the bound on it, by the backbone's own objective."""
+    return model.objective.likelihood(model, example, rng)
+
+
+def _bound_draw(model: Model, example: Example, level: float, rng: np.random.Generator) -> Scored:
+    """Of L answer tokens, mask exactly k = 1 + floor(L * level), and weigh each by L / k (arXiv 2505.19223).
+
+    With `level` uniform in [0, 1), the weighted losses sum to an unbiased estimate of the negative ELBO.
+    """
+    answer = np.flatnonzero(example.answer)
+    count = min(1 + int(level * len(answer)), len(answer))
+    mask = np.zeros(len(example), dtype=np.bool_)
+    # Drawn so that equal generators mask two answers alike, even if their lengths differ.
+    mask[answer[np.argsort(rng.random(len(answer)))[:count]]] = True
+    return masked(model, example, mask, len(answer) / count)
 
 
 class Supervised(Objective):
@@ -71,16 +116,14 @@ class Supervised(Objective):
         if type(self) is not Supervised:
             return ""
         if not model.backbone.is_diffusion:
-            return "loss and cross entropy are both the negative log-likelihood of an answer token, in nats."
-        weighted = {
-            "inverse": "weighs it by 1 / the noise level",
-            "none": "is the same",
-            "context": "weighs it by context",
-        }
-        return (
-            f"cross entropy is that of a masked token, in nats, and loss {weighted[self._noise.weighting]}. Both vary "
-            "with each step's noise. eval loss has fixed noise, and bounds an answer token's negative log-likelihood."
-        )
+            return "loss is the negative log-likelihood of an answer token, in nats."
+        if self._noise.weighting == "none":
+            varying = "loss is the cross entropy of a masked token, in nats, and varies"
+        else:
+            weight = "context" if self._noise.weighting == "context" else "1 / the noise level"
+            varying = f"cross entropy is that of a masked token, in nats, and loss weighs it by {weight}. Both vary"
+        fixed = "eval loss has fixed noise, and bounds an answer token's negative log-likelihood."
+        return f"{varying} with each step's noise. {fixed}"
 
     def check(self, model: Model) -> dict[str, Any]:
         self._check_noise(model)
@@ -140,11 +183,11 @@ class Supervised(Objective):
         seeds = np.random.default_rng([step.seed, 4]).integers(2**63, size=self._noise.noise_draws - 1).tolist()
         steps = [replace(step, examples=examples, seed=seed) for seed in (step.seed, *seeds)]
         if self._noise.complementary:
-            steps += [_Complement(**{k: v for k, v in vars(each).items() if k != "_asked"}) for each in steps]
+            steps += [_Complement(**vars(each)) for each in steps]
         items, counts = [], []
         for index, example in enumerate(step.examples):
             copies = [self.training_input(model, each, index) for each in steps]
-            joined = on_one_clean_copy(copies, step.token_budget) if len(copies) > 1 else []
+            joined = with_shared_prefix(copies, step.token_budget) if len(copies) > 1 else []
             items += (own := joined or copies)
             if self._noise.weighting == "none":
                 counts += [len(item.targets) for item in own]
@@ -162,11 +205,27 @@ class Supervised(Objective):
         """Of L answer tokens, mask exactly k, with k uniform in 1 to L, and weigh each by L / k (arXiv 2505.19223)."""
         if not model.backbone.is_diffusion:
             return next_tokens(model, example)
-        return bound_draw(model, example, rng.random(), rng)
+        return _bound_draw(model, example, rng.random(), rng)
 
-    @property
-    def _has_usual_likelihood(self) -> bool:
-        return type(self).likelihood is Supervised.likelihood
+    def has_likelihood(self, model: Model) -> bool:
+        is_own = type(self).likelihood is not Supervised.likelihood
+        return is_own or model.backbone.uses_mask or not model.backbone.is_diffusion
+
+    def likelihood_draws(self, model: Model, example: Example, count: int, rng: np.random.Generator) -> list[Scored]:
+        """Every mask if there are no more than `count`, and else masks whose sizes are evenly spread."""
+        if not model.backbone.is_diffusion or type(self).likelihood is not Supervised.likelihood:
+            return super().likelihood_draws(model, example, count, rng)
+        answer, places = np.flatnonzero(example.answer), np.arange(len(example))
+        if 2 ** len(answer) - 1 <= count:
+            # A mask of k tokens has the probability 1 / (L C(L, k)), and the weight L / k.
+            return [
+                masked(model, example, np.isin(places, chosen), 1 / (k * math.comb(len(answer), k)))
+                for k in range(1, len(answer) + 1)
+                for chosen in itertools.combinations(answer, k)
+            ]
+        levels = (np.arange(count) + rng.random()) / count
+        draws = [_bound_draw(model, example, *pair) for pair in zip(levels, rng.spawn(count), strict=True)]
+        return [replace(draw, weights=draw.weights / count) for draw in draws]
 
     def draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], float]:
         """An example's mask and noise level. The step's levels are evenly spaced, from one random offset."""

@@ -1,12 +1,11 @@
 """Which objective and decoders a backbone has, and the options that plugins add with theirs."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import pydantic
 
-from lora_kit.common import LoraKitError, log, suggest
+from lora_kit.common import LoraKitError, log, suggest, warn_once
 from lora_kit.plugin.methods import DEFAULTS, Method, imported
 from lora_kit.plugin.registry import InstalledBackbone, installed_backbones, registry
 from lora_kit.settings import (
@@ -22,14 +21,7 @@ from lora_kit.settings import (
     flag,
 )
 
-_OTHER_GROUPS = (
-    ModelSettings,
-    Plan,
-    DataSettings,
-    TrainSettings,
-    EvalSettings,
-)  # beside which a method's options stand
-_report_once = functools.cache(log.warning)
+_OTHER_GROUPS = ModelSettings, Plan, DataSettings, TrainSettings, EvalSettings  # whose names a method cannot take
 
 
 def objective_of(installed: InstalledBackbone) -> Method:
@@ -75,6 +67,18 @@ def objective_options() -> type[Settings]:
 def decoding_options(base: type[DecodeSettings] = DecodeSettings) -> Any:
     """`base` with the options of every plugin's decoders added. Pass those that were given to `Model.decoding`."""
     return _with_options_of("decoders", base)
+
+
+def offered_classes(hook: str, *bases: type) -> list[Any]:
+    """Those that any plugin's `hook` names, the built-in ones first."""
+    found = []
+    for plugin in registry().plugins:
+        for each in (imported(target) for answer in getattr(plugin.hooks, hook)() for target in answer):
+            if not (isinstance(each, type) and issubclass(each, bases)):
+                wanted = " or ".join(base.__name__ for base in bases)
+                raise LoraKitError(f"The `{hook}` hook of {plugin.package} must name subclasses of {wanted}. Fix it.")
+            found.append(each)
+    return found
 
 
 def check_defaults(installed: InstalledBackbone) -> None:
@@ -123,7 +127,7 @@ def _with_options_of(hook: str, base: type[Settings]) -> Any:
                 _checked([each] if hook == "objective" else each, hook, plugin.package) for each in answers if each
             ]
         except Exception as error:  # a stranger's plugin may raise anything, and the others must keep working
-            _report_once(f"The options that {plugin.package} adds are left out ({type(error).__name__}: {error}).")
+            warn_once(f"The options that {plugin.package} adds are left out ({type(error).__name__}: {error}).")
             continue
         for group in (imported(method.options) for some in methods for method in some if method.options):
             for name, field in _added(group).items():

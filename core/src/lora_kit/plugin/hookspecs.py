@@ -108,5 +108,15 @@ def sources(path: Path, config: Mapping[str, Any]) -> Source | None:
 
 
 @hookspec
+def readers() -> Sequence[str | type] | None:
+    """Read other data: name subclasses of `lora_kit.readers.FileFormat` or `Layout`, as `module:name`."""
+
+
+@hookspec
+def monitors() -> Sequence[str | type] | None:
+    """Watch every training run: name subclasses of `lora_kit.Monitor`, as `module:name`."""
+
+
+@hookspec
 def commands() -> Sequence[Command] | None:
     """Add commands to `lora-kit`. Called by every command, so import nothing heavy. See `lora_kit.commands`."""

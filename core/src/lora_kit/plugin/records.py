@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
     from transformers import PreTrainedTokenizerBase
 
-    from lora_kit.layers import Batch
+    from lora_kit.batch import Batch
     from lora_kit.sources import Source
 
 MaskFormat = Literal["packed", "2d", "4d"]

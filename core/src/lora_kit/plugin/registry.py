@@ -16,7 +16,7 @@ from lora_kit.common import LoraKitError, suggest
 from lora_kit.plugin import hookspecs
 from lora_kit.plugin.records import Backbone, Command
 
-_BUILTIN = {name: f"lora_kit.builtin.{name.replace('-', '_')}" for name in ("chat", "preference", "plugin-kit")}
+_BUILTIN = ("evaluation", "chat", "preference", "sharing", "reports", "plugin-kit", "readers")
 _DISABLE = "LORA_KIT_DISABLE_PLUGINS"
 
 
@@ -121,7 +121,7 @@ def registry() -> Registry:
     """The built-in and installed plugins, less those that are switched off, which are never imported."""
     found, off = Registry(), set(os.environ.get(_DISABLE, "").replace(",", " ").split())
     for name in (name for name in _BUILTIN if name not in off):
-        found.add(importlib.import_module(_BUILTIN[name]), name, "lora-kit", "built in")
+        found.add(importlib.import_module(f"lora_kit.builtin.{name.replace('-', '_')}"), name, "lora-kit", "built in")
     known = set(_BUILTIN)
     for entry in sorted(metadata.entry_points(group="lora_kit"), key=lambda entry: entry.name):
         known |= (names := {entry.name, entry.dist.name if entry.dist else entry.name})

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from lora_kit.common import LoraKitError, log, name_some
-from lora_kit.common.ranks import is_leader, process_count, rank
+from lora_kit.common.ranks import is_main_process, process_count, rank
 
 Value = TypeVar("Value")
 _NO_TIMEOUT = datetime.timedelta(days=365)  # a download may take any time, and a death is noticed without a timeout
@@ -61,23 +61,23 @@ def gather(value: Value) -> list[Value]:
     return values
 
 
-def lead(work: Callable[[], Value]) -> Value:
+def on_main_process(work: Callable[[], Value]) -> Value:
     """Run `work` on rank 0 alone. Every process gets its result, or its error."""
     if process_count() == 1:
         return work()
     outcome: list[Any] = [None, None]
-    if is_leader():
+    if is_main_process():
         try:
             outcome[0] = work()
         except LoraKitError as error:
-            outcome[1] = str(error)
+            outcome[1] = LoraKitError(str(error), code=error.code, option=error.option, reason=error.reason)
     dist.broadcast_object_list(outcome, group=_group("messages"), src=0)
     if outcome[1]:
-        raise LoraKitError(outcome[1])
+        raise outcome[1]
     return outcome[0]
 
 
-def agree(facts: Mapping[str, Any]) -> None:
+def assert_same_on_all_ranks(facts: Mapping[str, Any]) -> None:
     """Raise unless every process has the same values."""
     first, *others = gather(dict(facts))
     if odd := sorted({name for other in others for name in first | other if first.get(name) != other.get(name)}):
@@ -87,7 +87,7 @@ def agree(facts: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def together() -> Iterator[None]:
+def sync_errors() -> Iterator[None]:
     """A block that every process runs. If one fails or dies in it, the others end too, even inside a collective.
 
     The processes form a ring. Each has a thread that waits to hear how the one before it left the block.

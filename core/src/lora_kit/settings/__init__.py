@@ -13,15 +13,6 @@ from lora_kit.settings.base import (
 from lora_kit.settings.data import DataSettings, ReadSettings, SplitSettings
 from lora_kit.settings.decoding import DecodeSettings, EvalSettings, GenerationSettings
 from lora_kit.settings.describing import takes
-from lora_kit.settings.models import (
-    CombineSettings,
-    InitSettings,
-    MergeSettings,
-    ModelSettings,
-    Plan,
-    PushSettings,
-    Selection,
-    SourceSettings,
-)
+from lora_kit.settings.models import ModelSettings, Plan, Selection, SourceSettings
 from lora_kit.settings.training import NoiseSettings, TrainSettings
-from lora_kit.settings.values import Location, Numbers
+from lora_kit.settings.values import Dtype, Location, Numbers

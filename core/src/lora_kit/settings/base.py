@@ -23,6 +23,7 @@ def overruled_by(given: Collection[str]) -> set[str]:
 
 
 def flag(name: str) -> str:
+    """An option's spelling on the command line."""
     return "--" + name.replace("_", "-")
 
 
@@ -47,7 +48,8 @@ class Settings(pydantic.BaseModel):
         try:
             super().__init__(**respelt(values, self.options()))
         except pydantic.ValidationError as error:
-            raise LoraKitError("\n".join(self._explain(problem) for problem in error.errors())) from None
+            first = next((str(name) for problem in error.errors() for name in problem["loc"]), None)
+            raise LoraKitError("\n".join(map(self._explain, error.errors())), option=first) from None
         except TypeError as error:  # from a nested selection whose keys are not names
             raise LoraKitError(f"An option is malformed ({error}). Write each as a name and a value.") from None
 
@@ -109,7 +111,7 @@ class Settings(pydantic.BaseModel):
     def refuse(self, reason: str) -> None:
         """Raise if any of these options was set, since it would have no effect."""
         if given := sorted(self.given()):
-            raise LoraKitError(f"{flag(given[0])} does not apply: {reason}.")
+            raise LoraKitError(f"{flag(given[0])} does not apply: {reason}.", option=given[0])
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some options changed."""

@@ -1,6 +1,7 @@
 """Options for reading data."""
 
-from typing import Literal, Self
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
@@ -34,6 +35,12 @@ class SplitSettings(Settings):
     split_by: Literal["prompt", "row"] = Field(
         default="prompt", description="prompt keeps rows that ask the same on one side of --eval-split."
     )
+
+    def as_recorded(self, run: Mapping[str, Any]) -> Self:
+        """With the kind of split that a run's settings had, unless one is set. Those that do not say were by row."""
+        return self.with_defaults(
+            {"split_by": run.get("split_by", "row")} if run.get("eval_split") and self.eval_split else {}
+        )
 
     @field_validator("eval_split")
     @classmethod

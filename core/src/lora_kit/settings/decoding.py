@@ -1,6 +1,7 @@
 """Options for generating and evaluating."""
 
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
@@ -13,6 +14,7 @@ class DecodeSettings(Settings):
     """How answers are generated. An adapter's record, then the backbone, supply what is left out."""
 
     model_config = ConfigDict(title="Decoding")
+    thresholds: ClassVar[tuple[str, ...]] = ("threshold", "factor", "entropy_threshold")  # rules that fill many masks
 
     decoder: str | None = Field(default=None, description="A decoder that a plugin offers. Default: the backbone's.")
     max_new_tokens: int = Field(
@@ -74,6 +76,13 @@ class DecodeSettings(Settings):
     token_budget: int = Field(
         default=4096, ge=1, description="Most tokens in one pass. The cache holds 8 times as many."
     )
+
+    @classmethod
+    def rules_replaced_by(cls, options: Mapping[str, Any]) -> set[str]:
+        """The rules that would defeat those among these options. An order and a number of steps work together."""
+        if not options.keys().isdisjoint(rules := {"steps", *cls.thresholds}):
+            return rules
+        return set(cls.thresholds) if options.get("order", "confidence") != "confidence" else set()
 
 
 class GenerationSettings(DecodeSettings):

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue
 
 from lora_kit.settings.base import Settings
-from lora_kit.settings.values import Dtype, DtypeOrAuto, Layers, Location, Numbers, Targets, Words
+from lora_kit.settings.values import Dtype, DtypeOrAuto, Layers, Location, Targets, Words
 
 
 def _named_values(given: object) -> object:
@@ -141,56 +141,3 @@ class Plan(Selection):
     rslora: bool = Field(default=False, description="Scale by alpha / sqrt(rank).")
     dora: bool = Field(default=False, description="Learn each output's magnitude apart from its direction.")
     modules_to_save: Words = Field(default=(), description="Modules to train whole, by name or as embedding or head.")
-
-
-class MergeSettings(Settings):
-    """How a merged checkpoint is written."""
-
-    verify: bool = Field(
-        default=False, description="Also load both models in float32, one at a time, and compare their logits."
-    )
-    overwrite: bool = Field(default=False, description="Replace the model in the output folder.")
-
-
-class CombineSettings(Settings):
-    """How adapters are combined."""
-
-    weights: Numbers | None = Field(
-        default=None, description="A weight for each adapter, such as 1,-0.5. Default: their mean."
-    )
-    rank: int | None = Field(
-        default=None, ge=1, description="Keep the closest update of this rank. Default: the ranks add up, exactly."
-    )
-    base: Location | None = Field(default=None, description="The base model. Default: that of the first adapter.")
-    backbone: str | None = Field(default=None, description="Backbone to use in place of the detected one.")
-    mask_token: str | None = Field(
-        default=None, description="Token to use as the mask, for a checkpoint that has none."
-    )
-    allow_different_base: bool = Field(default=False, description="Accept adapters of different bases of one shape.")
-    overwrite: bool = Field(default=False, description="Replace the combined adapter in the output folder.")
-
-
-class PushSettings(Settings):
-    """How a folder is uploaded."""
-
-    public: bool = Field(default=False, description="Let anyone see the repository.")
-    base: str | None = Field(
-        default=None, description="The Hub id of an adapter's base, if it was trained on a local copy."
-    )
-    overwrite: bool = Field(default=False, description="Replace the model that the repository holds.")
-    dry_run: bool = Field(default=False, description="List the files, and upload nothing.")
-
-
-class InitSettings(Settings):
-    """What random model to write."""
-
-    config_file: Location | None = Field(
-        default=None, alias="model_config", description="A whole config.json, or changes to the backbone's toy one."
-    )
-    tokenizer: Location | None = Field(
-        default=None, description="Folder, Hub id or tokenizer.json. Default: one with a token for each byte."
-    )
-    mask_token: str | None = Field(default=None, description="Token to use as the mask. Default: the backbone's.")
-    dtype: Dtype = Field(default="bfloat16", description="Precision of the stored weights.")
-    seed: int = Field(default=0, ge=0, lt=2**63, description="Seed of the weights.")
-    shard_megabytes: float = Field(default=4000, gt=0, description="Size at which a new shard begins.")

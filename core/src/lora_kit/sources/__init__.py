@@ -2,6 +2,21 @@
 
 from lora_kit.sources.hub import small_files
 from lora_kit.sources.source import Source, TensorInfo
-from lora_kit.sources.tokenizer import load_tokenizer, tokenizer_as_folder
+from lora_kit.sources.tokenizer import (
+    edit_tokenizer,
+    find_tokenizer,
+    is_tokenizer_file,
+    load_tokenizer,
+    tokenizer_as_folder,
+)
 
-__all__ = ["Source", "TensorInfo", "load_tokenizer", "small_files", "tokenizer_as_folder"]
+__all__ = [
+    "Source",
+    "TensorInfo",
+    "load_tokenizer",
+    "small_files",
+    "tokenizer_as_folder",
+    "find_tokenizer",
+    "is_tokenizer_file",
+    "edit_tokenizer",
+]

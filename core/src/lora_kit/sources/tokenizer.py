@@ -71,12 +71,8 @@ def tokenizer_as_folder(tokenizer: Mapping[str, Any], settings: Mapping[str, Any
     return cached_folder("tokenizers", [tokenizer, settings], write)
 
 
-def copy_tokenizer(source: Source, target: Path) -> None:
-    for file in tokenizer_files(find_tokenizer(source)):
-        shutil.copyfile(file, target / file.name)
-
-
 def is_tokenizer_file(path: Path) -> bool:
+    """By its name."""
     return any(map(path.match, (*_VOCABULARIES, *_COMPANIONS)))
 
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from lora_kit.batch import Segment, dense_mask, pack, pattern_spans
 from lora_kit.common import size_text
 from lora_kit.common.devices import choose_device, choose_dtype, dtype_name, free_memory
 from lora_kit.layers import NF4Weight, PackedAttention, attention_kernels, grouped_products
-from lora_kit.layers.batch import Segment, dense_mask, pack, pattern_spans
 from lora_kit.layers.products import multiply
 from lora_kit.layers.trials import problem_with, random_inputs
-from lora_kit.model import kernels
+from lora_kit.network import kernels
 from lora_kit.plugin.registry import registry
 from lora_kit.settings import ModelSettings
 
@@ -34,8 +34,8 @@ _PACKAGES = (
 _HEAD_SIZE = 128  # as nearly every model's
 
 
-def diagnose(device_name: str, dtype_choice: str) -> dict[str, Any]:
-    """Each of the `kernels` has a `status`: passed, failed, or unavailable. Only the last two have a `reason`."""
+def diagnose(device_name: str = "auto", dtype_choice: str = "auto") -> dict[str, Any]:
+    """What `lora-kit doctor --json` prints. Each of the `kernels` has passed, has failed or is unavailable."""
     device = choose_device(device_name)
     dtype = choose_dtype(ModelSettings(dtype=dtype_choice).dtype, device)
     installed = {each.name.replace("_", "-").lower(): each.version for each in metadata.distributions() if each.name}
@@ -120,7 +120,7 @@ def _others(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
     takes_triton = not (no_triton or triton or grouped_products.has_native_kernel(device, dtype))
     own = grouped_products.try_kernel(grouped_products.TORCH, device, dtype, quantized=False)
     return [
-        _row("fused steps", no_triton, fused, not (no_triton or fused)),
+        _row("fused kernels", no_triton, fused, not (no_triton or fused)),
         _row("experts: Triton", no_triton, triton, takes_triton),
         _row("experts: PyTorch", None, own, not takes_triton),
         _row("nf4", no_nf4, nf4, not no_nf4),

@@ -1,53 +1,66 @@
-"""Callbacks, and those that send a run's metrics to TensorBoard and to Weights & Biases."""
+"""What watches a run: a program's callbacks, and plugins' monitors."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from lora_kit.common import LoraKitError, digest, import_extra
+from lora_kit.common import LoraKitError
 from lora_kit.model import Model
+from lora_kit.objectives import Objective
+from lora_kit.plugin.choices import offered_classes
+from lora_kit.settings import ReadSettings, TrainSettings, flag
 
+_LEFT_TO_MONITORS = ("best", "extract", "show_answers", "report_to")
 Callback = Callable[[Model, dict[str, Any]], object]
 """Called in every process after each step with its metrics, to which it may add. True saves and ends the run.
 Any other result is ignored.
 """
 
 
-def check_callbacks(callbacks: Sequence[Callback]) -> None:
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise LoraKitError("`callbacks` must be a list of functions of the model and a step's metrics. Give one.")
+@dataclass
+class Monitor:
+    """Measures a run or reports on it. A plugin's `monitors` hook names it, and every run then makes one."""
+
+    options: ClassVar[tuple[str, ...]] = ()
+    """The options of `train` that it carries out. Those that no monitor does are refused."""
+    reports: ClassVar[tuple[str, ...]] = ()
+    """The names of the files that it writes."""
+
+    model: Model
+    """On the meta device, unless the run was given a loaded one."""
+    settings: TrainSettings
+    objective: Objective
+    sources: dict[str, list[str]]
+    """Of `data` and `eval_data`, to be read with `reading`. A list is empty if the run has examples in its place."""
+    reading: ReadSettings
+    examples: Sequence[Any]
+    decoding: dict[str, Any]
+    """The options that the adapter's record will have."""
+    folder: Path
+    evaluates: bool = False
+    """Set it for `evaluate` to be called."""
+
+    def __post_init__(self) -> None:
+        """Called before the weights are loaded, and so the place to refuse options."""
+
+    def evaluate(self, model: Model) -> dict[str, Any]:
+        """Further held-out metrics, at each evaluation. Called in every process."""
+        return {}
+
+    def watching(self, config: Mapping[str, Any], step: int) -> AbstractContextManager[Sequence[Callback]]:
+        """A block around the steps that follow `step`, which gives callbacks. Only the main process has it."""
+        return nullcontext(())
+
+    def report(self, metrics: Sequence[Mapping[str, Any]]) -> dict[str, str | bytes]:
+        """Its `reports`, by name, once the run has ended and its adapter is in the folder."""
+        return {}
 
 
-def check_trackers(names: Sequence[str]) -> None:
-    for name in names:
-        import_extra(name, f"--report-to {name}")
-
-
-@contextlib.contextmanager
-def trackers(names: Sequence[str], folder: Path, config: Mapping[str, Any], step: int) -> Iterator[list[Callback]]:
-    with contextlib.ExitStack() as stack:
-        callbacks: list[Callback] = []
-        if "tensorboard" in names:
-            from torch.utils.tensorboard import SummaryWriter
-
-            writer = stack.enter_context(SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1))
-
-            def to_tensorboard(_: Model, line: dict[str, Any]) -> None:
-                for name, value in line.items():
-                    if isinstance(value, int | float):
-                        writer.add_scalar(name, value, line["step"])
-
-            callbacks.append(to_tensorboard)
-        if "wandb" in names:
-            wandb = import_extra("wandb", "--report-to wandb")
-            try:
-                run = stack.enter_context(
-                    wandb.init(name=folder.name, group=digest(str(folder))[:8], dir=folder, config=dict(config))
-                )
-            except wandb.Error as error:
-                raise LoraKitError(
-                    f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
-                ) from error
-            callbacks.append(lambda _, line: run.log(line, step=line["step"]))
-        yield callbacks
+def monitor_types(settings: TrainSettings) -> list[type[Monitor]]:
+    found = offered_classes("monitors", Monitor)
+    for name in set(_LEFT_TO_MONITORS).difference(*(each.options for each in found)):
+        if getattr(settings, name) != TrainSettings.options()[name].default:
+            raise LoraKitError(f"{flag(name)} needs a plugin that is switched off. See LORA_KIT_DISABLE_PLUGINS.")
+    return found

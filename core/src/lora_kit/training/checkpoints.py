@@ -1,6 +1,5 @@
 """Checkpoints: each an adapter folder, with the optimiser's state and the run's beside it."""
 
-import contextlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +8,7 @@ import pydantic
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lora_kit.adapters import RECORD, Record, read_record
+from lora_kit.adapters import RECORD, AdapterRecord, read_record
 from lora_kit.common import LoraKitError, OutputFolder, digest, file_digest, log, read_json, write_json
 from lora_kit.common.files import numbered
 from lora_kit.sources.folder import open_safetensors
@@ -78,7 +77,7 @@ class Checkpoints:
     def optimizer_state(self, step: int) -> Mapping[str, Tensor]:
         return open_safetensors(self.path(step) / _OPTIMIZER).get_tensors()
 
-    def _last_record(self) -> Record | None:
+    def _last_record(self) -> AdapterRecord | None:
         """It says nothing of damage, which `latest` reports."""
         for step in reversed(self._steps()):
             if self._files.owns(f"{self._name(step)}/{RECORD}"):
@@ -108,19 +107,6 @@ class Checkpoints:
             if not (folder / name).exists() or file_digest(folder / name) != recorded:
                 raise _DamagedError(f"{name} is missing or was changed")
         return RunState.model_validate(stored)
-
-
-def unrecorded_checkpoints(run_folder: Path) -> dict[Path, str]:
-    """The files that checkpoints' own states vouch for, with their hashes."""
-    found: dict[Path, str] = {}
-    for folder in numbered(run_folder / "checkpoints", "step").values():
-        with contextlib.suppress(LoraKitError, OSError):
-            if (stored := read_json(folder / _STATE)).pop("digest", None) == digest(stored):
-                hashes = {folder / name: each for name, each in stored["files"].items() if (folder / name).exists()}
-                found |= {file: each for file, each in hashes.items() if file_digest(file) == each} | {
-                    folder / _STATE: ""
-                }
-    return found
 
 
 class _DamagedError(Exception):

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import gc
 import math
+import signal
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,17 +18,15 @@ from torch import Tensor
 from lora_kit.common import LoraKitError, log, progress
 from lora_kit.common.devices import synchronize
 from lora_kit.common.errors import is_out_of_memory
+from lora_kit.common.metrics import SHOWN_METRICS
 from lora_kit.common.ranks import process_count
 from lora_kit.model import Model
-from lora_kit.objectives.base import StepError, run_step
-from lora_kit.objectives.held_out import averages, held_out_metrics
-from lora_kit.processes import gather, lead
-from lora_kit.training.answering import show
+from lora_kit.objectives.base import StepError, averages, held_out_metrics, run_step
+from lora_kit.parts import parts_of
+from lora_kit.processes import gather, on_main_process
 from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
-from lora_kit.training.interrupts import InterruptedRunError, deferred_signals
 from lora_kit.training.optimizer import Optimizer
-from lora_kit.training.reports import write_reports
 from lora_kit.training.spec import RunSpec
 
 MOST_BAD_STEPS_IN_A_ROW = 5
@@ -37,11 +37,12 @@ _OBJECTIVE = "objective/"  # begins the keys of its state, among the optimiser's
 class Loop:
     def __init__(self, spec: RunSpec, model: Model, state: RunState, callbacks: Sequence[Callback]) -> None:
         self.spec, self.model, self.state, self.callbacks = spec, model, state, callbacks
-        self.settings, self.folder, self.adapter = spec.settings, spec.folder, model._adapters.named(None)
+        self.settings, self.folder, self.adapter = spec.settings, spec.folder, model.active_adapter
+        self._dims, self._evaluators = parts_of(model).network.dims, [each for each in spec.monitors if each.evaluates]
         self.optimizer = Optimizer(model.adapter_parameters(), self.settings, model.dtype)
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._bad_steps, self._has_declined, self._saved_step = 0, False, state.step
-        self._is_evaluated, self._evaluations_since_best = bool(spec.held_out or spec.answering), 0
+        self._is_evaluated, self._evaluations_since_best = bool(spec.held_out or self._evaluators), 0
         self._best_metric = spec.objective.best_metric if self.settings.best == "auto" else ("exact_match", "max")
 
     def run(self) -> None:
@@ -58,15 +59,19 @@ class Loop:
         if self.settings.checkpointing:
             self.model.enable_checkpointing()
         if state.step:
-            self.optimizer.restore(stored := lead(lambda: self.folder.checkpoints.optimizer_state(state.step)))
+            self.optimizer.restore(
+                stored := on_main_process(lambda: self.folder.checkpoints.optimizer_state(state.step))
+            )
             self.spec.objective.load_state_dict(
                 {key.removeprefix(_OBJECTIVE): value for key, value in stored.items() if key.startswith(_OBJECTIVE)}
             )
             later = (line for line in self.folder.metrics() if line["step"] > (state.best_step or 0))
-            self._evaluations_since_best = lead(lambda: sum(f"eval_{self._best_metric[0]}" in line for line in later))
+            self._evaluations_since_best = on_main_process(
+                lambda: sum(f"eval_{self._best_metric[0]}" in line for line in later)
+            )
             self._note_steps()
-            lead(self._write_adapters)  # a kill may have come between a checkpoint and its copies
-            self._evaluate_if_owed()
+            on_main_process(self._write_adapters)  # a kill may have come between a checkpoint and its copies
+            self._run_pending_eval()
         elif self._is_evaluated:
             at_start = self._evaluate("start_eval_")
         steps = state.step + math.ceil((state.total_examples - state.examples_seen) / self.settings.batch_size)
@@ -79,10 +84,10 @@ class Loop:
                     try:
                         line |= self._evaluate("eval_")
                     except StepError:
-                        lead(functools.partial(self.folder.log, line | {_UNEVALUATED: True}))
+                        on_main_process(functools.partial(self.folder.log, line | {_UNEVALUATED: True}))
                         raise
                 stop = self._call_back(line)
-                lead(functools.partial(self.folder.log, line))
+                on_main_process(functools.partial(self.folder.log, line))
                 advance(note=f"{_describe(line, '')}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
                 if self._bad_steps >= min(MOST_BAD_STEPS_IN_A_ROW, steps):
                     raise self._diverged()
@@ -107,7 +112,7 @@ class Loop:
             )
         # Asked once the usual handlers are back, so that no signal can come after it and be lost.
         if received := max(gather(signals[:1])):
-            lead(lambda: write_reports(self.folder))
+            self.spec.report()
             raise InterruptedRunError(
                 f"Stopped and saved after step {state.step:,}, as training ended. For any further steps or rounds, "
                 "continue with --resume.",
@@ -123,10 +128,9 @@ class Loop:
         self._has_declined = False
         with self._timed("data"):
             examples = [self.spec.examples[index] for index in self.spec.schedule.indices(state.examples_seen)]
-        dims = self.model._dims
         while (metrics := self._accumulate(examples)) is None:
             self._release_memory()
-        if "loss" not in metrics or not any(dims.gather("backward" in self._seconds or self._has_declined)):
+        if "loss" not in metrics or not any(self._dims.gather("backward" in self._seconds or self._has_declined)):
             raise LoraKitError("An objective's `run` must call `step.backward`, and return a metric named `loss`.")
         self._seconds["forward"] -= self._seconds["backward"]
         rate = self.spec.schedule.learning_rate(min(state.step + 1, self.spec.schedule.steps))
@@ -135,7 +139,7 @@ class Loop:
             if self._has_declined:
                 self.optimizer.zero_gradients()
             else:
-                dims.reduce_gradients(gradients := self.optimizer.gradients())
+                self._dims.reduce_gradients(gradients := self.optimizer.gradients())
                 norm = self.optimizer.step(gradients, rate, math.isfinite(metrics["loss"]))
         state.step, state.examples_seen = state.step + 1, state.examples_seen + len(examples)
         line: dict[str, Any] = {"step": state.step, **metrics, "lr": rate, "grad_norm": norm}
@@ -157,9 +161,7 @@ class Loop:
         same = {"training": True, "seed": seed, "token_budget": self.settings.token_budget, "backward": self._backward}
         same |= {"number": self.state.step, "decline": functools.partial(setattr, self, "_has_declined", True)}
         # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
-        torch.manual_seed(
-            int(np.random.default_rng([seed, 3, self.state.step, self.model._dims.dp_rank]).integers(2**63))
-        )
+        torch.manual_seed(int(np.random.default_rng([seed, 3, self.state.step, self._dims.dp_rank]).integers(2**63)))
         try:
             with self._timed("forward"), torch.enable_grad(), self.model.using_adapter(self.adapter, dropout=True):
                 return averages(run_step(self.model, self.spec.objective, examples=examples, first_place=place, **same))
@@ -168,7 +170,7 @@ class Loop:
             if not is_out_of_memory(error) or process_count() > 1 or not (change := self._smaller(examples)):
                 raise
         self.settings = self.settings.replace(**change)
-        self.model.notes[self.adapter].training |= change
+        self.model.adapter_info[self.adapter].training |= change
         if self.settings.checkpointing:
             self.model.enable_checkpointing()
         taken = f"--token-budget {self.settings.token_budget}" + " --checkpointing" * self.settings.checkpointing
@@ -214,22 +216,19 @@ class Loop:
     def _evaluate(self, prefix: str) -> dict[str, Any]:
         metrics: dict[str, Any] = {}
         if held_out := self.spec.held_out:
-            with progress("Evaluating", len(held_out)) as advance:
-                budget = self.settings.token_budget
-                metrics |= held_out_metrics(self.model, self.spec.objective, held_out, budget, advance=advance)
-        if self.spec.answering:
-            metrics |= self.spec.answering.measure(self.model)
+            metrics |= held_out_metrics(self.model, self.spec.objective, held_out, self.settings.token_budget)
+        for monitor in self._evaluators:
+            metrics |= monitor.evaluate(self.model)
         when = f"Step {self.state.step:,}" if self.state.step else "At the start"
         log.info(f"{when}: {_describe({f'eval_{name}': value for name, value in metrics.items()}, 'eval_')}")
-        show(metrics.get("answers", ()))
         return {prefix + name: value for name, value in metrics.items() if name != "tokens"}
 
-    def _evaluate_if_owed(self) -> None:
+    def _run_pending_eval(self) -> None:
         """The evaluation whose failure stopped the run."""
-        lines = lead(lambda: list(self.folder.metrics()))
+        lines = on_main_process(self.folder.metrics)
         if lines and lines[-1].pop(_UNEVALUATED, False):
             lines[-1] |= self._evaluate("eval_")
-            lead(lambda: self.folder.write_metrics(lines))
+            on_main_process(lambda: self.folder.write_metrics(lines))
             self._is_best(lines[-1])
             self._checkpoint()
 
@@ -246,11 +245,11 @@ class Loop:
 
     def _checkpoint(self) -> None:
         self._note_steps()
-        lead(self._save)
+        on_main_process(self._save)
         self._saved_step = self.state.step
 
     def _note_steps(self) -> None:
-        self.model.notes[self.adapter].training["trained_steps"] = self.state.step
+        self.model.adapter_info[self.adapter].training["trained_steps"] = self.state.step
 
     def _save(self) -> None:
         save = functools.partial(self.model.save_adapter, name=self.adapter)
@@ -264,9 +263,7 @@ class Loop:
         self.folder.publish(save)
         if self.state.best_step == self.state.step:
             self.folder.publish(save, best=True)
-        for name, text in self.spec.objective.run_files().items():
-            if self.folder.may_write(name):
-                self.folder.files.write_text(name, text)
+        self.folder.write_reports(self.spec.objective.run_files())
 
     def _diverged(self) -> LoraKitError:
         return LoraKitError(
@@ -281,6 +278,35 @@ def _signed(line: dict[str, Any], name: str, goal: str) -> float:
 
 
 def _describe(line: dict[str, Any], prefix: str) -> str:
-    names = ("loss", "cross_entropy", "accuracy", "margin", "reward", "exact_match")
-    shown = [name for name in names if prefix + name in line]
+    shown = [name for name in SHOWN_METRICS if prefix + name in line]
+    if "cross_entropy" in shown and math.isclose(line[f"{prefix}cross_entropy"], line[f"{prefix}loss"], rel_tol=1e-5):
+        shown.remove("cross_entropy")  # without weights, the two are one figure
     return "  ".join(f"{prefix}{name} {line[prefix + name]:.4f}".replace("_", " ") for name in shown)
+
+
+class InterruptedRunError(LoraKitError):
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yield the list of signals received. A second Ctrl-C stops at once."""
+    received: list[int] = []
+
+    def note(number: int, _: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means to carry on
+        numbers.append(signal.SIGHUP)
+    numbers *= threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -9,7 +9,7 @@ from lora_kit.common import LoraKitError, log, size_text
 from lora_kit.common.devices import free_memory
 from lora_kit.layers import Experts
 from lora_kit.model import Model
-from lora_kit.processes import gather, lead
+from lora_kit.processes import gather, on_main_process
 from lora_kit.settings import TrainSettings
 from lora_kit.training.memory import Workload
 from lora_kit.training.spec import RunSpec
@@ -23,7 +23,7 @@ def fit_to_memory(spec: RunSpec, workload: Workload) -> tuple[RunSpec, Workload]
     given, free = spec.settings.given(), _free(spec)
     if given.keys() >= {"token_budget", "checkpointing"}:
         return spec, workload
-    recorded = lead(spec.folder.recorded_settings) if spec.settings.resume else {}
+    recorded = on_main_process(spec.folder.recorded_settings) if spec.settings.resume else {}
     largest = recorded.get("token_budget", largest_budget(spec.model, workload.device))
     budgets = [given["token_budget"]] if "token_budget" in given else [largest, *(n for n in _BUDGETS if n < largest)]
     modes = [given["checkpointing"]] if "checkpointing" in given else [recorded.get("checkpointing", False), True]
@@ -56,7 +56,7 @@ def check_fit(spec: RunSpec, workload: Workload) -> None:
         "--quantize nf4": {"quantized": True},
         "--max-length 512 --token-budget 512": {"longest": min(workload.longest, 512), "token_budget": 512},
     }
-    if workload.meta_model._sites.split:
+    if workload.network.targets.split:
         del remedies["--quantize nf4"]
     advice = "No option makes it fit: use a smaller model, or split it over more devices with --parallel fsdp."
     taken: list[str] = []

@@ -1,28 +1,29 @@
 """Runs that alternate between making data and training on it. Each round is a run of its own, in round-N."""
 
 import contextlib
-import functools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import NoneType
-from typing import Any
+from typing import Any, cast
 
 from lora_kit.common import LoraKitError, OutputFolder, log, read_json
 from lora_kit.common.files import numbered
-from lora_kit.data.reading import Reader
+from lora_kit.data.reading.reader import Reader
+from lora_kit.data.reading.sources import Data
 from lora_kit.model import Model
 from lora_kit.objectives import Mean, Objective, Step
-from lora_kit.processes import is_leader, lead
-from lora_kit.settings import ReadSettings, SplitSettings
-from lora_kit.training import reports
+from lora_kit.processes import is_main_process, on_main_process
+from lora_kit.settings import ModelSettings, Plan, ReadSettings, Settings, SplitSettings, TrainSettings
 from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
-from lora_kit.training.description import fixed_facts, whole_config
-from lora_kit.training.run_folder import CONFIG, ROUND_MARK, ROUNDS, RunFolder
-from lora_kit.training.spec import RunSpec, last_runs
+from lora_kit.training.legacy import ROUNDS
+from lora_kit.training.resuming import check_unchanged, fixed_facts
+from lora_kit.training.run import TrainResult, checked, run_steps
+from lora_kit.training.run_folder import CONFIG, ROUND_MARK, RunFolder
+from lora_kit.training.spec import RunOptions, RunSpec, resolve_run, whole_config
 
 _VERSION = 1
 
@@ -38,13 +39,20 @@ class Round:
     """The user's `data` and any `eval_data`, to be read with `reading`."""
     reading: ReadSettings
     options: dict[str, Any]
-    """For this round's `train`: the user's options and callbacks, its own `seed`, and whether to `resume`."""
+    """The user's options and callbacks, its own `seed`, and whether to `resume`, as `lora_kit.train` takes them."""
     _files: OutputFolder
+    _run: Any = None
+
+    def train(self, model: Model, objective: Objective, data: Data, eval_data: Data | None = None) -> TrainResult:
+        """Train this round, in its folder and with the user's options."""
+        assert self._run
+        spec = resolve_run(model, data, eval_data, RunFolder(self.folder), objective, self._run)
+        return run_steps(spec, self.options["callbacks"])
 
     @contextlib.contextmanager
     def json_lines(self, name: str) -> Iterator[Callable[[Mapping[str, Any]], object]]:
         """Yield a function that writes a row to this file in the round's folder, which appears when it is whole."""
-        if not is_leader():
+        if not is_main_process():
             yield lambda _: None
             return
         with self._files.staged(self.folder.name) as staging, (staging / name).open("w", encoding="utf-8") as file:
@@ -59,64 +67,68 @@ class Rounds(Objective):
 
     @abstractmethod
     def train_round(self, model: Model, current: Round) -> Any:
-        """Make the round's data, unless its folder has it, and return the result of `train` on it in that folder."""
+        """Make the round's data, unless its folder has it, and return the result of `current.train` on it."""
 
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         raise NotImplementedError("each round has an objective of its own")
 
 
-def run_rounds(spec: RunSpec, objective: Rounds, callbacks: Sequence[Callback]) -> Model:
-    folder, settings, config = spec.folder, spec.settings, whole_config(spec)
-    sources = {name: files for name, files in spec.sources.items() if files}
-    fixed = fixed_facts(spec) | settings.model_dump(include={"steps", "epochs"})
-    fixed |= spec.data_settings.model_dump(mode="json", exclude={"skip_bad_rows"})
-    fixed |= {name: Reader(files, spec.data_settings).fingerprint() for name, files in sources.items()}
-    if not spec.is_start_known:  # a model in memory has trained on since
-        del fixed["adapter"]
-    lead(
-        lambda: _begin(
-            folder, settings.resume, objective.rounds, fixed, config, model_defaults=spec.model.backbone.defaults
+def run_rounds(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
+    if spec.settings.mix or any(monitor.evaluates for monitor in spec.monitors):
+        raise LoraKitError(
+            "--mix, --best and --show-answers do not apply: each round makes its own data, with an answer for every "
+            "prompt. Leave them out."
         )
+    objective, (spec, result) = cast(Rounds, spec.objective), checked(spec)
+    if spec.settings.dry_run:
+        return replace(result, steps=result.steps * objective.rounds)
+    folder, config, metrics = spec.folder, whole_config(spec), list[dict[str, Any]]()
+    with folder.locked():
+        on_main_process(lambda: _begin(spec, objective.rounds, config))
+        model = spec.load()
+        for number in range(1, objective.rounds + 1):
+            log.info(f"Round {number} of {objective.rounds}.")
+            run = objective.train_round(model, _round(spec, number, callbacks))
+            metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
+            if is_main_process() and number == 1:
+                folder.write_config(config)  # a resumed run's, now that the round has accepted its adapter
+            is_latest = number + 1 not in folder.rounds() or not (folder.path / f"round-{number + 1}" / CONFIG).exists()
+            if is_main_process() and is_latest:
+                folder.write_metrics(metrics)
+                folder.publish(lambda path: model.save_adapter(path, dtype=spec.settings.save_dtype))
+            if len(run.metrics) < run.steps:  # a callback or --patience ended it
+                break
+        spec.report()
+    metrics = on_main_process(folder.metrics)
+    return replace(result, model=model, metrics=metrics, steps=len(metrics))
+
+
+def _round(spec: RunSpec, number: int, callbacks: Sequence[Callback]) -> Round:
+    """It reads the data that it makes, and not the user's files."""
+    path, files = spec.folder.path / f"round-{number}", spec.folder.files
+    if not on_main_process((path / ROUND_MARK).exists):
+        on_main_process(lambda: files.write_text(f"{path.name}/{ROUND_MARK}", ""))
+    given = spec.data_settings.given()
+    reading = type(spec.data_settings)(**{name: given[name] for name in given.keys() - ReadSettings.options()})
+    own = {"seed": spec.settings.seed + number, "resume": on_main_process((path / CONFIG).exists), "overwrite": False}
+    settings = TrainSettings.take_from(spec.settings.given() | own | dict.fromkeys(SplitSettings.options()))
+    return Round(
+        number=number,
+        folder=path,
+        sources={name: each for name, each in spec.data.sources.items() if each},
+        reading=spec.data_settings,
+        options=reading.given() | settings.given() | {"callbacks": callbacks},
+        _files=files,
+        _run=RunOptions(ModelSettings(), Plan(), reading, Settings(), settings),
     )
-    model, metrics = spec.load(), list[dict[str, Any]]()
-    if spec.is_start_known:
-        last_runs[model.notes[model.active_adapter]] = folder.path, spec.start_digest
-    # A round reads the data that it made, not the user's files.
-    options = {name: value for name, value in spec.data_settings.given().items() if name not in ReadSettings.options()}
-    options |= settings.given() | {"callbacks": callbacks, "overwrite": False, **dict.fromkeys(SplitSettings.options())}
-    for number in range(1, objective.rounds + 1):
-        log.info(f"Round {number} of {objective.rounds}.")
-        path = folder.path / f"round-{number}"
-        own = options | {"seed": settings.seed + number, "resume": lead((path / CONFIG).exists)}
-        current = Round(
-            number=number, folder=path, sources=sources, reading=spec.data_settings, options=own, _files=folder.files
-        )
-        if not lead((path / ROUND_MARK).exists):
-            lead(functools.partial(folder.files.write_text, f"{path.name}/{ROUND_MARK}", ""))
-        run = objective.train_round(model, current)
-        metrics += [line | {"step": len(metrics) + line["step"], "round": number} for line in run.metrics]
-        if is_leader() and number == 1:
-            folder.write_config(config)  # a resumed run's, now that the round has accepted its adapter
-        if is_leader() and not (
-            number + 1 in folder.rounds() and (path.with_name(f"round-{number + 1}") / CONFIG).exists()
-        ):
-            folder.write_metrics(metrics)
-            folder.publish(lambda path: model.save_adapter(path, dtype=settings.save_dtype))
-        if len(run.metrics) < run.steps:  # a callback or --patience ended it
-            break
-    lead(lambda: reports.write_reports(folder))
-    return model
 
 
-def _begin(
-    folder: RunFolder,
-    resume: bool,
-    rounds: int,
-    fixed: dict[str, Any],
-    config: Mapping[str, Any],
-    model_defaults: Mapping[str, Any],
-) -> None:
+def _begin(spec: RunSpec, rounds: int, config: Mapping[str, Any]) -> None:
     """Check that the folder's run can be resumed, or clear it."""
+    folder, resume, reading = spec.folder, spec.settings.resume, spec.data_settings
+    fixed = fixed_facts(spec) | spec.settings.model_dump(include={"steps", "epochs"})
+    fixed |= reading.model_dump(mode="json", exclude={"skip_bad_rows"})
+    fixed |= {name: Reader(files, reading).fingerprint() for name, files in spec.data.sources.items() if files}
     state, begun = folder.path / ROUNDS, folder.rounds()
     folder.files.check(
         f"round-{number}" for number in numbered(folder.path, "round") if number <= rounds and number not in begun
@@ -126,9 +138,9 @@ def _begin(
             raise LoraKitError(f"{state} has format version {stored.get('version')}. Upgrade lora-kit.")
         has_more = rounds + 1 in begun
         # The first release stored these before it applied them. Each round checks them too.
-        before = {name: value for name, value in stored["fixed"].items() if name not in model_defaults}
-        before = {name: value for name, value in before.items() if name != "adapter" or name in fixed}
-        folder.check_unchanged(before, fixed, [f"--rounds was above {rounds}"] * has_more)
+        before = {name: value for name, value in stored["fixed"].items() if name not in spec.model.backbone.defaults}
+        before["encoding"] = before.get("encoding") or reading.encoding  # what was detected may now have to be given
+        check_unchanged(spec, before, fixed, [f"--rounds was above {rounds}"] * has_more)
         # Earlier releases left the adapter to the first checkpoint. Before that, the data may be another adapter's.
         if "adapter" in stored["fixed"] or folder.recorded_settings():
             return

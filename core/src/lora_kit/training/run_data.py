@@ -1,21 +1,18 @@
 """Reads a run's examples: its sources, the rows that it holds out, and the sources' shares in a mix."""
 
 import bisect
-import contextlib
 import itertools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lora_kit.adapters.trained_prompts import TrainedPrompts
-from lora_kit.common import LoraKitError, content_digest, digest, log
-from lora_kit.data.reading.in_memory import InMemory, data_sources
-from lora_kit.data.reading.locations import Data
-from lora_kit.data.reading.splitting import Side, check_opened, held_out_numbers, side_of
+from lora_kit.adapters import TrainedPrompts
+from lora_kit.common import LoraKitError, content_digest, digest
+from lora_kit.data.reading.sources import Data, DataSource, data_sources, side_of
+from lora_kit.data.reading.splitting import held_out_numbers
 from lora_kit.model import Model
-from lora_kit.model.overlap import UNKNOWN_ROWS, count_trained, prompt_keys, turn_keys
-from lora_kit.model.records import trained_prompts
+from lora_kit.model.overlap import prompts_in, warn_of_overlap
 from lora_kit.objectives import Objective
 from lora_kit.settings import ReadSettings, TrainSettings
 
@@ -69,7 +66,7 @@ class RunData:
 
     @property
     def is_from_python(self) -> bool:
-        return any(isinstance(_whole(source), InMemory) for own in self.sources.values() for source in own)
+        return any(DataSource.of(source).rows is not None for own in self.sources.values() for source in own)
 
     def read(self, name: str, objective: Objective, model: Model, reading: ReadSettings, apart: bool = False) -> Any:
         """The examples of `data` or `eval_data`, if it was given. With `apart`, each source's are read alone."""
@@ -80,27 +77,21 @@ class RunData:
         ]
         if not all(isinstance(part, Sequence) and len(part) for part in parts):
             raise LoraKitError(f"There are no examples in {', '.join(sources)}. Give other data.")
-        check_opened(sources)
+        if whole := [each.name for each in map(DataSource.of, sources) if each.split and not each.split.is_read]:
+            raise LoraKitError(f"--eval-split cannot split {whole[0]}, which is not read as rows. Give --eval-data.")
         return Joined(parts) if apart else parts[0]
 
     def trained_prompts(
-        self, objective: Objective, model: Model, reading: ReadSettings, settings: TrainSettings
+        self, objective: Objective, model: Model, earlier: TrainedPrompts, reading: ReadSettings, is_split: bool
     ) -> TrainedPrompts:
-        """Those of `data`. It warns if held-out rows are among them, or among those of the starting adapter."""
+        """Those of `data`. It warns if held-out rows are among them, or among the `earlier` ones."""
         # A program's own `read` may take names that are no rows at all.
-        reads_rows = objective.command or type(objective).read is Objective.read
-        own, held_out = TrainedPrompts(is_complete=False), None
-        with contextlib.suppress(LoraKitError):  # as for --columns that only the objective knows
-            if reads_rows and self.sources["data"]:
-                own = TrainedPrompts(turn_keys(model, self.sources["data"], reading))
-            if reads_rows and self.sources["eval_data"]:
-                held_out = prompt_keys(model, self.sources["eval_data"], reading)
-        if held_out is not None:
-            trained = trained_prompts(model, model.active_adapter) | own
-            if overlap := count_trained(trained, held_out):
-                log.warning(f"{overlap} Their figures may be too good. Give other rows as --eval-data.")
-            elif settings.eval_split and not trained.is_complete:
-                log.warning(UNKNOWN_ROWS)
+        if not (objective.command or type(objective).read is Objective.read):
+            return TrainedPrompts(is_complete=False)
+        own = prompts_in(model.chat, self.sources["data"], reading)
+        advice, trained = "Their figures may be too good. Give other rows as --eval-data.", earlier | own
+        is_unknown = is_split and own.is_complete and not earlier.is_complete
+        warn_of_overlap(model.chat, self.sources["eval_data"], reading, trained, advice, is_unknown)
         return own
 
 
@@ -109,10 +100,6 @@ _SIDES = (("data", False), ("eval_data", True))
 
 def fingerprint_of(examples: Sequence[Any]) -> str:
     return getattr(examples, "fingerprint", None) or content_digest(examples)
-
-
-def _whole(source: str) -> str:
-    return source.whole if isinstance(source, Side) else source
 
 
 def _is_ready(data: Any, objective: Objective) -> bool:

@@ -1,24 +1,26 @@
 """Resolves a run's options, once, into a frozen description. All of it is checked before any weight is loaded."""
 
 import os
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lora_kit.adapters import Layout, resolve_plan
-from lora_kit.adapters.trained_prompts import TrainedPrompts
-from lora_kit.common import LoraKitError, content_digest, log
-from lora_kit.data.reading.locations import Data
-from lora_kit.data.reading.splitting import as_recorded
-from lora_kit.model import Model, ModelSpec, Notes, resolve
-from lora_kit.model.prompts import Prompt
-from lora_kit.model.stored_adapters import check_saveable
+import torch
+
+from lora_kit.adapters import AdapterLayout, Adapters, TrainedPrompts, resolve_plan
+from lora_kit.common import LoraKitError, absolute, content_digest, log
+from lora_kit.common.devices import dtype_name
+from lora_kit.data.reading.sources import Data
+from lora_kit.model import Model
+from lora_kit.model.adapter_files import check_saveable
+from lora_kit.model.loading import ModelSpec, resolve
+from lora_kit.model.records import usage_options
 from lora_kit.objectives import Objective
-from lora_kit.plugin.choices import make_objective, objective_of, objective_options
-from lora_kit.processes import lead
-from lora_kit.processes.collectives import agree
+from lora_kit.parts import ModelParts, parts_of
+from lora_kit.plugin.choices import make_objective, objective_of
+from lora_kit.processes import is_main_process, on_main_process
+from lora_kit.processes.collectives import assert_same_on_all_ranks
 from lora_kit.processes.dims import ParallelDims
 from lora_kit.settings import (
     FROM_PYTHON,
@@ -27,17 +29,13 @@ from lora_kit.settings import (
     Plan,
     ReadSettings,
     Settings,
+    SplitSettings,
     TrainSettings,
-    split_options,
 )
-from lora_kit.training.answering import Answering
-from lora_kit.training.callbacks import check_trackers
+from lora_kit.training.callbacks import Monitor, monitor_types
 from lora_kit.training.run_data import RunData
-from lora_kit.training.run_folder import ROUND_MARK, RunFolder
+from lora_kit.training.run_folder import ONE_OFF, RunFolder
 from lora_kit.training.schedule import Schedule
-
-last_runs: weakref.WeakKeyDictionary[Notes, tuple[Path, str | None]] = weakref.WeakKeyDictionary()
-"""For each adapter in memory, the run that last trained it and that run's `start_digest`, so that it can resume."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,24 +43,29 @@ class RunSpec:
     model: Model  # on the meta device, unless the caller gave a loaded one
     model_spec: ModelSpec | None  # None if the caller did
     plan: Plan | None  # None if the run starts from a given adapter
-    layout: Layout
+    layout: AdapterLayout
     start_digest: str | None  # of that adapter
+    goes_on: bool  # with the run that last trained this adapter in memory
+    whole_run: Path  # the folder, or that of the run of which it is a round
     objective: Objective
     objective_name: str
     objective_options: dict[str, Any]
     option_defaults: dict[str, Any]  # of the optimiser and the backbone's loss
     other_inputs: dict[str, Any]  # the objective's fingerprints
     command: str  # that repeats the run
-    sources: dict[str, list[str]]  # of `data` and `eval_data`
+    data: RunData
     data_settings: ReadSettings
     examples: Sequence[Any]
     held_out: Sequence[Any] | None
     trained: TrainedPrompts  # of this run's data
-    is_start_known: bool  # False if the adapter in memory has trained in this run already
-    answering: Answering | None
+    monitors: list[Monitor]
     settings: TrainSettings
     schedule: Schedule
     folder: RunFolder
+
+    @property
+    def parts(self) -> ModelParts:
+        return parts_of(self.model)
 
     def load(self) -> Model:
         """The model with its weights, and with the adapter that the run starts from."""
@@ -70,10 +73,25 @@ class RunSpec:
         model = self.model_spec.load(name) if self.model_spec else self.model
         if self.plan and not model.active_adapter:
             model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
-        model.notes[model.active_adapter]._trained |= self.trained
         self.objective.prepare(model)
-        check_saveable(model)
+        check_saveable(parts_of(model))
+        history = parts_of(model).adapters.histories[model.active_adapter]
+        history.prompts |= self.trained
+        history.starts = (history.starts if self.goes_on else {}) | {self.folder.path: self.start_digest}
+        history.run = self.whole_run
         return model
+
+    def report(self) -> None:
+        for monitor in self.monitors if is_main_process() else ():
+            self.folder.write_reports(monitor.report(self.folder.metrics()))
+
+
+class RunOptions(NamedTuple):
+    loading: ModelSettings
+    plan: Plan
+    reading: ReadSettings
+    loss: Settings
+    settings: TrainSettings
 
 
 def resolve_run(
@@ -82,57 +100,62 @@ def resolve_run(
     eval_data: Data | None,
     folder: RunFolder,
     given: Objective | None,
-    options: Mapping[str, Any],
+    options: RunOptions,
 ) -> RunSpec:
-    groups = ModelSettings, Plan, (given or Objective).data_options, objective_options(), TrainSettings
-    loading, plan, reading, loss, settings = split_options(options, *groups)
-    agree(settings.plain() | {"parallel": ParallelDims.of(source.settings if isinstance(source, Model) else loading)})
-    lead(lambda: folder.check_vacancy(settings))
+    loading, plan, reading, loss, settings = options
+    dims = ParallelDims.of(source.settings if isinstance(source, Model) else loading)
+    assert_same_on_all_ranks(settings.plain() | {"parallel": dims})
+    monitors = monitor_types(settings)
+    on_main_process(lambda: folder.check_vacancy(settings, [name for each in monitors for name in each.reports]))
     if isinstance(source, Model):
         loading.refuse("the model is loaded already. Pass it to `load`")
         model, model_spec = source, None
     else:
-        model_spec = resolve(source, loading, lambda: lead(folder.checkpoints.base_digest) if settings.resume else None)
+        base = folder.checkpoints.base_digest
+        model_spec = resolve(source, loading, lambda: on_main_process(base) if settings.resume else None)
         model = model_spec.meta_model((given or Objective).adapter_name)
-    reading, settings = (group.with_defaults(model.backbone.defaults) for group in (reading, settings))
+    adapters, installed = parts_of(model).adapters, parts_of(model).network.installed
+    reading, settings = reading.with_defaults(model.backbone.defaults), settings.with_defaults(model.backbone.defaults)
     # A run keeps its split, and the rows that an earlier stage held out stay so.
-    begun = lead(folder.config) if settings.resume else {}
-    settings = as_recorded(settings, begun or model.notes[model.active_adapter].training)
-    check_trackers(settings.report_to)
+    begun = on_main_process(folder.config) if settings.resume else {}
+    settings = settings.as_recorded(begun or adapters.infos[adapters.active].training)
     if given:
         loss.refuse("you gave an objective, which takes its own options, as in Supervised(NoiseSettings(...))")
         objective, name, command, own_options = given, type(given).__name__, vars(type(given)).get("command"), {}
     else:
-        objective, loss = make_objective(model._installed, loss.given())
-        name, command, own_options = objective_of(model._installed).name, "train", loss.model_dump(mode="json")
+        objective, loss = make_objective(installed, loss.given())
+        name, command, own_options = objective_of(installed).name, "train", loss.model_dump(mode="json")
     sources = (given_data := RunData.of(data, eval_data, objective, settings)).sources
     inputs = {**objective.input_paths(), **(model_spec.inputs() if model_spec else {})}
     inputs |= {"data": sources["data"], "held-out data": sources["eval_data"]}
-    is_round = lead((folder.path / ROUND_MARK).exists)
+    is_round = on_main_process(lambda: folder.is_round)
     # A round's data lies in its folder, and so may the inputs of a run that the first release began.
-    lead(lambda: folder.files.check_outside(inputs, only_if_ours=settings.resume or is_round))
-    last_folder, start_digest = last_runs.get(model.notes[model.active_adapter], (None, None))
-    goes_on = bool(settings.resume and last_folder and folder.path in (last_folder, last_folder.parent))
-    if last_folder and not goes_on and not is_round:
+    on_main_process(lambda: folder.files.check_outside(inputs, only_if_ours=settings.resume or is_round))
+
+    history, whole_run = adapters.histories[adapters.active], folder.path.parent if is_round else folder.path
+    goes_on = history.run == whole_run and (settings.resume or is_round)
+    if history.run and not goes_on:
         log.warning(
-            f"This run goes on from the adapter as {last_folder} left it. For a fresh one, as in a sweep, first call "
+            f"This run goes on from the adapter as {history.run} left it. For a fresh one, as in a sweep, first call "
             f"model.remove_adapter({model.active_adapter!r}), and `load_adapter` if the runs share a starting adapter."
         )
-    if not (settings.resume and last_folder == folder.path):
+    if goes_on and settings.resume and folder.path in history.starts:
+        start_digest = history.starts[folder.path]
+    else:
         stored = model_spec and model_spec.adapter
         start_digest = model.active_adapter and content_digest(stored.tensors if stored else model.adapter_tensors())
-    layout = _layout(model, plan, is_fresh=not start_digest)
+    layout = _layout(adapters, plan, is_fresh=not start_digest)
     examples = given_data.read("data", objective, model, reading, apart=bool(settings.mix))
     held_out = given_data.read("eval_data", objective, model, reading)
-    sizes = tuple(map(len, examples.parts if settings.mix else [examples]))
     _check_watching(settings, held_out is not None)
-    other_inputs = objective.check(model)
-    trained = TrainedPrompts() if is_round else given_data.trained_prompts(objective, model, reading, settings)
-    answering = None
-    if settings.show_answers or settings.best == "exact-match":
-        decoding, system = suited_decoding(model, objective, examples), objective.options().get("system")
-        answering = Answering(model, sources, reading, settings, decoding, system, isinstance(examples[0], Prompt))
-    earlier = TrainSettings().fixed() | ({"split_by": "row"} if settings.eval_split else {})  # before an option came
+    other_inputs, trained = objective.check(model), TrainedPrompts()
+    if not is_round:  # whose prompts are the whole run's
+        earlier = adapters.trained_prompts(adapters.active)
+        trained = given_data.trained_prompts(objective, model, earlier, reading, bool(settings.eval_split))
+    watched = model, settings, objective, sources, reading, examples, suited_decoding(adapters, objective, examples)
+    # What was done before each option came.
+    split: Any = {"eval_split": settings.eval_split}
+    defaults = TrainSettings().fixed() | {"split_by": SplitSettings(**split).as_recorded(split).split_by}
     is_repeatable = (model_spec or not start_digest) and not given_data.is_from_python
     return RunSpec(
         model=model,
@@ -140,31 +163,32 @@ def resolve_run(
         plan=None if start_digest else plan,
         layout=layout,
         start_digest=start_digest,
+        goes_on=goes_on,
+        whole_run=whole_run,
         objective=objective,
         objective_name=name,
         objective_options=own_options | objective.options(),
-        option_defaults=earlier | NoiseSettings().model_dump() | ({} if given else _defaults(loss)),
+        option_defaults=defaults | NoiseSettings().model_dump() | ({} if given else _defaults(loss)),
         other_inputs=other_inputs,
         command=command if command and is_repeatable else FROM_PYTHON,
-        sources=sources,
+        data=given_data,
         data_settings=reading,
         examples=examples,
         held_out=held_out,
         trained=trained,
-        is_start_known=not goes_on,
-        answering=answering,
+        monitors=[kind(*watched, folder.path) for kind in monitors],
         settings=settings,
-        schedule=Schedule(settings, sizes, objective.repeats),
+        schedule=Schedule(settings, tuple(map(len, examples.parts if settings.mix else [examples])), objective.repeats),
         folder=folder,
     )
 
 
-def suited_decoding(model: Model, objective: Objective, examples: Sequence[Any]) -> dict[str, Any]:
+def suited_decoding(adapters: Adapters, objective: Objective, examples: Sequence[Any]) -> dict[str, Any]:
     """For the adapter's record. A later stage keeps the canvas, unless its answers need more."""
     suited = objective.decoding(examples)
     if "max_new_tokens" not in suited:
         return suited
-    canvas = (model.notes[None].decoding | model.notes[model.active_adapter].decoding).get("max_new_tokens", 0)
+    canvas = adapters.decoding(adapters.active).get("max_new_tokens", 0)
     return suited | {"max_new_tokens": max(suited["max_new_tokens"], canvas)}
 
 
@@ -181,10 +205,44 @@ def _defaults(settings: Settings) -> dict[str, Any]:
     return type(settings).model_construct().model_dump(mode="json")
 
 
-def _layout(model: Model, plan: Plan, is_fresh: bool) -> Layout:
+def _layout(adapters: Adapters, plan: Plan, is_fresh: bool) -> AdapterLayout:
     if is_fresh:
-        return resolve_plan(plan, model._sites)
-    layout = model._adapters.layouts[model._adapters.named(None)]
-    if plan.given() and not resolve_plan(plan, model._sites).is_like(layout):
+        return resolve_plan(plan, adapters.targets)
+    layout = adapters.layouts[adapters.named(None)]
+    if plan.given() and not resolve_plan(plan, adapters.targets).is_like(layout):
         plan.refuse("the run continues from an adapter, which keeps its own plan. Leave it out")
     return layout
+
+
+def whole_config(spec: RunSpec) -> dict[str, Any]:
+    """Every option, so that `--config` with this file repeats the run."""
+    model, given = spec.model, {"data": spec.data.sources["data"]} if spec.settings.eval_split else spec.data.sources
+    config = {
+        "command": spec.command,
+        "model": model.source.name,
+        **{name: [str(absolute(source)) for source in sources] for name, sources in given.items() if sources},
+        "output": str(spec.folder.path),
+        **model.settings.plain(),
+        **usage_options(spec.parts),
+        "backbone": model.backbone.name,
+        "revision": model.source.revision,
+        "dtype": dtype_name(model.dtype),
+        "adapter": spec.model_spec and spec.model_spec.adapter and spec.model_spec.adapter.name,
+        **spec.data_settings.plain(),
+        **spec.objective_options,
+        **spec.settings.plain(),
+        **(_plan_config(spec.plan, spec.parts.network.targets.plan_defaults) if spec.plan else {}),
+    }
+    return {name: value for name, value in config.items() if value is not None}
+
+
+def training_record(spec: RunSpec, config: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in config.items() if name not in ("command", "model", "output", *ONE_OFF)}
+    planned = {"planned_steps": spec.schedule.steps, "planned_epochs": spec.schedule.epochs}
+    return {"objective": spec.objective_name, **kept, **planned, "torch": str(torch.__version__)}
+
+
+def _plan_config(plan: Plan, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    values = plan.with_defaults(defaults).plain()
+    overruled = set.intersection(*(set(selection.given()) for selection in plan.select)) if plan.select else set()
+    return {name: value for name, value in values.items() if name not in overruled}

@@ -62,7 +62,7 @@ class AprSource(Source):
         if self._has_adjacent_pairs or self._rope_type() != _ADJACENT_PAIRS:
             return {}
         earlier = copy.copy(self)
-        earlier._set_row_order(adjacent_pairs=True)
+        earlier._set_row_order(adjacent_pairs=True)  # noqa: SLF001 - another of this class
         return {"with its query and key rows wrongly reordered": earlier}
 
     def tokenizer_folder(self) -> Path:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lora_kit import LoraKitError, Model
+from lora_kit import Model
 from lora_kit.layers import open_blocks
 from lora_kit.objectives import Example, Mean, Objective, Scored, Step, token_losses
 from lora_kit_diffusion_gemma.noise import random_tokens
@@ -46,12 +46,6 @@ class CanvasLoss(Objective):
     def describe(self, model: Model) -> str:
         canvas = f"denoising random tokens on a canvas of {model.block_size}"
         return f"{canvas}, plus next-token prediction" if self.settings.next_token_weight else canvas
-
-    def likelihood(self, model: Model, example: Example, rng: np.random.Generator) -> Scored:
-        raise LoraKitError(
-            f"This needs a likelihood or a bound on it, and {model.backbone.name}'s loss, which undoes "
-            "random replacements, is neither. Use a masked-diffusion backbone, or `train` on the better answers."
-        )
 
     def draw(self, model: Model, example: Example, rng: np.random.Generator) -> Draw:
         """Canvases count from the answer's start. Each token is replaced with probability t, which is uniform."""

@@ -27,7 +27,9 @@ class EntropyBoundDecoder(Decoder):
         assert isinstance(request.settings, EntropyBoundOptions)
         self.settings, self.steps = request.settings, request.settings.steps or _STEPS
         if self.steps > _MOST_STEPS:  # a canvas that never settles takes them all
-            raise LoraKitError(f"--steps is over the limit of {_MOST_STEPS:,} passes for each canvas. Lower it.")
+            raise LoraKitError(
+                f"--steps is over the limit of {_MOST_STEPS:,} passes for each canvas. Lower it.", option="steps"
+            )
         # Asking for a threshold makes a sampler measure entropies.
         self.greedy = TokenSampler(model, self.settings.replace(temperature=0, entropy_threshold=0), request.rng)
         self.clean, self.size = request.prompt, self.settings.block_length or model.block_size

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Unpack
 
 import lm_eval.models  # noqa: F401 - lm-eval registers its own backends only while its registry is empty
@@ -18,8 +18,7 @@ from lm_eval.defaults import DEFAULT_MAX_LENGTH
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-import lora_kit
-from lora_kit import Likelihood, LoraKitError, Model
+from lora_kit import LazyModel, Likelihood, LoraKitError, Model
 from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, log, progress, split_options, takes
 from lora_kit.objectives import content_digest
 from lora_kit_lm_eval.answers import Prompt, Responder
@@ -66,14 +65,13 @@ class LoraKitLM(TemplateLM):
             options, ModelSettings, decoding_options(), RequestSettings
         )
         check_one_sample(self._decoding)
-        self.model = model = loaded(pretrained, loading)
+        self.model = model = LazyModel(pretrained, loading).load()
         self.tokenizer, self._device = model.tokenizer, model.device
         self.backend = "seq2seq" if model.chat.has_encoder else "causal"
         self.max_length = self._settings.max_length or model.max_length
         self._counts, self._ignored = Counts(), set[str]()
         self._responder = Responder(model)
         self._reasoning: dict[tuple[str | None, int | None], list[str]] = {}  # by task and example, for each answer
-        self._usable: Callable[[dict[str, Any]], dict[str, Any]] = dict  # a base may take only some decoding options
         if self.max_length and self.max_length > (model.max_length or self.max_length):
             raise LoraKitError(f"--max-length is over the {model.max_length:,} tokens that the model takes. Lower it.")
         if self._settings.add_bos_token and self.tokenizer.bos_token_id is None:
@@ -198,6 +196,9 @@ class LoraKitLM(TemplateLM):
             self.cache_hook.add_partial("loglikelihood", requests[index][0], results[index])
         return results
 
+    def _usable(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options
+
     @property
     def _likelihood_options(self) -> dict[str, Any]:
         shared = {name: getattr(self._decoding, name) for name in FOR_LIKELIHOODS_TOO}
@@ -267,13 +268,6 @@ class LoraKitLM(TemplateLM):
         start = marked.index(bare[0])
         before = marked[:start] or [self.tokenizer.bos_token_id] * self._settings.add_bos_token
         return before, marked[start + len(bare) :] if self.model.chat.has_encoder else []
-
-
-def loaded(model: Model | str | os.PathLike[str], settings: ModelSettings) -> Model:
-    if not isinstance(model, Model):
-        return lora_kit.load(model, **settings.given())
-    settings.refuse("the model is loaded already. Pass it to `load`")
-    return model
 
 
 def check_one_sample(decoding: DecodeSettings) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 from lora_kit import LoraKitError
 from lora_kit.commands import check_replaceable, log, staged_file, text_output
-from lora_kit.processes import is_leader
+from lora_kit.processes import is_main_process
 from lora_kit_lm_eval.results import PREDICTIONS, RESULTS
 from lora_kit_lm_eval.settings import RunSettings
 
@@ -47,7 +47,7 @@ def saving(
 
     # The scores come first, so that they outlast predictions that fill the disk.
     wanted = ((settings.output, results_text), (settings.predictions, predictions_text))
-    outputs = [_Output(name, text) for name, text in wanted if name is not None and is_leader()]
+    outputs = [_Output(name, text) for name, text in wanted if name is not None and is_main_process()]
     is_taken = any(each.is_file and each.path.exists() and each.path.stat().st_size for each in outputs)
     number = next(n for n in itertools.count(1) if not any(os.path.lexists(each.draft(n)) for each in outputs))
 

@@ -8,13 +8,28 @@ from typing import Any
 
 import datasets
 import huggingface_hub
-from lm_eval.tasks._factory import TaskFactory
+
+from lora_kit import LoraKitError
+
+# lm-eval has no public way to change a task before its data is loaded. All that we use of its private names is here.
+_MOVED = "This lm-eval builds its tasks in another way. Upgrade plugin-lm-eval, or run: pip install lm-eval==0.4.13"
+try:
+    from lm_eval.tasks._factory import TaskFactory
+    from lm_eval.tasks._yaml_loader import load_yaml as load_yaml
+except ImportError as error:
+    raise LoraKitError(_MOVED) from error
 
 Config = dict[str, Any]
 _FENCE = "```"
 
 
-class RepairingFactory(TaskFactory):
+def repair_tasks(manager: Any, metadata: Config, preset: str | None) -> None:
+    if not (hasattr(manager, "_factory") and hasattr(TaskFactory, "_load_full_config")):
+        raise LoraKitError(_MOVED)
+    manager._factory = _RepairingFactory(metadata, preset)  # noqa: SLF001
+
+
+class _RepairingFactory(TaskFactory):
     """Builds tasks for a `TaskManager`. A task's `metadata` says what was changed, and so do the results."""
 
     def __init__(self, metadata: Config, preset: str | None) -> None:

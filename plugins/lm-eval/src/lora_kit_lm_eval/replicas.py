@@ -7,17 +7,17 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from lora_kit import LoraKitError, Model
+from lora_kit import Model
 from lora_kit.objectives import content_digest
-from lora_kit.processes import gather, process_count, rank
+from lora_kit.processes import assert_same_on_all_ranks, gather, process_count, rank
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 def check_same(value: Any, what: str) -> None:
-    if process_count() > 1 and len(set(gather(content_digest(json.dumps(value))))) > 1:
-        raise LoraKitError(f"The processes differ in {what}. Give every machine the same command, files and versions.")
+    if process_count() > 1:
+        assert_same_on_all_ranks({what: content_digest(json.dumps(value))})
 
 
 def shared_map(

@@ -8,14 +8,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
-import numpy as np
-
-from lora_kit import LoraKitError, Model, Untuned
-from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, log, split_options, takes
-from lora_kit.objectives import Example, likelihood_draw
-from lora_kit.processes import gather, lead, process_count, together
+from lora_kit import LazyModel, LoraKitError, Model, Untuned
+from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, flag, log, split_options, takes
+from lora_kit.processes import gather, on_main_process, process_count, sync_errors
 from lora_kit_lm_eval.keywords import BenchmarkOptions
-from lora_kit_lm_eval.model import FOR_LIKELIHOODS_TOO, LoraKitLM, check_one_sample, loaded
+from lora_kit_lm_eval.model import FOR_LIKELIHOODS_TOO, Counts, LoraKitLM, check_one_sample
 from lora_kit_lm_eval.outputs import check_outputs, saving
 from lora_kit_lm_eval.presets import preset_options
 from lora_kit_lm_eval.replicas import check_same
@@ -36,14 +33,47 @@ class _Variant(NamedTuple):
     untuned: Untuned | None = None
 
 
+class _BenchmarkLM(LoraKitLM):
+    def __init__(self, variant: _Variant, options: Mapping[str, Any]) -> None:
+        super().__init__(variant.model, **options)
+        self._untuned = variant.untuned
+
+    def settle(self, name: str, task: Any) -> dict[str, Any]:
+        """The settings that a task will run with."""
+        shared = self._settings.model_dump(exclude={"draws"}) | {"max_length": self.max_length}
+        if task.OUTPUT_TYPE == "generate_until":
+            asked = dict(task.get_config("generation_kwargs") or {})
+            try:
+                return shared | {"decoding": self._decoding_for(asked).plain()}
+            except (LoraKitError, TypeError, ValueError) as error:
+                # The message may name a flag whose value came from the task's file.
+                raise LoraKitError(
+                    f"{name} cannot generate with your options and its generation_kwargs, {asked}: {error}"
+                ) from error
+        if not self.model.objective.has_likelihood(self.model):
+            raise LoraKitError(
+                f"{name} compares likelihoods, and {self.model.backbone.name} has neither those nor a bound. Choose "
+                "tasks that generate, such as gsm8k."
+            )
+        self.model.log_likelihood([], [], **self._likelihood_options)
+        return shared | {"likelihood": self._likelihood_options}
+
+    def outcome(self) -> tuple[Counts, list[str], dict[Any, list[str]]]:
+        """Of the requests so far: their counts, the generation_kwargs that were left out, and their reasoning."""
+        return self._counts, sorted(self._ignored), self._reasoning
+
+    def _usable(self, options: dict[str, Any]) -> dict[str, Any]:
+        return self._untuned.decoding_options(options) if self._untuned else options
+
+
 class _Run(NamedTuple):
     benchmark: Benchmark
     variant: _Variant
-    lm: LoraKitLM
+    lm: _BenchmarkLM
     settings: dict[str, Any]
 
 
-@together()
+@sync_errors()
 @takes(ModelSettings, RunSettings, PromptSettings, RequestSettings, DecodeSettings)
 def benchmark(
     model: Model | str | os.PathLike[str],
@@ -59,7 +89,7 @@ def benchmark(
     groups = split_options(options, ModelSettings, RunSettings, PromptSettings, RequestSettings, decoding_options())
     loading, settings, prompts, requests, decoding = groups
     check_one_sample(decoding)
-    lead(lambda: check_outputs(settings))
+    on_main_process(lambda: check_outputs(settings))
     results: dict[str, Any] = {**RESULTS, "complete": False, "scores": [], "runs": []}
     lines: list[dict[str, Any]] = []
     with saving(results, lines, settings) as save:
@@ -76,7 +106,7 @@ def benchmark(
             for name, preset in presets.items()
         ]
         check_distinct(benchmarks)
-        model = loaded(model, loading)
+        model = LazyModel(model, loading).load()
         _warn_of_idle_options(model, benchmarks, prompts, requests, decoding)
         variants = _variants(model, settings, benchmarks)
         runs = []
@@ -141,57 +171,27 @@ def _warn_of_idle_options(
         (["add_eos_token"], scores_pairs or not requests.add_eos_token, "no task scores continuations"),
         (["fewshot_as_multiturn"], has_chats, "prompts are not chats. Add --apply-chat-template"),
     ):
-        if not applies and (idle := ["--" + name.replace("_", "-") for name in names if name in given]):
+        if not applies and (idle := [flag(name) for name in names if name in given]):
             log.warning(f"{', '.join(idle)} will have no effect: {reason}.")
 
 
 def _plan(variant: _Variant, benchmark: Benchmark, options: Mapping[str, Any]) -> _Run:
     """Settles each task's settings, so that none is refused after hours of work on the others."""
-    model, by_task = variant.model, {}
-    if variant.untuned and not model.backbone.is_diffusion:
+    if variant.untuned and not variant.model.backbone.is_diffusion:
         options = _without_diffusion(benchmark.name, options)
-    lm = LoraKitLM(model, **options)
-    if variant.untuned:
-        lm._usable = variant.untuned.decoding_options
-    with model.using_adapter(variant.adapter):
-        for name, task in benchmark.tasks.items():
-            if task.OUTPUT_TYPE == "generate_until":
-                by_task[name] = {"decoding": _decoding(lm, name, task.get_config("generation_kwargs") or {}).plain()}
-            else:
-                _check_has_likelihood(model, name)
-                model.log_likelihood([], [], **lm._likelihood_options)
-                by_task[name] = {"likelihood": lm._likelihood_options}
-    shared = benchmark.prompts.model_dump() | lm._settings.model_dump(exclude={"draws"}) | {"max_length": lm.max_length}
-    return _Run(benchmark, variant, lm, {name: shared | own for name, own in by_task.items()})
+    lm = _BenchmarkLM(variant, options)
+    with variant.model.using_adapter(variant.adapter):
+        tasks = {name: benchmark.prompts.model_dump() | lm.settle(name, task) for name, task in benchmark.tasks.items()}
+    return _Run(benchmark, variant, lm, tasks)
 
 
 def _without_diffusion(name: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """For the causal base of a converted model, whose likelihoods are exact."""
     dropped = [option for option in ("add_eos_token", "guidance") if options.get(option)]
     if dropped:
-        flags = ", ".join("--" + option.replace("_", "-") for option in dropped)
+        flags = ", ".join(map(flag, dropped))
         log.info(f"The base is no diffusion model, so it runs {name} without {flags}.")
     return {option: value for option, value in options.items() if option not in dropped}
-
-
-def _decoding(lm: LoraKitLM, task: str, generation_kwargs: Mapping[str, Any]) -> DecodeSettings:
-    try:
-        return lm._decoding_for(generation_kwargs)
-    except (LoraKitError, TypeError, ValueError) as error:
-        # The message may name a flag whose value came from the task's file.
-        raise LoraKitError(
-            f"{task} cannot generate with your options and its generation_kwargs, {dict(generation_kwargs)}: {error}"
-        ) from error
-
-
-def _check_has_likelihood(model: Model, task: str) -> None:
-    try:
-        likelihood_draw(model, Example(np.arange(2), np.arange(2) > 0), np.random.default_rng(0))
-    except LoraKitError as error:
-        raise LoraKitError(
-            f"{task} compares likelihoods, and {model.backbone.name} has neither those nor a bound. Choose tasks that "
-            "generate, such as gsm8k."
-        ) from error
 
 
 def _facts(model: Model, groups: Sequence[Any]) -> dict[str, Any]:
@@ -213,15 +213,15 @@ def _run(run: _Run, settings: RunSettings, results: dict[str, Any], lines: list[
     log.info(f"Running {name} on the {variant}.")
     with run.lm.model.using_adapter(run.variant.adapter):
         found = run.benchmark.run(run.lm, settings.limit, settings.predictions is not None)
-    rows, counts = scores(found, variant), run.lm._counts
+    rows, (counts, ignored, reasoning) = scores(found, variant), run.lm.outcome()
     tasks = {
         task: own | {"num_fewshot": found["n-shot"].get(task), "config": found["configs"].get(task)}
         for task, own in run.settings.items()
     }
     facts = {"name": name, "model": variant, "seconds": round(time.monotonic() - started, 3), **vars(counts)}
-    facts |= {"origin": run.variant.origin, "ignored_generation_kwargs": sorted(run.lm._ignored), "tasks": tasks}
+    facts |= {"origin": run.variant.origin, "ignored_generation_kwargs": ignored, "tasks": tasks}
     record = plain(facts)
-    lines += list(predictions(found, variant, run.lm._reasoning))  # whole or not at all, if Ctrl-C comes now
+    lines += list(predictions(found, variant, reasoning))  # whole or not at all, if Ctrl-C comes now
     results.update(scores=results["scores"] + rows, runs=[*results["runs"], record])
     # At once, so that not even a kill or a full disk loses a score.
     for row in [row for row in rows if row["task"] == name] or rows:

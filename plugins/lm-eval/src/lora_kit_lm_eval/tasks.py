@@ -17,13 +17,12 @@ import numpy as np
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from lora_kit import LoraKitError
 from lora_kit.commands import log
-from lora_kit.processes import is_leader
+from lora_kit.processes import is_main_process
 from lora_kit_lm_eval.model import LoraKitLM
-from lora_kit_lm_eval.repairs import RepairingFactory
+from lora_kit_lm_eval.repairs import load_yaml, repair_tasks
 from lora_kit_lm_eval.settings import PromptSettings
 
 # Those of lm-eval's own command, so that the prompts are the same.
@@ -46,7 +45,7 @@ class Catalogue:
         # Reading lm-eval's thousands of files takes seconds, which the user's own tasks can do without.
         if any(isinstance(config, str) for pattern in patterns for config in self._configs(pattern)):
             self.manager = TaskManager(include_path=list(folders), metadata=dict(metadata))
-        self.manager._factory = RepairingFactory(dict(metadata), preset)
+        repair_tasks(self.manager, dict(metadata), preset)
         matches = (self.manager.match_tasks([each]) or [_as_file(each, self.manager)] for each in patterns)
         self.names = list(dict.fromkeys(name for found in matches for name in found))
 
@@ -118,7 +117,7 @@ class Benchmark:
                 lm=model,
                 task_dict=self._loaded,
                 limit=limit,
-                bootstrap_iters=_RESAMPLES if is_leader() else 0,
+                bootstrap_iters=_RESAMPLES if is_main_process() else 0,
                 log_samples=keep_samples,
                 system_instruction=self.prompts.system,
                 apply_chat_template=self.prompts.apply_chat_template,

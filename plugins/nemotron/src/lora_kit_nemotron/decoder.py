@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from lora_kit import LoraKitError
-from lora_kit.decoding import CanvasDecoder, Choice
+from lora_kit.decoding import BlockDecoder, CanvasDecoder, Choice
 from lora_kit.layers import Segment, open_blocks
 
 
@@ -14,7 +14,7 @@ class SeededDecoder(CanvasDecoder):
     opens a block. The rest of the block is filled by the usual rules.
     """
 
-    supported_options = ("steps", "block_length", "confidence", "threshold", "factor", "entropy_threshold", "order")
+    supported_options = tuple(option for option in BlockDecoder.supported_options if option != "guidance")
 
     def plan_blocks(self) -> list[range]:
         """A block's first token is planned as a block of its own."""

@@ -20,7 +20,7 @@ from lora_kit.commands import (
     split_options,
     takes,
 )
-from lora_kit.processes import gather, lead, process_count, rank, together
+from lora_kit.processes import gather, on_main_process, process_count, rank, sync_errors
 from lora_kit_retrieval.encoder import Encoder
 from lora_kit_retrieval.index import MANIFEST, VERSION, Index, describe, encoder_changes, index_files
 from lora_kit_retrieval.keywords import EncodeOptions
@@ -28,7 +28,7 @@ from lora_kit_retrieval.settings import EncoderSettings, IndexSettings
 from lora_kit_retrieval.texts import read_texts, text_sources
 
 
-@together()
+@sync_errors()
 @takes(ModelSettings, EncoderSettings, ReadSettings, IndexSettings)
 def encode(
     model: str | os.PathLike[str], data: Any, output: str | os.PathLike[str], **options: Unpack[EncodeOptions]
@@ -42,7 +42,7 @@ def encode(
     folder, sources, (part, parts) = Path(output).expanduser(), text_sources(data, "corpus"), _share(settings.part)
     files = index_files(folder)
     inputs = {"data": sources, "model": as_sources(model) if isinstance(model, str | os.PathLike) else []}
-    lead(lambda: _check_vacancy(files, settings, inputs | {"adapter": as_sources(loading.adapter)}))
+    on_main_process(lambda: _check_vacancy(files, settings, inputs | {"adapter": as_sources(loading.adapter)}))
     hasher, count = hashlib.sha256(), 0
     for document in read_texts(sources, reading):  # every row is checked before the model loads
         hasher.update(json.dumps(document).encode())
@@ -56,8 +56,8 @@ def encode(
     }
     manifest["encoder"] = describe(encoder)
     with contextlib.ExitStack() as stack:
-        lead(lambda: stack.enter_context(files.locked(shared=bool(settings.part))))
-        lead(lambda: _begin(files, manifest, settings))
+        on_main_process(lambda: stack.enter_context(files.locked(shared=bool(settings.part))))
+        on_main_process(lambda: _begin(files, manifest, settings))
         index = Index(folder)
         _check_same_work(index, manifest)
         if settings.part:

@@ -17,11 +17,11 @@ _TEXT = "\ufdefTEXT\ufdef"
 
 def complete(model: Model, settings: EncoderSettings) -> EncoderSettings:
     """The settings with the adapter's own as defaults, and each prompt as token ids."""
-    for notes in (model.notes[model.active_adapter], model.notes[None]):  # the base may have had one merged into it
-        if "passage_masks" in notes.training:
-            settings = settings.with_defaults(notes.training)
-        elif notes.folder and (notes.folder / RETRIEVER_CONFIG).exists():
-            settings = settings.with_defaults(_released_settings(notes.folder / RETRIEVER_CONFIG, model))
+    for info in (model.adapter_info[each] for each in (model.active_adapter, None)):  # one may be merged into the base
+        if "passage_masks" in info.training:
+            settings = settings.with_defaults(info.training)
+        elif info.folder and (info.folder / RETRIEVER_CONFIG).exists():
+            settings = settings.with_defaults(_released_settings(info.folder / RETRIEVER_CONFIG, model))
     return settings.replace(
         query_prompt=_prompt_ids(model, settings.query_prompt or _default("query"), settings.query_masks),
         passage_prompt=_prompt_ids(model, settings.passage_prompt or _default("passage"), settings.passage_masks),

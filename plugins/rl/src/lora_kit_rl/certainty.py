@@ -11,7 +11,7 @@ from torch import Tensor
 from lora_kit import Model
 from lora_kit.commands import DecodeSettings
 from lora_kit.objectives import Example, Mean, Objective, Scored, Step, masked
-from lora_kit_rl.likelihoods import beside, from_logits
+from lora_kit_rl.likelihoods import from_logits, to_device_of
 from lora_kit_rl.prompts import block_origin, on_canvas
 
 _TEMPERATURE = 0.5
@@ -60,7 +60,7 @@ class CertaintyForcing(Objective):
             values = from_logits(model, [items[index] for index in group], _per_token)  # [rows, 3]
             counts = [len(items[index].targets) for index in group]
             sums = torch.stack([own.sum(0) for own in values.split(counts)]) if group else values  # [items, 3]
-            cross_entropy = sums[:, 0] / beside(sums, np.maximum(counts, 1))
+            cross_entropy = sums[:, 0] / to_device_of(sums, np.maximum(counts, 1))
             entropy = sums[:, 1] / sums[:, 2].clamp(min=1)
             loss = (cross_entropy + self._entropy_weight * entropy).sum()
             step.backward(loss / len(step.examples))

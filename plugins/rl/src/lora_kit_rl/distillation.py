@@ -10,18 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Unpack
 
-from lora_kit import (
-    Answer,
-    Callback,
-    LoraKitError,
-    Model,
-    Prompt,
-    Round,
-    Rounds,
-    TrainResult,
-    answer_all,
-    train,
-)
+from lora_kit import Answer, Callback, LoraKitError, Model, Prompt, Round, Rounds, TrainResult, answer_all, train
 from lora_kit.commands import (
     Data,
     DataSettings,
@@ -37,12 +26,12 @@ from lora_kit.commands import (
     quiet,
     takes,
 )
-from lora_kit.processes import lead
+from lora_kit.processes import on_main_process
 from lora_kit.scores import RewardSource
 from lora_kit_rl.certainty import CertaintyForcing
 from lora_kit_rl.judging import Judge
 from lora_kit_rl.keywords import DistillOptions
-from lora_kit_rl.prompts import FREE_ON_RESUMING, answered, read_prompts, recorded
+from lora_kit_rl.prompts import FREE_OPTIONS, answered, read_prompts, recorded
 from lora_kit_rl.settings import DistillSettings, DistillTraining, take_with_defaults
 
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
@@ -63,6 +52,7 @@ class DistillResult(TrainResult):
 
 class Distill(Rounds):
     command = "distill"
+    free_options = (*FREE_OPTIONS, "extract")
     rounds = 1
 
     def __init__(self, settings: DistillSettings, generation: GenerationSettings, judge: Judge) -> None:
@@ -103,7 +93,7 @@ class Distill(Rounds):
                 f"The decoder '{self._teacher.decoder}' has no --entropy-threshold, which the distilled adapter needs. "
                 "Give --decoder confidence."
             ) from None
-        return FREE_ON_RESUMING | {"extract": None}
+        return {}
 
     def _rule(self) -> dict[str, Any]:
         kept = {name: value for name, value in self._generation.for_decoding().items() if name in _KEPT_OPTIONS}
@@ -121,8 +111,7 @@ class Distill(Rounds):
             pairs = itertools.compress(zip(prompts[name], answers[name], strict=True), is_kept)
             examples[name] = [answered(prompt.ids, answer.ids) for prompt, answer in pairs]
         objective = CertaintyForcing(self._settings.entropy_weight, teacher, self._rule())
-        held_out = examples.get("eval_data") or None
-        run = train(model, examples["data"], current.folder, eval_data=held_out, objective=objective, **current.options)
+        run = current.train(model, objective, examples["data"], examples.get("eval_data") or None)
         self._measure(model, teacher, prompts, answers)
         return run
 
@@ -131,13 +120,13 @@ class Distill(Rounds):
     ) -> tuple[list[Answer], list[bool]]:
         """And whether each is to be learnt. They are written to the round's file, unless an earlier start did that."""
         path = current.folder / _FILES[name]
-        if not lead(path.exists):
+        if not on_main_process(path.exists):
             answers = list(answer_prompts(model, prompts, settings))
-            is_kept = lead(lambda: self._judge.keeps(model, prompts, answers, is_training=name == "data"))
+            is_kept = on_main_process(lambda: self._judge.keeps(model, prompts, answers, is_training=name == "data"))
             with current.json_lines(path.name) as write:
                 for prompt, answer, kept in zip(prompts, answers, is_kept, strict=True):
                     write({"row": prompt.where, **answer._asdict(), "kept": kept})
-        return lead(lambda: _read_answers(path, len(prompts)))
+        return on_main_process(lambda: _read_answers(path, len(prompts)))
 
     def _measure(
         self,
@@ -153,7 +142,7 @@ class Distill(Rounds):
         others = {name: getattr(teacher, name) for name in _SAME_AFTERWARDS}
         after = list(answer_prompts(model, measured, model.decoding(**others)))
         for name, own in (("before", before), ("after", after)):
-            self.measures[name] = lead(functools.partial(self._judge.measure, model, measured, own, before))
+            self.measures[name] = on_main_process(functools.partial(self._judge.measure, model, measured, own, before))
         first, last = self.measures["before"], self.measures["after"]
         scores = [name for name in ("exact_match", "reward") if name in first and name in last]
         if lower := [name for name in scores if last[name] < first[name]]:

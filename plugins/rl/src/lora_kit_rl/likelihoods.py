@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lora_kit import Model
 from lora_kit.commands import DecodeSettings
-from lora_kit.objectives import Scored, on_one_clean_copy, token_losses
+from lora_kit.objectives import Scored, token_losses, with_shared_prefix
 
 _LOGITS_AT_ONCE = 1 << 25
 
@@ -24,9 +24,7 @@ class SharedPass:
         alike: dict[Hashable, list[int]] = collections.defaultdict(list)
         for index, (prompt, item) in enumerate(items):
             if len(item):
-                alike[prompt, item.segment.ids.tobytes(), item.segment.positions.tobytes(), item.segment.spans].append(
-                    index
-                )
+                alike[prompt, item.segment.input_key].append(index)
         numbers: dict[int, NDArray[np.int64]] = {}  # of each item's rows, among the distinct ones
         by_prompt, count = collections.defaultdict(list), 0
         for members in alike.values():
@@ -41,7 +39,7 @@ class SharedPass:
                 Scored(segment, distinct[:, 1], count + np.arange(len(distinct), dtype=float))
             )
             count += len(distinct)
-        self.sequences = [each for own in by_prompt.values() for each in on_one_clean_copy(own, token_budget)]
+        self.sequences = [each for own in by_prompt.values() for each in with_shared_prefix(own, token_budget)]
         place = np.argsort(joined([each.weights for each in self.sequences]))
         self._places = place[joined([numbers[index] for index in sorted(numbers)])]
 
@@ -54,11 +52,11 @@ class SharedPass:
             bias[list(model.stop_ids)] = -sampling.end_penalty
 
             def drawn(logits: Tensor, targets: Tensor) -> Tensor:
-                scaled = (logits + beside(logits, bias)) / sampling.temperature
+                scaled = (logits + to_device_of(logits, bias)) / sampling.temperature
                 return scaled.log_softmax(-1).gather(1, targets[:, None])[:, 0]
 
             values = from_logits(model, self.sequences, drawn)
-        return values.index_select(0, beside(values, self._places))
+        return values.index_select(0, to_device_of(values, self._places))
 
 
 def from_logits(model: Model, items: Sequence[Scored], reduce: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -68,7 +66,7 @@ def from_logits(model: Model, items: Sequence[Scored], reduce: Callable[[Tensor,
 
     def reduced(some: Tensor, wanted: Tensor) -> Tensor:
         logits = model.head(some).float()
-        return reduce(logits, beside(logits, wanted))
+        return reduce(logits, to_device_of(logits, wanted))
 
     chunks = zip(states.split(size), targets.split(size), strict=True)
     return torch.cat([checkpoint(reduced, *chunk, use_reentrant=False) for chunk in chunks])
@@ -79,7 +77,7 @@ def joined(parts: Sequence[NDArray]) -> NDArray:
     return np.concatenate([np.empty(0, dtype=np.int64), *parts])
 
 
-def beside(tensor: Tensor, values: ArrayLike | Tensor) -> Tensor:
+def to_device_of(tensor: Tensor, values: ArrayLike | Tensor) -> Tensor:
     """The values on that tensor's device, without waiting for it. Floats become float32."""
     made = torch.as_tensor(values)
     return (made.float() if made.is_floating_point() else made).to(tensor.device, non_blocking=True)

@@ -29,19 +29,19 @@ from lora_kit.commands import (
 )
 from lora_kit.decoding import CanvasDecoder
 from lora_kit.objectives import Mean, Objective, Scored, Step, StepError
-from lora_kit.processes import lead
+from lora_kit.processes import on_main_process
 from lora_kit.scores import Rewards, RewardSource, Scores
 from lora_kit_rl.estimators import GroupNoise, Replay, advantages, choose_estimator
 from lora_kit_rl.keywords import GRPOOptions
-from lora_kit_rl.likelihoods import SharedPass, beside, joined
-from lora_kit_rl.prompts import FREE_ON_RESUMING, read_prompts, recorded
+from lora_kit_rl.likelihoods import SharedPass, joined, to_device_of
+from lora_kit_rl.prompts import FREE_OPTIONS, read_prompts, recorded
 from lora_kit_rl.rollouts import Rollout, roll_out
 from lora_kit_rl.settings import GRPOSettings, GRPOTraining, RolloutSettings, take_with_defaults
 from lora_kit_rl.watching import Watch, figures
 
 _OLD, _REFERENCE = "grpo-old", "grpo-reference"  # frozen copies of the adapter, on the same base
 _MOST_ROLLOUTS = 2**20  # of a step, which holds them all
-_RULES = ("order", "threshold", "factor", "entropy_threshold", "confidence")
+_RULES = ("order", "confidence", *GenerationSettings.thresholds)
 
 
 @dataclass
@@ -61,6 +61,7 @@ class Part(NamedTuple):
 
 class GRPO(Objective):
     command = "grpo"
+    free_options = FREE_OPTIONS
     example_type = NoneType  # only rows, which `read` checks against the rewards
     best_metric = ("reward", "max")
 
@@ -99,7 +100,7 @@ class GRPO(Objective):
                 log.warning(f"--{option.replace('_', '-')} has no effect without --estimator {owner}.")
         if self.settings.epsilon is not None and self.settings.updates == 1:
             log.warning("--epsilon has no effect without --updates above 1: a first update's ratio is 1.")
-        return FREE_ON_RESUMING
+        return {}
 
     def lengths(self, example: Prompt) -> Sequence[int]:
         return [(len(example.ids) + self.estimator.canvas) * self.estimator.sequences] * self.settings.group_size
@@ -127,7 +128,7 @@ class GRPO(Objective):
 
     def remove_copies(self) -> None:
         for name in self._copies:
-            if self._model and name in self._model.notes:
+            if self._model and name in self._model.adapter_info:
                 self._model.remove_adapter(name)
 
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
@@ -179,7 +180,7 @@ class GRPO(Objective):
 
         def terms() -> Tensor:
             values = shared.log_probabilities(model, sampling)  # [rows]
-            values = values * beside(values, weights)
+            values = values * to_device_of(values, weights)
             if self.estimator.per_answer and parts:
                 return torch.stack([own.sum() for own in values.split(counts)])
             return values
@@ -192,7 +193,7 @@ class GRPO(Objective):
         reference = frozen(_REFERENCE) if self.settings.beta else None
         now, advantage = terms(), np.array([part.advantage for part in parts], dtype=float)
         advantage = advantage if self.estimator.per_answer else advantage.repeat(counts)
-        return self.estimator.losses(now, now.detach() if old is None else old, reference, beside(now, advantage))
+        return self.estimator.losses(now, now.detach() if old is None else old, reference, to_device_of(now, advantage))
 
     def _explore(self, model: Model, step: Step) -> Experience:
         size, seed = self.settings.group_size, step.seed if self._generation.seed is None else self._generation.seed
@@ -216,12 +217,12 @@ class GRPO(Objective):
 
     def _score(self, model: Model, rows: Sequence[Prompt], rollouts: Sequence[Rollout], number: int) -> Scores:
         """In one process, so that all have the same rewards even if a function's vary, or the same error."""
-        run = model.notes[model.active_adapter].training
+        run = model.adapter_info[model.active_adapter].training
         steps, epochs = run["planned_steps"], run["planned_epochs"]
         state = {"global_step": number, "max_steps": steps, "epoch": epochs * number / steps}
         state |= {"num_train_epochs": math.ceil(epochs), "run_name": self._name}
         try:
-            return lead(lambda: self.rewards.score(model, rows, rollouts, **state))
+            return on_main_process(lambda: self.rewards.score(model, rows, rollouts, **state))
         except LoraKitError as error:
             raise StepError(str(error)) from error
 

@@ -77,4 +77,4 @@ def recorded(generation: GenerationSettings) -> dict[str, Any]:
     return dict.fromkeys(generation.options()) | generation.model_dump(mode="json", exclude_unset=True)
 
 
-FREE_ON_RESUMING = dict.fromkeys(("generation_batch_size", "generation_token_budget"))
+FREE_OPTIONS = ("generation_batch_size", "generation_token_budget")

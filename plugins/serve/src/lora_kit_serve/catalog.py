@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from lora_kit import LoraKitError, MergedWeights, Model
-from lora_kit.commands import ModelSettings, SourceSettings, quiet
+from lora_kit import LazyModel, LoraKitError, Model
+from lora_kit.commands import ModelSettings, quiet
 
 Catalog = dict[str, str | None]  # the adapter for each name, or None for the base. The first is the default
 
@@ -23,7 +23,7 @@ def serving(model: Model, first: str | None, lora: Mapping[str, str | os.PathLik
     """Load `lora` for the length of the block. `first` renames the model as it stands, with any active adapter."""
     active = model.active_adapter
     catalog: Catalog = {}
-    for adapter in dict.fromkeys([active, None, *model.notes]):
+    for adapter in dict.fromkeys([active, None, *model.adapter_info]):
         name = (adapter == active and first) or adapter or public_name(model.source.name)
         if adapter is None and name in catalog:  # one folder holds both
             name += "-base"
@@ -46,9 +46,8 @@ def check_adapters(
     model: str | os.PathLike[str], settings: ModelSettings, lora: Mapping[str, str | os.PathLike[str]]
 ) -> None:
     """Try them on the meta device, so that one that is missing or does not fit is found before the base is read."""
-    options = SourceSettings.take_from(settings.given() | {"quantize": None}).given()
     with quiet():  # the real load gives the same notices
-        empty = MergedWeights(model, **options).model
+        empty = LazyModel(model, settings).meta
         for name, source in lora.items():
             with _blaming(name):  # only the first can change the vocabulary, so only it has to be attached
                 (empty.read_adapter if empty.active_adapter else empty.load_adapter)(source)
@@ -59,7 +58,7 @@ def _blaming(name: str) -> Iterator[None]:
     try:
         yield
     except LoraKitError as error:
-        raise LoraKitError(f"--lora {name}: {error}".replace("as `adapter=`.", "as MODEL.")) from error
+        raise LoraKitError(f"--lora {name}: {error}") from error
 
 
 def _check_free(name: str, catalog: Catalog) -> None:

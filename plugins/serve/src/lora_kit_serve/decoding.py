@@ -2,17 +2,13 @@
 
 import functools
 import json
-import re
 import secrets
 from typing import Any
 
 from lora_kit import LoraKitError, Model
-from lora_kit.commands import DecodeSettings, decoding_options
+from lora_kit.commands import DecodeSettings, decoding_options, flag
 from lora_kit_serve.errors import ApiError
 from lora_kit_serve.fields import SERVERS_OWN
-
-_THRESHOLDS = {"threshold", "factor", "entropy_threshold"}
-_RULES = {"steps", *_THRESHOLDS}
 
 
 class Decoding:
@@ -26,25 +22,18 @@ class Decoding:
 
     def settings(self, adapter: str | None, options: dict[str, Any], seed: int | None) -> DecodeSettings:
         """Without a seed from the request or the server, it has a random one."""
-        overruled = _overruled_by(options)
+        overruled = DecodeSettings.rules_replaced_by(options)
         kept = {name: value for name, value in self._given.items() if name not in overruled}
         seed = next(each for each in (seed, self._seed, secrets.randbits(63)) if each is not None)
         return self._resolved(adapter, json.dumps(kept | options, sort_keys=True)).replace(seed=seed % 2**63)
 
     def refusal(self, error: LoraKitError) -> ApiError:
         """Core's message, with a request's fields in place of flags."""
-        fields = {f"--{name.replace('_', '-')}": name for name in self.fields} | {"--max-new-tokens": "max_tokens"}
-        flag = re.compile(r"--[a-z][a-z-]*")
-        param = next((fields[each] for each in flag.findall(str(error)) if each in fields), None)
-        return ApiError(flag.sub(lambda match: fields.get(match[0], match[0]), str(error)), param)
+        fields, message = {name: name for name in self.fields} | {"max_new_tokens": "max_tokens"}, str(error)
+        for name in sorted(fields, key=len, reverse=True):
+            message = message.replace(flag(name), fields[name])
+        return ApiError(message, fields.get(error.option or ""), code=error.code)
 
     def _resolve(self, adapter: str | None, options: str) -> DecodeSettings:
         with self._model.using_adapter(adapter):
             return self._model.decoding(**json.loads(options))
-
-
-def _overruled_by(options: dict[str, Any]) -> set[str]:
-    """The server's options that would defeat a request's. An order and a number of steps work together."""
-    if not _RULES.isdisjoint(options):
-        return _RULES
-    return _THRESHOLDS if options.get("order", "confidence") != "confidence" else set()

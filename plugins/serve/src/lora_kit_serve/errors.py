@@ -1,9 +1,8 @@
 """Errors in OpenAI's shape."""
 
-import difflib
 import reprlib
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from lora_kit import LoraKitError
@@ -44,8 +43,3 @@ def brief(value: object) -> str:
     short = reprlib.Repr()
     short.maxstring = 80
     return short.repr(value)
-
-
-def suggest(wrong: str, choices: Collection[str]) -> str:
-    near = difflib.get_close_matches(wrong[:80], choices, n=1)
-    return f" Did you mean '{near[0]}'?" if near else ""

@@ -9,8 +9,8 @@ import pydantic_core
 from pydantic import BeforeValidator, Field
 from pydantic.fields import FieldInfo
 
-from lora_kit.commands import DecodeSettings
-from lora_kit_serve.errors import ApiError, brief, suggest
+from lora_kit.commands import DecodeSettings, suggest
+from lora_kit_serve.errors import ApiError, brief
 
 MOST_ANSWERS = 128  # to one request
 SERVERS_OWN = ("samples", "batch_size", "token_budget")  # decoding options that no request sets

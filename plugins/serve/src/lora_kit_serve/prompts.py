@@ -1,6 +1,5 @@
 """From a request's body to token ids, within the server's limit on length."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,15 +11,12 @@ from lora_kit_serve.fields import ChatBody, TextBody
 from lora_kit_serve.settings import USUAL_MAX_LENGTH
 from lora_kit_serve.tool_calls import CallReader
 
+_TOO_LONG = "context_length_exceeded"
 _USUAL_GAP = 16  # OpenAI's max_tokens for a completion
 # Core speaks to someone with a data file and a command line. A client has neither.
-_FOR_CLIENTS = {
-    r"^The prompt: ": "",
-    r", or give --encoding if that is wrong\.$": ".",
-    r"(Fix the row, or use --template plain|Use --template plain|Leave out --legacy-reading)\.$": (
-        "Change the messages or the tools."
-    ),
-    r"Fix the template, .* --template plain\.$": "Shorten the chat, or have the server started with another template.",
+_ADVICE = {
+    "chat_template": " Change the messages or the tools.",
+    "runaway_template": " Shorten the chat, or have the server started with another template.",
 }
 
 
@@ -91,7 +87,7 @@ class Prompter:
         try:
             return encode(*given, max_length=self.max_length, **options)
         except LoraKitError as error:
-            raise _refusal(str(error), field) from None
+            raise _refusal(error, field) from None
 
     def _room(self, tokens: int, length: int | None, field: str) -> int:
         """For an answer. An encoder's input takes none of it."""
@@ -102,18 +98,15 @@ class Prompter:
                 f"The prompt has {tokens:,} tokens{asked}, and this server's maximum context length is "
                 f"{self.max_length:,}. Shorten the prompt{', or lower max_tokens' * bool(length)}.",
                 field,
-                code="context_length_exceeded",
+                code=_TOO_LONG,
             )
         return room
 
 
-def _refusal(message: str, field: str) -> ApiError:
+def _refusal(error: LoraKitError, field: str) -> ApiError:
     """Core's refusal of a prompt, under the request's field that it is about."""
-    for pattern, words in _FOR_CLIENTS.items():
-        message = re.sub(pattern, words, message)
-    if named := re.match(r"field '(\w+)([^']*)'", message):
-        field = "chat_template_kwargs" if named[1] == "template_options" else named[1]
-        return ApiError(field + named[2] + message[named.end() :], field)
-    field = "chat_template_kwargs" if message.startswith("The chat template takes no") else field
-    code = "context_length_exceeded" if message.endswith("no room to answer. Shorten it.") else None
-    return ApiError(f"{field}: {message}", field, code=code)
+    reason = (error.reason or str(error)) + _ADVICE.get(error.code or "", "")
+    if not error.option:
+        return ApiError(f"{field}: {reason}", field, code=error.code if error.code == _TOO_LONG else None)
+    path = error.option.replace("template_options", "chat_template_kwargs")  # such as messages[2].content
+    return ApiError(f"{path} {reason}", path.replace("[", ".").partition(".")[0])

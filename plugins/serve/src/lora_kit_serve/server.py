@@ -13,8 +13,7 @@ from typing import Self, Unpack
 
 import uvicorn
 
-import lora_kit
-from lora_kit import LoraKitError, Model
+from lora_kit import LazyModel, LoraKitError, Model
 from lora_kit.commands import DecodeSettings, ModelSettings, decoding_options, log, split_options, takes
 from lora_kit.processes import process_count
 from lora_kit_serve import listening
@@ -60,7 +59,8 @@ class Server:
             bound = stack.enter_context(listening.bind(settings))
             if lora and not isinstance(model, Model):
                 check_adapters(model, loading, lora)
-            loaded, name = _load(model, loading)
+            loaded = LazyModel(model, loading).load()
+            name = public_name(loading.adapter or str(model)) if loaded.active_adapter and model is not loaded else None
             catalog = stack.enter_context(serving(loaded, settings.served_model_name or name, lora or {}))
             prompter, decoding = Prompter(loaded, settings.max_length, system), Decoding(loaded, limits.given())
             for adapter in catalog.values():  # so that a bad option fails now, and not in every request
@@ -111,7 +111,11 @@ class Server:
                 connection.transport.abort()  # uvicorn's own forced exit still waits for them, from Python 3.12
         task.result()
 
-    def _wait(self) -> None:
+
+class _Foreground(Server):
+    """A server that signals end."""
+
+    def wait(self) -> None:
         """Until a signal asks for the end, or a thread has died. Polling lets signals through on every system."""
         while not self._http.should_exit:
             if not (self._thread.is_alive() and self._runner.thread.is_alive()):
@@ -120,7 +124,7 @@ class Server:
             time.sleep(0.1)
         log.info("Finishing the answers in progress. A second signal drops them.")
 
-    def _on_signal(self, *_: object) -> None:
+    def on_signal(self, *_: object) -> None:
         self._drops_clients, self._http.should_exit = self._http.should_exit, True
 
 
@@ -135,17 +139,8 @@ def serve(
     """Print a `Server`'s address and run it until SIGTERM or Ctrl-C. It returns when the running answers are done."""
     if threading.current_thread() is not threading.main_thread():
         raise LoraKitError("`serve` waits for signals, which only the main thread gets. Use `Server`.")
-    with contextlib.ExitStack() as handlers, Server(model, lora=lora, system=system, **options) as server:
+    with contextlib.ExitStack() as handlers, _Foreground(model, lora=lora, system=system, **options) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
-            handlers.callback(signal.signal, number, signal.signal(number, server._on_signal))
+            handlers.callback(signal.signal, number, signal.signal(number, server.on_signal))
         print(server.url, flush=True)
-        server._wait()
-
-
-def _load(model: Model | str | os.PathLike[str], settings: ModelSettings) -> tuple[Model, str | None]:
-    """The model, and a name for any adapter that came with it."""
-    if isinstance(model, Model):
-        settings.refuse("the model is loaded already. Pass it to `load`")
-        return model, None
-    loaded = lora_kit.load(model, **settings.given())
-    return loaded, public_name(settings.adapter or model) if loaded.active_adapter else None
+        server.wait()

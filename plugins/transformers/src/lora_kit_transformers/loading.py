@@ -15,7 +15,7 @@ from lora_kit.plugin import Backbone, Fillable, Loaded, LoadRequest
 from lora_kit.sources import load_tokenizer
 from lora_kit_transformers.head import check_model, logit_adjustment
 from lora_kit_transformers.kinds import AUTO_CLASSES
-from lora_kit_transformers.packing import can_pack, packed_attention
+from lora_kit_transformers.packing import attention_of, can_pack, packed_attention
 
 _IMPLEMENTATIONS = {"auto": None, "sdpa": "sdpa", **{f"flash{n}": f"flash_attention_{n}" for n in (2, 3, 4)}}
 # Heads for other tasks, and constants that old versions of transformers saved.
@@ -55,7 +55,8 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
         check()
     if backbone.pattern == "encoder-decoder":
         source.config.setdefault("decoder_start_token_id", getattr(module.config, "decoder_start_token_id", None) or 0)
-    implementation = module.config._attn_implementation
+    implementation = attention_of(module.config)
+    ignored = module._keys_to_ignore_on_load_unexpected or ()  # noqa: SLF001 - documented for subclasses to set
     limits = getattr(module.config, "max_position_embeddings", None), tokenizer.model_max_length
     return Loaded(
         module=module,
@@ -66,7 +67,7 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
         max_length=limits[1] if limits[0] and 0 < limits[0] - limits[1] <= 2 else limits[0],
         adjust_logits=adjust,
         packed_attention=functools.partial(packed_attention, module.config) if can_pack(module.config) else None,
-        fillable=Fillable(unused=(*_HARMLESS_SURPLUS, *(module._keys_to_ignore_on_load_unexpected or ())), check=check),
+        fillable=Fillable(unused=(*_HARMLESS_SURPLUS, *ignored), check=check),
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from lora_kit import LoraKitError
 from lora_kit.layers import Batch, PackedAttention
 
 # Their tokens meet only in plain softmax attention, and know their place only from `position_ids`.
@@ -39,14 +40,23 @@ def can_pack(config: Any) -> bool:
     return is_builtin and config.model_type in TYPES and not has_window and rope_type not in ("dynamic", "longrope")
 
 
+def attention_of(config: Any, switch_to: str | None = None) -> str:
+    """transformers has no public way to read it, and its setter walks the whole model, which is too slow for a pass."""
+    if not hasattr(config, "_attn_implementation"):
+        raise LoraKitError("This version of transformers keeps its attention elsewhere. Upgrade plugin-transformers.")
+    before = config._attn_implementation  # noqa: SLF001
+    if switch_to:
+        config._attn_implementation = switch_to  # noqa: SLF001
+    return before
+
+
 @contextlib.contextmanager
 def packed_attention(config: Any, batch: Batch) -> Iterator[None]:
-    usual, token = config._attn_implementation, _batch.set(batch)
-    config._attn_implementation = _NAME  # for which transformers builds no mask
+    usual, token = attention_of(config, switch_to=_NAME), _batch.set(batch)  # transformers builds no mask for ours
     try:
         yield
     finally:
-        config._attn_implementation = usual
+        attention_of(config, switch_to=usual)
         _batch.reset(token)
 
 

@@ -5,10 +5,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-import lora_kit
-from lora_kit import LoraKitError
 from lora_kit.commands import (
     DecodeSettings,
+    LoraKitError,
     ModelArgument,
     ModelSettings,
     SystemOption,
@@ -26,10 +25,12 @@ _HELP = """Enter sends, and Alt-Enter starts a new line. Ctrl-C stops an answer,
 
 @command(ModelSettings, decoding_options())
 def chat(model: ModelArgument, system: SystemOption = None, **options: Any) -> None:
+    from lora_kit.model import load
+
     loading, decoding = split_options(options, ModelSettings, decoding_options())
     if decoding.samples > 1:
         raise LoraKitError("A chat takes one answer a turn. Leave out --samples, or use `generate`.")
-    loaded = lora_kit.load(model, **loading.given())
+    loaded = load(model, **loading.given())
     settings = loaded.decoding(**decoding.given())
     conversation = Conversation(loaded, settings, system)
     if settings.cache != "none":
@@ -53,10 +54,12 @@ def chat(model: ModelArgument, system: SystemOption = None, **options: Any) -> N
 
 
 class Conversation:
-    def __init__(self, model: "lora_kit.Model", settings: DecodeSettings, system: str | None) -> None:
+    def __init__(self, model: Any, settings: DecodeSettings, system: str | None) -> None:
+        from lora_kit.model import Engine
+
         self.system, self._model, self._settings, self._asked = system, model, settings, 0
         self.messages: list[dict[str, str]] = []
-        self._engine = lora_kit.Engine(model, token_budget=settings.token_budget)  # it keeps the earlier turns' keys
+        self._engine = Engine(model, token_budget=settings.token_budget)  # it keeps the earlier turns' keys
 
     def answer(self, text: str) -> None:
         """Print the answer, and keep the turn unless it came to nothing."""
@@ -65,7 +68,7 @@ class Conversation:
         try:
             made = self._engine.add([*opening, *self.messages, question], self._settings, stream=(self._asked - 1, 0))
         except LoraKitError as error:
-            return log.warning(f"{error} /clear or /undo makes room." if "no room" in str(error) else str(error))
+            return log.warning(str(error) + " /clear or /undo makes room." * (error.code == "context_length_exceeded"))
         try:
             with canvas_view(self._model) as show:
                 for update in self._engine.run():

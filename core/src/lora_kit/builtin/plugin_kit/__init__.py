@@ -1,4 +1,4 @@
-"""The kit for plugin authors: `new-plugin` and `check-backbone`."""
+"""The kit for plugin authors: `init`, `new-plugin` and `check-backbone`."""
 
 from lora_kit.plugin import Command, hookimpl
 
@@ -6,6 +6,7 @@ from lora_kit.plugin import Command, hookimpl
 @hookimpl
 def commands() -> list[Command]:
     return [
+        Command("init", f"{__name__}.cli:init", "Write a random model, to try any command offline."),
         Command("new-plugin", f"{__name__}.cli:new_plugin", "Write a plugin package with a working backbone."),
         Command("check-backbone", f"{__name__}.cli:check_backbone", "Check that a backbone keeps the contract."),
     ]

@@ -13,11 +13,14 @@ import torch
 from peft.tuners.tuners_utils import check_target_module_exists
 from torch import Tensor
 
-from lora_kit import Engine, LoraKitError, Model, init, load, merge, train
-from lora_kit.commands import quiet
+from lora_kit.builtin.plugin_kit.random_model import init
+from lora_kit.builtin.sharing.merge import merge
+from lora_kit.commands import LoraKitError, quiet
 from lora_kit.layers import Segment, dense_mask, open_blocks
+from lora_kit.model import Engine, Model, load
 from lora_kit.objectives import Example
 from lora_kit.plugin import find_backbone
+from lora_kit.training import train
 
 _TOLERANCE = 1e-4  # of the largest value compared
 _FIRST_TOKEN = 40  # past the special ones

@@ -6,8 +6,7 @@ import string
 from importlib import metadata, resources
 from pathlib import Path
 
-from lora_kit import LoraKitError
-from lora_kit.commands import new_folder
+from lora_kit.commands import LoraKitError, new_folder
 from lora_kit.plugin import installed_backbones
 
 _FILES = {

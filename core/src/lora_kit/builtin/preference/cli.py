@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import lora_kit
 from lora_kit.builtin.preference.settings import DPOSettings, SpinGenerationSettings, SpinSettings
 from lora_kit.commands import (
     DataOption,
@@ -23,11 +22,15 @@ from lora_kit.commands import (
 def dpo(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:
-    print_run(lora_kit.dpo(model, data, output, eval_data=eval_data, **options))
+    from lora_kit.builtin.preference.dpo import dpo
+
+    print_run(dpo(model, data, output, eval_data=eval_data, **options))
 
 
 @command(ModelSettings, DataSettings, SpinSettings, decoding_options(SpinGenerationSettings), TrainSettings)
 def spin(
     model: ModelArgument, data: DataOption, output: RunOption, eval_data: HeldOutOption = None, **options: Any
 ) -> None:
-    print_run(lora_kit.spin(model, data, output, eval_data=eval_data, **options))
+    from lora_kit.builtin.preference.spin import spin
+
+    print_run(spin(model, data, output, eval_data=eval_data, **options))

@@ -1,35 +1,53 @@
 """`dpo`: preference tuning of a policy against a reference on the same base."""
 
 import os
-import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
-
-from lora_kit import Callback, Model, Notes, TrainResult, train
 from lora_kit.builtin.preference.loss import Preference
 from lora_kit.builtin.preference.pair import check_names, make_pair
 from lora_kit.builtin.preference.settings import DPOSettings
-from lora_kit.commands import Data, DataSettings, Inputs, ModelSettings, Plan, TrainSettings, absolute, takes
+from lora_kit.commands import (
+    Data,
+    DataSettings,
+    Inputs,
+    LoraKitError,
+    ModelSettings,
+    Plan,
+    TrainSettings,
+    absolute,
+    takes,
+)
 from lora_kit.keywords import DPOOptions
-from lora_kit.objectives import Example, content_digest, likelihood_draw
+from lora_kit.model import AdapterInfo, Model
+from lora_kit.objectives import content_digest
+from lora_kit.training import Callback, TrainResult, train
 
-_made_by: weakref.WeakKeyDictionary[Notes, Path] = weakref.WeakKeyDictionary()  # each reference that a run added
+
+@dataclass(eq=False)
+class _RunReference(AdapterInfo):
+    """Of a reference that a run added, and not the user."""
+
+    run: Path | None = None
 
 
 def check_likelihood(model: Model) -> None:
-    """Raise if the backbone has none, before its weights are loaded."""
-    likelihood_draw(model, Example(np.arange(2), np.arange(2) > 0), np.random.default_rng(0))
+    if not model.objective.has_likelihood(model):
+        raise LoraKitError(
+            f"This needs a likelihood or a bound on it, and the loss of {model.backbone.name} is neither. Use a "
+            "masked-diffusion backbone, or `train` on the better answers."
+        )
 
 
 def has_user_supplied_reference(model: Model, name: str) -> bool:
-    return name in model.notes and model.notes[name] not in _made_by
+    return name in model.adapter_info and not isinstance(model.adapter_info[name], _RunReference)
 
 
 class DPO(Preference):
     command = "dpo"
+    free_options = ("reference",)  # it may move
     settings: DPOSettings
 
     def __init__(self, settings: DPOSettings, output: Path, resume: bool) -> None:
@@ -47,17 +65,17 @@ class DPO(Preference):
             tensors = model.read_adapter(settings.reference)
         elif self._has_user_supplied_pair(model):
             tensors = model.adapter_tensors(settings.reference_name)
-        return {"reference_adapter": tensors and content_digest(tensors), "reference": None}  # it may move
+        return {"reference_adapter": tensors and content_digest(tensors)}
 
     def prepare(self, model: Model) -> None:
         settings, name = self.settings, self.settings.reference_name
-        if name in model.notes and (run := _made_by.get(model.notes[name])):
-            if self._resume and run == self._output:
+        if isinstance(info := model.adapter_info.get(name), _RunReference):
+            if self._resume and info.run == self._output:
                 return
             model.remove_adapter(name)
         if settings.reference or not self._has_user_supplied_pair(model):
             make_pair(model, settings.reference, policy_name=settings.policy_name, reference_name=name)
-            _made_by[model.notes[name]] = self._output
+            model.adapter_info[name] = _RunReference(**vars(model.adapter_info[name]), run=self._output)
 
     def _has_user_supplied_pair(self, model: Model) -> bool:
         is_policy = model.active_adapter == self.settings.policy_name

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lora_kit import Model
 from lora_kit.builtin.preference.settings import PreferenceSettings
 from lora_kit.commands import DataSettings
+from lora_kit.model import Model
 from lora_kit.objectives import Example, Mean, Objective, Scored, Step, likelihood_draw, read_pairs, token_losses
 
 

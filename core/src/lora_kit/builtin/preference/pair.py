@@ -3,9 +3,9 @@
 import os
 from typing import NamedTuple, Unpack
 
-from lora_kit import LoraKitError, Model
-from lora_kit.commands import Plan, log, split_options, takes
+from lora_kit.commands import LoraKitError, Plan, log, split_options, takes
 from lora_kit.keywords import PlanOptions
+from lora_kit.model import Model
 
 _ZERO_AT_FIRST = ("lora_B.weight", "lora_embedding_A")
 
@@ -31,7 +31,7 @@ def make_pair(
     A model with no active adapter gets a fresh policy, from `plan`. The policy is left active.
     """
     check_names(policy_name, reference_name)
-    start, before = model.active_adapter, set(model.notes)
+    start, before = model.active_adapter, set(model.adapter_info)
     if start:
         split_options(plan, Plan)[0].refuse(
             "the policy starts from the active adapter, which keeps its own plan. Leave it out"
@@ -47,7 +47,7 @@ def make_pair(
             allowed = model.settings.allow_different_base
             model.load_adapter(reference, reference_name, trainable=False, allow_different_base=allowed)
     except BaseException:
-        for name in model.notes.keys() - before:
+        for name in model.adapter_info.keys() - before:
             model.remove_adapter(str(name))
         model.set_adapter(start)
         raise

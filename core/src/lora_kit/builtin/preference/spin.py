@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
-from lora_kit import Callback, LoraKitError, Model, Prompts, Round, Rounds, TrainResult, train
-from lora_kit.builtin.preference.dpo import check_likelihood, dpo, has_user_supplied_reference
-from lora_kit.builtin.preference.settings import SpinGenerationSettings, SpinSettings
+from lora_kit.builtin.preference.dpo import DPO, check_likelihood, has_user_supplied_reference
+from lora_kit.builtin.preference.settings import DPOSettings, SpinGenerationSettings, SpinSettings
 from lora_kit.commands import (
     Data,
     DataSettings,
     DecodeSettings,
+    LoraKitError,
     ModelSettings,
     TrainSettings,
     decoding_options,
@@ -19,13 +19,16 @@ from lora_kit.commands import (
     takes,
 )
 from lora_kit.keywords import SpinOptions
-from lora_kit.processes import gather, lead
+from lora_kit.model import Model, Prompts
+from lora_kit.processes import gather, on_main_process
+from lora_kit.training import Callback, Round, Rounds, TrainResult, train
 
 _FILES = {"data": "generations.jsonl", "eval_data": "held-out-generations.jsonl"}
 
 
 class SelfPlay(Rounds):
     command = "spin"
+    free_options = ("rounds", "generation_batch_size", "generation_token_budget")
 
     def __init__(self, settings: SpinSettings, generation: SpinGenerationSettings) -> None:
         self.rounds, self._settings = settings.rounds, settings
@@ -56,22 +59,20 @@ class SelfPlay(Rounds):
             raise LoraKitError("In self-play each round's reference is the policy as it starts. Give it no other.")
         check_likelihood(model)
         model.decoding(**self._generation.for_decoding())
-        return dict.fromkeys(
-            ("rounds", "generation_batch_size", "generation_token_budget")
-        )  # these may change on resuming
+        return {}
 
     def train_round(self, model: Model, current: Round) -> TrainResult:
         given, files = self._generation.seed, {name: current.folder / _FILES[name] for name in current.sources}
         seed = current.options["seed"] if given is None else given + current.number
         decoding = model.decoding(**self._generation.for_decoding()).replace(seed=seed)
         for name, path in files.items():
-            if not lead(path.exists):
+            if not on_main_process(path.exists):
                 _write_pairs(model, Prompts(model, current.sources[name], current.reading), decoding, current, path)
-            if not all(gather(lead(path.exists) and path.exists())):
+            if not all(gather(on_main_process(path.exists) and path.exists())):
                 raise LoraKitError(f"Not every machine sees {path}. Self-play needs an --output that they share.")
         held_out = files["eval_data"] if "eval_data" in files and files["eval_data"].stat().st_size else None
-        loss = {name: value for name, value in self._settings.given().items() if name != "rounds"}
-        return dpo(model, files["data"], current.folder, eval_data=held_out, **loss, **current.options)
+        loss = DPO(DPOSettings.take_from(self._settings.given()), current.folder, current.options["resume"])
+        return current.train(model, loss, files["data"], held_out)
 
 
 @takes(ModelSettings, DataSettings, SpinSettings, SpinGenerationSettings, TrainSettings)

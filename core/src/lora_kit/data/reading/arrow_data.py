@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from reprlib import repr as brief
 from typing import IO, Any
 
 from lora_kit.common import LoraKitError, digest, file_digest, import_extra
-from lora_kit.data.reading.rows import Record, Unpadded, brief
+from lora_kit.data.reading.rows import RawRow, Unpadded
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 512
@@ -31,9 +32,10 @@ class HubData:
         return ":".join(filter(None, (self.repository, self.config, self.split)))
 
     def fingerprint(self) -> str:
-        return str(self._dataset._fingerprint)
+        with self._explaining_failure():  # `datasets` has no public name for it, and runs in rounds have stored it
+            return str(self._dataset._fingerprint)  # noqa: SLF001
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRow]:
         with self._explaining_failure():
             for number, row in enumerate(self._dataset, 1):
                 yield _record(self.name, number, row)
@@ -70,7 +72,7 @@ class SavedData:
     def fingerprint(self) -> str:
         return digest([file_digest(path) for path in sorted(self.folder.glob("data-*.arrow"))])
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRow]:
         datasets = import_extra("datasets", f"The saved data set {self.folder}")
         try:
             yield from dataset_records(datasets.load_from_disk(str(self.folder)), self.name)
@@ -82,13 +84,13 @@ def is_dataset(value: object) -> bool:
     return "datasets" in sys.modules and isinstance(value, sys.modules["datasets"].Dataset)
 
 
-def dataset_records(dataset: Any, name: str) -> Iterator[Record]:
+def dataset_records(dataset: Any, name: str) -> Iterator[RawRow]:
     if dataset.format["type"] != "custom":  # a transform is the user's, but a format only makes values into arrays
         dataset = dataset.with_format(None, columns=dataset.column_names)
     return (_record(name, number, row) for number, row in enumerate(dataset, 1))
 
 
-def read_parquet(file: IO[bytes], name: str) -> Iterator[Record]:
+def read_parquet(file: IO[bytes], name: str) -> Iterator[RawRow]:
     import pyarrow
 
     with contextlib.ExitStack() as stack:
@@ -125,7 +127,7 @@ def _python_values(column: Any) -> list[Any]:
     return column.to_pylist()
 
 
-def _record(name: str, number: int, row: dict[str, Any]) -> Record:
+def _record(name: str, number: int, row: dict[str, Any]) -> RawRow:
     unpadded = Unpadded({column: _without_padding(value) for column, value in row.items()})
     unpadded.whole = row
     return f"{name}, row {number}", unpadded

@@ -3,11 +3,10 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Set
+from reprlib import repr as brief
 from typing import cast
 
 from lora_kit.common import LoraKitError, name_some, suggest
-from lora_kit.data.reading.fields import LAYOUT_COLUMNS
-from lora_kit.data.reading.json_values import unpack
 from lora_kit.data.reading.rows import (
     MAX_CHARACTERS,
     TOO_LONG,
@@ -15,9 +14,9 @@ from lora_kit.data.reading.rows import (
     Row,
     RowError,
     Unpadded,
-    brief,
     check_value,
     normal_name,
+    parse_json,
 )
 
 _STEP = re.compile(r"[.\[\]]")
@@ -44,9 +43,9 @@ def parse_mapping(pairs: Iterable[str], known: Set[str]) -> dict[str, str]:
 class RowMaker:
     """Makes the rows of one pass over the data, and notes which mapped columns it has met."""
 
-    def __init__(self, mapping: dict[str, str], ignored: Set[str], blank: Row) -> None:
+    def __init__(self, mapping: dict[str, str], known: Set[str], blank: Row) -> None:
         """`blank` has what all the rows share."""
-        self._mapping, self._ignored, self._blank = mapping, ignored, blank
+        self._mapping, self._known, self._ignored, self._blank = mapping, known, blank.ignored, blank
         self._unmet = set(mapping.values())
         self._first_columns: list[str] = []
 
@@ -57,7 +56,7 @@ class RowMaker:
         self._unmet.difference_update(found)
         renamed = {ours: found[theirs] for ours, theirs in self._mapping.items() if theirs in found}
         # A column of which only a part is read stays, to be announced if the rest is content, unless a layout reads it.
-        taken = found.keys() | self._ignored | (LAYOUT_COLUMNS & {_STEP.split(p)[0] for p in found if p not in fields})
+        taken = found.keys() | self._ignored | (self._known & {_STEP.split(p)[0] for p in found if p not in fields})
         others = {name: item for name, item in fields.items() if name not in taken}
         stored = value.whole if isinstance(value, Unpadded) else cast(dict, value)
         return dataclasses.replace(
@@ -88,7 +87,7 @@ def _reach(fields: dict[str, object], path: str, where: str, is_flat: bool) -> l
     value: object = fields
     for step in filter(None, _STEP.split(path)):
         if is_flat and isinstance(value, str) and value.lstrip().startswith(("{", "[")):
-            value = unpack(value, where, path)
+            value = parse_json(value, where, path)
         if isinstance(value, dict) and (keys := [key for key in value if normal_name(key) == step]):
             value = value[keys[0]]
         elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):

@@ -3,32 +3,29 @@
 import json
 import re
 from collections.abc import Iterator
-from typing import TextIO
+from typing import ClassVar, TextIO
 
 from lora_kit.common import LoraKitError
-from lora_kit.data.reading.json_values import DECODER, syntax_problem
-from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_DEEP, TOO_LONG, Record, RowError
-from lora_kit.data.reading.streams import filled_lines, first_lines
+from lora_kit.data.reading.formats import FileFormat
+from lora_kit.data.reading.rows import DECODER, MAX_CHARACTERS, TOO_DEEP, TOO_LONG, RawRow, RowError, syntax_problem
 
 _CHUNK = 1 << 18
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
-def read_json(text: TextIO, name: str) -> Iterator[Record]:
-    """The contents decide the form, since .json and .jsonl are often given to each other's files."""
-    first, second, *_ = [*filter(None, (line.strip() for line in first_lines(text, 1000))), "", ""]
-    is_indented_object = first.endswith(("{", "[")) or (not first.endswith("}") and second.startswith('"'))
-    if not first or first.startswith("[") or is_indented_object:
-        return _Scanner(text, name).records()
-    return _read_lines(text, name)
+class JsonFormat(FileFormat):
+    endings: ClassVar = dict.fromkeys((".jsonl", ".json", ".ndjson"), "json")
+
+    def rows(self) -> Iterator[RawRow]:
+        """The contents decide the form, since .json and .jsonl are often given to each other's files."""
+        first, second, *_ = [*filter(None, (line.strip() for line in self.head(1000))), "", ""]
+        is_indented_object = first.endswith(("{", "[")) or (not first.endswith("}") and second.startswith('"'))
+        if not first or first.startswith("[") or is_indented_object:
+            return _Scanner(self.text, self.name).records()
+        return (line if isinstance(line, RowError) else _parse_line(*line) for line in self.lines())
 
 
-def _read_lines(text: TextIO, name: str) -> Iterator[Record]:
-    for line in filled_lines(text, name):
-        yield line if isinstance(line, RowError) else _parse_line(*line)
-
-
-def _parse_line(where: str, line: str) -> Record:
+def _parse_line(where: str, line: str) -> RawRow:
     try:
         return where, DECODER.decode(line)
     except json.JSONDecodeError as error:
@@ -51,14 +48,14 @@ class _Scanner:
         self._position = 0
         self._line = 1
 
-    def records(self) -> Iterator[Record]:
+    def records(self) -> Iterator[RawRow]:
         while character := self._peek():
             if character == "[":
                 yield from self._array_items()
             else:
                 yield self._value()
 
-    def _array_items(self) -> Iterator[Record]:
+    def _array_items(self) -> Iterator[RawRow]:
         self._position += 1
         while (character := self._peek()) != "]":
             if not character:
@@ -71,7 +68,7 @@ class _Scanner:
                 raise LoraKitError(f"{self._where()}: expected ',' or ']' but found {character!r}. Correct the JSON.")
         self._position += 1
 
-    def _value(self) -> Record:
+    def _value(self) -> RawRow:
         where = self._where()
         while True:
             try:

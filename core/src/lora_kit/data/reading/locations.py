@@ -5,21 +5,15 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
 
 from lora_kit.common import LoraKitError, name_some
 from lora_kit.common.files import note_local_owner, suggest_path
 from lora_kit.data.reading.arrow_data import HubData, SavedData
-from lora_kit.data.reading.in_memory import InMemory
+from lora_kit.data.reading.formats import FileFormat, installed
+from lora_kit.data.reading.json_files import JsonFormat
+from lora_kit.data.reading.sources import DataSource
 from lora_kit.data.reading.streams import unreadable
 
-FORMATS = {
-    **dict.fromkeys((".jsonl", ".json", ".ndjson"), "json"),
-    ".csv": "csv",
-    ".tsv": "tsv",
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".txt": "text",
-}
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))??(?::([\w.+-]+(?:\[[\d%:-]+\])?))?", re.ASCII)
 _NOT_DATA = re.compile(
     r"[._]|~\$|(readme|licen[cs]e|notice|changelog|citation|requirements)(\.\w\w)?\.txt$|readme\."
@@ -31,42 +25,30 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "heldout", "holdout"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+Part = Path | HubData | SavedData | DataSource
 
 
-class Indexed(Protocol):
-    """Such as a list or a `datasets.Dataset`."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Any: ...
-
-
-Data = str | os.PathLike[str] | Indexed
-"""A file, a folder, a Hub data set, a list of dicts or a `datasets.Dataset`; or a list of those.
-For training, also a sequence of ready examples.
-"""
-Part = Path | HubData | SavedData | InMemory
+def file_formats() -> dict[str, tuple[str, type[FileFormat] | None]]:
+    """Each ending's format, and its reader. Parquet is no text, and has none."""
+    kinds: list[type[FileFormat]] = [*reversed(installed(FileFormat)), JsonFormat]
+    found = {ending: (name, kind) for kind in kinds for ending, name in kind.endings.items()}
+    return {**found, **dict.fromkeys((".parquet", ".pq"), ("parquet", None))}
 
 
-def as_sources(data: Data | None) -> list[str]:
-    """The names in `data`. Empty if it holds anything else. `data_sources` also takes rows in memory."""
-    if isinstance(data, str | os.PathLike):
-        return [os.fspath(data)]
-    if not data or not isinstance(data[0], str | os.PathLike):
-        return []
-    return [os.fspath(data[index]) for index in range(len(data))]
-
-
-def format_of(path: Path) -> str | None:
+def format_of(path: Path) -> tuple[str | None, type[FileFormat] | None]:
     """The format that a file's name promises."""
-    return FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    return file_formats().get(_ending(path), (None, None))
 
 
-def resolve(source: str | os.PathLike[str]) -> Sequence[Part]:
+def _ending(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def resolve(source: DataSource, is_path: bool) -> Sequence[Part]:
     """What a source stands for. Anything on the disk comes before the Hub."""
-    if isinstance(source, InMemory):
+    if source.rows is not None:
         return [source]
-    typed = os.fspath(source)
-    if not typed.strip():
+    if not (typed := source.name).strip():
         raise LoraKitError("The name of the data is empty. Give a file, a folder or a Hub data set.")
     if typed.startswith("hf:"):
         return [_hub_data(typed.removeprefix("hf:"))]
@@ -78,7 +60,7 @@ def resolve(source: str | os.PathLike[str]) -> Sequence[Part]:
             return [path]
         if path.exists():
             raise LoraKitError(f"{typed} is a pipe or a device, and data is read more than once. Save it to a file.")
-        if isinstance(source, str) and _is_hub_name(typed):
+        if not is_path and _is_hub_name(typed):
             note_local_owner((found := _hub_data(typed)).repository)
             return [found]
         if re.search(r"[*?[]", typed):
@@ -104,20 +86,23 @@ def _hub_data(name: str) -> HubData:
 
 
 def _no_such_file(path: Path, typed: str) -> LoraKitError:
-    hub = f", or write hf:{typed} for a Hub data set" if _HUB_NAME.fullmatch(typed) and not format_of(path) else ""
+    hub = f", or write hf:{typed} for a Hub data set" if _HUB_NAME.fullmatch(typed) and not format_of(path)[0] else ""
     return LoraKitError(f"{typed}: no such file or folder.{suggest_path(path)} Check the path{hub}.")
 
 
 def _data_files(paths: list[Path]) -> list[Path]:
     # A broken link is kept, so that it fails when read and no shard goes missing unnoticed.
-    return sorted(path for path in paths if format_of(path) and not _NOT_DATA.match(path.name) and not path.is_dir())
+    endings = file_formats()
+    return sorted(p for p in paths if _ending(p) in endings and not _NOT_DATA.match(p.name) and not p.is_dir())
 
 
 def _matching_files(pattern: Path) -> list[Path]:
     matches = glob.glob(str(pattern), recursive=True)  # noqa: PTH207 - pathlib's takes no absolute pattern
     files = _data_files([Path(match) for match in matches])
     if not files:
-        raise LoraKitError(f"{pattern}: no such file, and no data file ({', '.join(FORMATS)}) matches. Check the path.")
+        raise LoraKitError(
+            f"{pattern}: no such file, and no data file ({', '.join(file_formats())}) matches. Check the path."
+        )
     return files
 
 
@@ -134,14 +119,14 @@ def _folder_files(folder: Path) -> list[Path]:
     files = _data_files(list(folder.iterdir()))
     if not files:
         raise LoraKitError(
-            f"The folder {folder} has no data files ({', '.join(FORMATS)}). "
+            f"The folder {folder} has no data files ({', '.join(file_formats())}). "
             f"Name a file, or reach into subfolders with a pattern such as '{folder / '**' / 'train*'}'."
         )
     choose = f"({name_some(file.name for file in files)}). Name the files you want, or a pattern such as"
     splits = {_split_of(file) for file in files}
     if len(splits) > 1 and splits - {"train", None}:
         raise LoraKitError(f"The folder {folder} mixes training and held-out files {choose} '{folder / '*train*'}'.")
-    structured = [file for file in files if format_of(file) != "text"]
+    structured = [file for file in files if _ending(file) != ".txt"]
     if 0 < len(structured) < len(files):
         pattern = folder / f"*{structured[0].suffix}"
         raise LoraKitError(f"The folder {folder} has .txt files, which may be notes, among data {choose} '{pattern}'.")

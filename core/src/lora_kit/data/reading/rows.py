@@ -3,16 +3,19 @@
 import dataclasses
 import datetime
 import decimal
+import json
 import math
 import reprlib
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
 from lora_kit.common import LoraKitError
-from lora_kit.data.reading.notices import Notices
 
 MAX_CHARACTERS = 10_000_000
 MAX_DEPTH = 64
+_MOST_NOTICES = 50  # each row could name a column of its own
 TOO_LONG = f"the row is over the limit of {MAX_CHARACTERS:,} characters"
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
 # Stands for undecodable bytes, so that they fail their own row and no other. No valid text holds a lone surrogate.
@@ -20,15 +23,33 @@ BAD_BYTE = "\udcff"
 
 
 class RowError(LoraKitError):
-    """One row is wrong. The rows after it can still be read."""
+    """One row is wrong, and those after it can still be read. One with the `code` "left_out" is just passed over."""
 
 
-class LeftOutError(RowError):
-    """The row says that it is not to be trained on. A reader passes over it."""
+class Notices:
+    """Counts what did not reach the model as the user wrote it, so that each kind is announced once."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+        self._last: dict[str, str] = {}
+
+    def __call__(self, message: str, where: str = "", text: str = "", once: bool = True) -> None:
+        """`message` says what happened and which option changes it. With `once`, a row counts only once."""
+        is_counted = once and self._last.get(message) == where
+        if not is_counted and (message in self._counts or len(self._counts) < _MOST_NOTICES):
+            self._counts[message] += 1
+            self._last[message] = where
+            self._first.setdefault(message, f"{where} ({text})" if text else where)
+
+    def lines(self) -> dict[str, str]:
+        """By the message that each was made from."""
+        counted = {message: message.replace("{count}", f"{count:,}") for message, count in self._counts.items()}
+        return {message: line.replace("{example}", self._first[message]) for message, line in counted.items()}
 
 
 # What a file format yields: a row's place and its parsed value, or why that row could not be parsed.
-Record = tuple[str, object] | RowError
+RawRow = tuple[str, object] | RowError
 
 
 @dataclass(frozen=True)
@@ -42,28 +63,19 @@ class Row:
     spellings: tuple[str, ...] = dataclasses.field(default=(), compare=False, kw_only=True)  # the file's own keys
     as_stored: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False, kw_only=True)
     """The values under the file's own keys, as `datasets` would give them, but for --ignore-columns."""
+    ignored: frozenset[str] = dataclasses.field(default=frozenset(), kw_only=True)
+    """--ignore-columns, which also reaches the keys of messages."""
+    is_branch: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether it belongs with the row before it, as a further path through a message tree does."""
+    notices: Callable[..., None] = dataclasses.field(default_factory=Notices, compare=False, repr=False, kw_only=True)
 
     def text(self, name: str) -> str:
         """A field as text, with numbers as the file spells them. Empty if the field is absent or null."""
         return as_text(self.fields.get(name), self.where, name)
 
-
-@dataclass(frozen=True)
-class ChatRow(Row):
-    """A row that is read as a conversation."""
-
-    notices: Notices = dataclasses.field(default_factory=Notices, compare=False, repr=False)
-    ignored: frozenset[str] = frozenset()  # --ignore-columns, which also reaches the keys of messages
-    is_verbatim: bool = False  # --template raw: text that looks like a transcript stays text
-    is_legacy: bool = False  # --legacy-reading: only the layouts and keys that lora-kit 0.1.0 knew
-
-    def note(self, message: str, text: str = "") -> None:
+    def note(self, message: str, text: str = "", *, once: bool = True) -> None:
         """Count the row for a notice, which is given after the read. It can hold `{count}` and `{example}`."""
-        self.notices.add_for_row(message, self.where, text)
-
-
-class Branch(ChatRow):
-    """A further path through the message tree of the row before it."""
+        self.notices(message, self.where, text, once)
 
 
 class Unpadded(dict[str, Any]):
@@ -90,33 +102,21 @@ class RepeatedKey:
     key: str
 
 
-def field_error(where: str, field: str, problem: str) -> RowError:
-    return RowError(f"{where}: field '{field}' {problem}")
+def field_error(where: str, field: str, problem: str, code: str | None = None) -> RowError:
+    """`problem` goes on from the field's name, as "is empty. Fill it in." does."""
+    return RowError(f"{where}: field '{field}' {problem}", code=code, option=field, reason=problem)
 
 
 def normal_name(name: object) -> str:
+    """As a row's keys are spelt."""
     return str(name).replace("\ufeff", "").strip().lower()
 
 
-def brief(value: object) -> str:
-    """A value as a message can show it: short, with control characters escaped."""
-    return reprlib.repr(value)
-
-
-def is_missing(value: object) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for an empty cell
-
-
-def is_blank(value: object) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return is_missing(value) or value == []
-
-
 def as_text(value: object, where: str, field: str) -> str:
+    """A value from a row as `Row.text` gives it."""
     if isinstance(value, str):
         return value
-    if is_missing(value):
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for an empty cell
         return ""
     if isinstance(value, SpelledNumber):
         return value.spelling
@@ -128,19 +128,21 @@ def as_text(value: object, where: str, field: str) -> str:
         text = value.decode(errors="surrogateescape")
         check_value(text, where, field)
         return text
-    raise field_error(where, field, f"should be text, not {brief(value)}. Write it as a string.")
+    raise field_error(where, field, f"should be text, not {reprlib.repr(value)}. Write it as a string.")
 
 
 def check_value(value: object, where: str, field: str, depth: int = 1) -> int:
     """Refuse damaged text, repeated keys and deep nesting anywhere in a value. Returns its size in characters."""
     if isinstance(value, str):
         if "\0" in value:
-            raise field_error(where, field, "holds a NUL character. Remove it, or give --encoding if that is wrong.")
+            reason = "holds a NUL character. Remove it"
+            message = f"{where}: field '{field}' {reason}, or give --encoding if that is wrong."
+            raise RowError(message, option=field, reason=f"{reason}.")
         if not value.isascii():
             _check_unicode(value, where, field)
         return len(value)
     if isinstance(value, RepeatedKey):
-        raise field_error(where, field, f"has the key {brief(value.key)} twice. Keep one.")
+        raise field_error(where, field, f"has the key {reprlib.repr(value.key)} twice. Keep one.")
     if not isinstance(value, dict | list | tuple):
         return 1
     if depth > MAX_DEPTH:
@@ -161,4 +163,39 @@ def _check_unicode(text: str, where: str, field: str) -> None:
             problem = f"has bytes that are not valid in the file's encoding {place}. Retype them, or give --encoding."
         else:
             problem = f"has half a character (the lone surrogate {text[error.start]!a}) {place}. Remove it."
+        raise field_error(where, field, problem, "encoding") from None
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | RepeatedKey:
+    value = dict(pairs)
+    return value if len(value) == len(pairs) else RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
+
+
+def _integer(spelling: str) -> int | float:
+    # int() drops the sign of -0 and refuses very long numbers.
+    return int(spelling) if len(spelling) <= 600 and spelling != "-0" else SpelledNumber(spelling)
+
+
+DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=SpelledNumber, parse_int=_integer, strict=False)
+
+
+def syntax_problem(error: json.JSONDecodeError) -> str:
+    """What the parser expected, and the text at which it stopped."""
+    reason = error.msg.removesuffix(" at").removesuffix(" starting")
+    found = error.doc[error.pos : error.pos + 20]
+    return f"{reason[0].lower()}{reason[1:]} at {repr(found) if found.strip() else 'the end'}"
+
+
+def parse_json(value: Any, where: str, field: str) -> Any:
+    """A list or object, from itself or from the JSON text that stands for it."""
+    if not isinstance(value, str):
+        return value
+    try:
+        parsed = DECODER.decode(value)
+    except json.JSONDecodeError as error:
+        problem = f"is not valid JSON ({syntax_problem(error)}). Write it as json.dumps does, with double quotes."
         raise field_error(where, field, problem) from None
+    except RecursionError:
+        raise field_error(where, field, TOO_DEEP) from None
+    check_value(parsed, where, field)
+    return parsed

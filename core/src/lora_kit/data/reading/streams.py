@@ -1,29 +1,27 @@
-"""Opens a data file as bytes or text, through gzip if need be, and reads lines of bounded length."""
+"""Opens a data file as bytes or text, through gzip if need be."""
 
 import codecs
 import contextlib
 import gzip
 import io
 import os
-import re
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TextIO, cast
 
 from lora_kit.common import LoraKitError, log
-from lora_kit.data.reading.rows import BAD_BYTE, MAX_CHARACTERS, TOO_LONG, RowError
+from lora_kit.data.reading.rows import BAD_BYTE
 
 MARK_BAD_BYTES = "lora-kit-mark"
 codecs.register_error(MARK_BAD_BYTES, lambda error: (BAD_BYTE, error.end))
 _UNMISTAKABLE = ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 # What editors and spreadsheets save. Given its DOS and mainframe pages too, chardet misreads short Western texts.
-_ENCODINGS = (
+ENCODINGS = (
     *("ascii", "utf-8", *_UNMISTAKABLE, *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949))),
     *("gb18030", "big5hkscs", "euc-jis-2004", "koi8-r", "iso8859-2", "mac-roman"),
 )
-_SAMPLE_LINES, _SEARCHED_BYTES, _MOST_BLANK_BYTES = 200, 1 << 26, 1 << 22
-_LINE = re.compile(rb"[^\n]{0,255}\n|[^\n]{1,256}")
+_SAMPLE_BYTES, _MOST_BLANK_BYTES = 1 << 20, 1 << 22
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
@@ -108,8 +106,9 @@ def decoded(
     """Every kind of line end becomes a line feed. A byte-order mark, UTF-16 and UTF-32 overrule the given encoding."""
     import chardet
 
-    sample = _telling_lines(file)
-    found = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False, no_match_encoding="utf-8")
+    sample = file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES)  # half a character would rule UTF-8 out
+    found = chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=ENCODINGS, compat_names=False)
+    # Where it cannot tell, any byte that is not UTF-8 gets an error that names --encoding.
     detected = found["encoding"] if found["encoding"] not in (None, "ascii") else "utf-8"
     encoding = given if given and detected not in _UNMISTAKABLE else str(detected)
     if not given and not encoding.startswith("utf-8"):
@@ -127,44 +126,3 @@ def decoded(
             yield text
     except UnicodeError as error:
         raise LoraKitError(f"{name} cannot be read as {encoding}: {error}. Fix it, or give --encoding.") from error
-
-
-def _telling_lines(file: IO[bytes]) -> bytes:
-    """What chardet is shown: the first line, then the first that are not plain ASCII, which it would otherwise miss."""
-    # UTF-16 and UTF-32 have a NUL in nearly every line. A few among lines of UTF-8 are damage, and would pass for them.
-    pieces = _LINE.findall(head := file.read(1 << 16))
-    if sum(b"\0" in line for line in pieces) > sum(min(line) >= ord("\t") and _is_utf8(line) for line in pieces):
-        return head
-    file.seek(0)
-    lines: list[bytes] = []
-    while not lines[_SAMPLE_LINES:] and file.tell() < _SEARCHED_BYTES and (block := file.read(1 << 20)):
-        pieces = _LINE.findall(block.replace(b"\0", b" ")) if not lines or not block.isascii() else []
-        lines += [line for at, line in enumerate(pieces) if not (at or lines) or not line.isascii()]
-    # One damaged row would rule UTF-8 out for chardet, so it is not shown such rows if they are the fewer.
-    sound = list(filter(_is_utf8, lines))
-    is_minority = len(lines) - len(sound) <= sum(not line.isascii() for line in sound)
-    return b"".join((sound if is_minority else lines)[:_SAMPLE_LINES])
-
-
-def _is_utf8(line: bytes) -> bool:
-    return line.decode(errors="ignore").encode() == line
-
-
-def filled_lines(text: TextIO, name: str) -> Iterator[tuple[str, str] | RowError]:
-    """The place and text of each line that is not blank. A line over the limit is refused before the rest is read."""
-    number = 0
-    while line := text.readline(MAX_CHARACTERS + 1):
-        number += 1
-        if len(line) > MAX_CHARACTERS and not line.endswith("\n"):
-            yield RowError(f"{name}, line {number}: {TOO_LONG}. Shorten it, and keep to one example a line.")
-            while line and not line.endswith("\n"):
-                line = text.readline(1 << 20)
-        elif line := line.lstrip("\ufeff").rstrip():  # files that were joined end to end keep their byte-order marks
-            yield f"{name}, line {number}", line
-
-
-def first_lines(text: TextIO, count: int) -> list[str]:
-    """The file's first lines, for telling its form, with long ones cut short. Rewinds the file."""
-    lines = text.read(1 << 20).split("\n", count)[:count]
-    text.seek(0)
-    return lines

@@ -1,0 +1,86 @@
+"""Commands that generate."""
+
+import collections
+import contextlib
+import sys
+from typing import Annotated, Any
+
+import typer
+
+from lora_kit.commands import (
+    LoraKitError,
+    ModelArgument,
+    ModelSettings,
+    ReadSettings,
+    SystemOption,
+    canvas_view,
+    command,
+    decoding_options,
+    log,
+    printable,
+    split_options,
+)
+
+
+@command(ModelSettings, decoding_options(), ReadSettings)
+def generate(
+    model: ModelArgument,
+    prompt: Annotated[str | None, typer.Option(help="One prompt. Its answer is printed.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="File, folder or Hub data set of prompts. Can be repeated.")
+    ] = None,
+    output: Annotated[str | None, typer.Option(help="JSON Lines file for the answers to --data.")] = None,
+    system: SystemOption = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the answers in --output, and add the rest.")] = False,
+    live: Annotated[bool, typer.Option("--live", help="Show the canvas of --prompt while it is denoised.")] = False,
+    **options: Any,
+) -> None:
+    if (prompt is None) != bool(data) or bool(data) != bool(output):
+        raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
+    if (resume and not data) or (live and data):
+        raise LoraKitError("--resume is for --data, and --live for --prompt. Leave out the one that does not apply.")
+    if data and output:
+        from lora_kit.builtin.evaluation.generate import write_answers
+
+        count = write_answers(model, data, output, system=system, resume=resume, **options)
+        return log.info(f"Wrote {count:,} answers to {output}.")
+    from lora_kit.model import Engine, load
+
+    loading, decoding, _ = split_options(options, ModelSettings, decoding_options(), ReadSettings)
+    loaded = load(model, **loading.given())
+    settings = loaded.decoding(**decoding.given())
+    chat = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
+    engine = Engine(loaded, token_budget=settings.token_budget, batch_size=settings.batch_size)
+    made = [engine.add(chat, settings, stream=(0, sample)) for sample in range(settings.samples)]
+    unfinished = collections.deque(made)
+    with canvas_view(loaded) if live else contextlib.nullcontext(lambda _: None) as show:
+        for update in engine.run():
+            if update.generation.error:
+                raise update.generation.error
+            while unfinished and unfinished[0].finish_reason:
+                unfinished.popleft()
+            if unfinished and update.generation is unfinished[0]:
+                show(update)
+    _print_answers([each.text for each in made], settings.cache)
+
+
+@command(ModelSettings, decoding_options())
+def infill(
+    model: ModelArgument,
+    text: Annotated[str, typer.Option(help="The text, with <mask:N> for each gap of N tokens.")],
+    prompt: Annotated[str | None, typer.Option(help="Take the text as the answer to this prompt.")] = None,
+    **options: Any,
+) -> None:
+    from lora_kit.model import load
+
+    loading, decoding = split_options(options, ModelSettings, decoding_options())
+    _print_answers(load(model, **loading.given()).infill(text, prompt=prompt, **decoding.given()), decoding.cache)
+
+
+def _print_answers(answers: list[str], cache: str) -> None:
+    if cache != "none":
+        log.info(f"Decoded with the {cache} cache, which is approximate.")
+    for number, answer in enumerate(answers, 1):
+        if len(answers) > 1:
+            print(f"--- Sample {number}")
+        print(printable(answer) if sys.stdout.isatty() else answer)

@@ -1,0 +1,83 @@
+"""Draws the curves of runs' metrics, into PNG files that replace only their own kind. Nothing here loads torch."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from lora_kit.commands import SHOWN_METRICS, LoraKitError, check_replaceable, file_output
+
+HELD_OUT = {name: best for name, best in SHOWN_METRICS.items() if best}
+Lines = Sequence[Mapping[str, Any]]
+
+
+def points(lines: Lines, name: str) -> list[tuple[int, float]]:
+    """Each step that measured it, and its value. A held-out measure begins at step 0."""
+    found = [(0, line.get(f"start_{name}")) for line in lines[:1]] + [(line["step"], line.get(name)) for line in lines]
+    return [(step, value) for step, value in found if isinstance(value, int | float)]
+
+
+def smoothed(values: Sequence[float]) -> list[float]:
+    """The mean of the tenth of the run around each value, so that it does not lag."""
+    reach, sums, at = max(1, len(values) // 20), np.cumsum([0, *values]), np.arange(len(values))
+    first, last = np.maximum(at - reach, 0), np.minimum(at + reach + 1, len(values))
+    return ((sums[last] - sums[first]) / (last - first)).tolist()
+
+
+def main_metric(lines: Lines) -> str:
+    return "reward" if any("reward" in line for line in lines) else "loss"  # a policy's loss says nothing of progress
+
+
+def draw_curves(runs: Mapping[str, Lines], path: Path | BinaryIO, metadata: Mapping[str, str] | None = None) -> None:
+    """A panel for each measure, and a colour for each run."""
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
+
+    metrics = list(dict.fromkeys(map(main_metric, runs.values())))
+    metrics += ["exact_match"] * any(points(lines, "eval_exact_match") for lines in runs.values())
+    figure = Figure(figsize=(2 + 5 * len(metrics), 4.4), layout="constrained")
+    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+        for number, lines in enumerate(runs.values()):
+            if metric not in (main_metric(lines), "exact_match"):
+                continue
+            if trained := points(lines, metric):
+                steps, values = zip(*trained, strict=True)
+                axes.plot(steps, values, f"C{number % 10}", alpha=0.2, linewidth=0.8)
+                axes.plot(steps, smoothed(values), f"C{number % 10}", linewidth=1.6)
+            if held_out := points(lines, f"eval_{metric}"):
+                axes.plot(*zip(*held_out, strict=True), f"o--C{(number if len(runs) > 1 else 1) % 10}", linewidth=1.2)
+        axes.set(xlabel="step", ylabel=metric.replace("_", " "))
+        axes.locator_params("x", integer=True)
+        axes.grid(alpha=0.3)
+    trained_colour, held_out_colour = ("grey", "grey") if len(runs) > 1 else ("C0", "C1")
+    keys = [(Line2D([], [], color=f"C{number % 10}"), name) for number, name in enumerate(runs) if len(runs) > 1]
+    keys.append((Line2D([], [], color=trained_colour), "training, smoothed"))
+    if any(points(lines, f"eval_{metric}") for lines in runs.values() for metric in metrics):
+        keys.append((Line2D([], [], color=held_out_colour, marker="o", linestyle="--"), "held-out"))
+    legend = figure.legend(*zip(*keys, strict=True), loc="outside lower center", ncols=min(len(keys), 2 * len(metrics)))
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a folder's name can hold a $
+    figure.savefig(path, dpi=110, format="png", metadata=metadata)
+
+
+def check_plot(name: str | os.PathLike[str], command: str) -> None:
+    path = Path(name).expanduser()
+    if path.suffix.lower() != ".png":
+        raise LoraKitError(f"The plot is a PNG file. End the name {path} in .png.")
+
+    def is_ours(_: bytes) -> bool:
+        with path.open("rb") as file:
+            return f"lora-kit {command}".encode() in file.read(256)
+
+    check_replaceable(path, is_ours, f"a plot that `{command}` drew")
+
+
+@contextlib.contextmanager
+def plot_output(name: str | os.PathLike[str], command: str) -> Iterator[tuple[Path, dict[str, str]]]:
+    """Yields a path to draw in, and the metadata by which a later run knows the file."""
+    check_plot(name, command)
+    with file_output(name) as staging:
+        yield staging, {"Software": f"lora-kit {command}"}

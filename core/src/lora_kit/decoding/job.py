@@ -1,0 +1,136 @@
+"""The engine's side of a generation: its next pass, what was chosen for it, and the text that this makes."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_kit.adapters.live import History
+from lora_kit.batch import Segment
+from lora_kit.common import LoraKitError
+from lora_kit.decoding.decoder import Decoder
+from lora_kit.decoding.generation import Generation, Update
+from lora_kit.decoding.slots import Region
+
+ToText = Callable[[Sequence[int]], str]
+
+
+class Job(Generation):
+    """`to_settled_text` leaves out what later tokens may still remove."""
+
+    def __init__(
+        self, decoder: Decoder, adapter: str | None, history: History, to_text: ToText, to_settled_text: ToText
+    ) -> None:
+        super().__init__(decoder, adapter, to_text)
+        self.history, self._to_settled_text = history, to_settled_text
+        self.region: Region | None = None
+        self.segments: Sequence[Segment] = ()  # of its next pass, once its decoder has said
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.segments))
+
+    @property
+    def rows(self) -> int:
+        return sum(len(segment.rows) for segment in self.segments)
+
+    @contextlib.contextmanager
+    def failing(self) -> Iterator[None]:
+        """An error in one request's decoder ends that request alone."""
+        try:
+            yield
+        except Exception as error:
+            self.fail(error)
+
+    def plan_pass(self) -> None:
+        if self.segments:
+            return
+        name, start = type(self.decoder).__name__, self.region.start if self.region else 0
+        segments = [dataclasses.replace(each, cache_start=start + each.cache_start) for each in self.decoder.segments()]
+        if not any(len(segment.rows) for segment in segments):
+            raise LoraKitError(f"{name} asked for a pass with no rows. Its plugin must ask for one.")
+        if self.region and any(each.cache_start + each.positions.max() >= self.region.stop for each in segments):
+            raise LoraKitError(f"{name} runs positions beyond its cache_length. Fix its plugin.")
+        self.segments = segments
+
+    def fail(self, error: Exception) -> None:
+        self.finish_reason, self.error = "error", error
+
+    def report(self) -> Update:
+        with self.failing():
+            return self._catch_up()
+        return Update(self, {}, "")
+
+    def _catch_up(self) -> Update:
+        decoder, before, shown = self.decoder, self.canvas, len(self.text)
+        canvas, final = decoder.progress()
+        self.canvas = [int(token) for token in canvas or decoder.answer or ()]
+        ids = [int(token) for token in (canvas[:final] if decoder.answer is None else decoder.answer)]
+        if not self.finish_reason and (len(ids) > len(self.ids) or decoder.answer is not None):
+            self._extend(ids[: decoder.request.length])
+        changes = {at: token for at, token in enumerate(self.canvas) if at >= len(before) or before[at] != token}
+        return Update(self, changes, self.text[shown:])
+
+    def _extend(self, ids: list[int]) -> None:
+        request, stop_ids = self.decoder.request, self.decoder.model.stop_ids
+        end = next((at for at, token in enumerate(ids) if token in stop_ids), None) if request.canvas is None else None
+        known, self.ids, stops = len(self.ids), ids if end is None else ids[: end + 1], request.settings.stop
+        is_whole = end is not None or self.decoder.answer is not None
+        text = (self._to_text if is_whole else self._to_settled_text)(self.ids)
+        if any(stop in text for stop in stops):
+            # A token at a time, so that the result is the same however many tokens a pass finishes.
+            while not any(stop in (text := self._text_of_first(known)) for stop in stops):
+                known += 1
+            cut = min(text.index(stop) for stop in stops if stop in text)
+            self.ids, self.text, self.finish_reason = self.ids[:known], text[:cut], "stop"
+        elif is_whole:
+            self.text, self.finish_reason = text, "length" if end is None else "end"
+        else:
+            text = text.rstrip("\ufffd")
+            held = max(
+                (n for stop in stops for n in range(min(len(stop), len(text) + 1)) if text.endswith(stop[:n])),
+                default=0,
+            )
+            self.text = text[: len(text) - held] if len(text) - held > len(self.text) else self.text
+
+    def _text_of_first(self, count: int) -> str:
+        return (self._to_text if count == len(self.ids) else self._to_settled_text)(self.ids[:count])
+
+
+def choose(jobs: Sequence[Job], logits: Tensor) -> dict[Job, Any]:
+    """Neighbours that only sample, and under the same rules, do so in one call."""
+    choices, shared = dict[Job, Any](), {job: job.decoder.shared_sampling() for job in jobs}
+    for rules, alike in itertools.groupby(jobs, lambda job: (shared[job] or [job])[0]):
+        some = list(alike)
+        rows = [job.rows for job in some]
+        own, logits = logits[: sum(rows)], logits[sum(rows) :]
+        if len(some) > 1:
+            choices |= zip(some, rules.choose(own, [shared[job][1] for job in some], rows), strict=True)
+            continue
+        with some[0].failing():
+            choices[some[0]] = some[0].decoder.choose(own)
+    return choices
+
+
+def advance(choices: dict[Job, Any]) -> None:
+    """Update each decoder with what it chose, after one copy from the device. float32 holds any token id exactly."""
+    tensors = [part for choice in choices.values() for part in choice]
+    flat = torch.cat([part.flatten().float() for part in tensors]).cpu() if tensors else torch.empty(0)
+    copies = iter(flat.split([part.numel() for part in tensors]))
+    for job, choice in choices.items():
+        parts = [next(copies).view(part.shape) for part in choice]
+        job.segments, job.passes = (), job.passes + 1
+        with job.failing():
+            if any(part.isnan().any() for part in parts):
+                raise LoraKitError("The model's logits are not finite. Try --dtype bf16 or fp32, or another adapter.")
+            arrays = [
+                (own if was.is_floating_point() else own.to(was.dtype)).numpy()
+                for own, was in zip(parts, choice, strict=True)
+            ]
+            job.decoder.update(getattr(choice, "_make", tuple)(arrays))
+        if job.region:
+            job.region.has_run = True

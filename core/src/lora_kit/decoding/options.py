@@ -1,0 +1,83 @@
+"""Which decoder a request gets, and with which options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lora_kit.common import LoraKitError, check_choice, log
+from lora_kit.decoding.decoder import Decoder
+from lora_kit.decoding.diffusion import CanvasDecoder
+from lora_kit.parts import ModelParts
+from lora_kit.plugin.choices import decoders_of, decoding_options
+from lora_kit.plugin.methods import Method, imported
+from lora_kit.settings import DecodeSettings, GenerationSettings, flag, split_options
+
+
+def resolve_decoding(parts: ModelParts, adapter: str | None, options: Mapping[str, Any]) -> DecodeSettings:
+    given = split_options(options, decoding_options())[0].given()
+    replaced = DecodeSettings.rules_replaced_by(given) - {"steps"}
+    defaults = {option: value for option, value in _defaults(parts, adapter).items() if option not in replaced}
+    method = _method(parts, given.get("decoder") or defaults.get("decoder"))
+    group, unsupported = imported(method.options or DecodeSettings), _unsupported(imported(method.target))
+    for option, value in given.items():
+        if option not in group.options():
+            raise _refusal(option, f"is an option of another decoder than '{method.name}'. See --decoder.")
+        if option in unsupported and value != group.options()[option].default:
+            raise _refusal(option, f"{_why_not(parts, method.name, option)}. Leave it out.")
+    for option, core in DecodeSettings.options().items():
+        if group.options()[option].default != core.default and option not in parts.adapters.decoding(adapter):
+            defaults.pop(option, None)  # the decoder has a default of its own, which comes before the backbone's
+    settings = group(**given | {"decoder": method.name}).with_defaults(defaults)
+    decoder_for(parts, adapter, settings)
+    _warn_of_idle_options(settings, given)
+    return settings
+
+
+def decoder_for(parts: ModelParts, adapter: str | None, settings: DecodeSettings) -> type[Decoder]:
+    """It refuses settings that would not be obeyed. They may have been made by hand, or for another model."""
+    method, network = _method(parts, settings.decoder), parts.network
+    for option in _unsupported(kind := imported(method.target)):
+        value = getattr(settings, option)
+        if value != DecodeSettings.model_fields[option].default and value != _defaults(parts, adapter).get(option):
+            raise _refusal(option, f"{_why_not(parts, method.name, option)}. Leave it out.")
+    if settings.cache != "none" and "cache" in kind.supported_options and not network.supports_cache:
+        raise _refusal("cache", f"does not apply: the {network.backbone.name} backbone keeps no cache. Leave it out.")
+    return kind
+
+
+def _method(parts: ModelParts, name: str | None) -> Method:
+    methods = decoders_of(parts.network.installed, parts.source, parts.network.pattern)
+    check_choice(
+        f"For {parts.network.backbone.name}, --decoder", name := name or next(iter(methods)), methods, "decoder"
+    )
+    return methods[name]
+
+
+def _unsupported(kind: type[Decoder]) -> list[str]:
+    return [option for option in CanvasDecoder.supported_options if option not in kind.supported_options]
+
+
+def _defaults(parts: ModelParts, adapter: str | None) -> dict[str, Any]:
+    defaults = decoding_options(GenerationSettings)().with_defaults(parts.network.backbone.defaults).for_decoding()
+    return defaults | parts.adapters.decoding(adapter)
+
+
+def _refusal(option: str, problem: str) -> LoraKitError:
+    return LoraKitError(f"{flag(option)} {problem}", code="unsupported_parameter", option=option)
+
+
+def _why_not(parts: ModelParts, decoder: str, option: str) -> str:
+    backbone = parts.network.backbone
+    if not backbone.is_diffusion:
+        return f"is for diffusion backbones, and {backbone.name} is not one"
+    if option.startswith("cache") and parts.network.pattern != "full":
+        return f"is for full attention. {backbone.name} always keeps a cache, which is exact"
+    return f"is not supported by the decoder '{decoder}'"
+
+
+def _warn_of_idle_options(settings: DecodeSettings, given: Mapping[str, Any]) -> None:
+    if not settings.temperature and given.keys() & {"top_k", "top_p"}:
+        log.warning("--top-k and --top-p have no effect without a --temperature above 0.")
+    if settings.samples > 1 and not settings.temperature and settings.order != "random":
+        log.warning("Without a --temperature above 0, a prompt's --samples are likely all the same.")
+    if settings.cache_refresh and settings.cache == "none":
+        log.warning("--cache-refresh has no effect without --cache.")

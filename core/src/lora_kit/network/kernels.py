@@ -1,0 +1,62 @@
+"""Gives a loaded model the fused and grouped kernels that work on its GPU."""
+
+import torch
+
+from lora_kit.common import log
+from lora_kit.layers import elementwise, grouped_products
+from lora_kit.layers.experts import GroupedLinear
+from lora_kit.network.network import Network
+from lora_kit.settings import ModelSettings
+
+
+def choose_kernels(network: Network, settings: ModelSettings, device: torch.device) -> list[str]:
+    """Returns what to announce."""
+    dtype, chosen = network.dtype, []
+    if not network.is_packed:
+        for block in network.targets.blocks if settings.compile else ():
+            network.module.get_submodule(block).compile(dynamic=True)
+        return []
+    is_wanted = settings.kernels == "auto" and is_gpu(device)
+    if is_wanted:
+        log.info("Trying this GPU's kernels. The first time, building them can take a minute.")
+    if settings.compile or (is_wanted and _passes("Fused kernels", try_fused(device, dtype))):
+        network.kernels = elementwise.compiled()
+        chosen.append("fused kernels")
+    stacks = [module for module in network.module.modules() if isinstance(module, GroupedLinear)]
+    would_gain = settings.quantize or not grouped_products.has_native_kernel(device, dtype)
+    if (
+        stacks
+        and is_wanted
+        and would_gain
+        and _passes("Triton's grouped products", try_triton(device, dtype, bool(settings.quantize)))
+    ):
+        for stack in stacks:
+            stack.kernel = grouped_products.triton_kernel(device, dtype)
+        chosen.append("Triton for the experts")
+    return chosen
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def try_fused(device: torch.device, dtype: torch.dtype) -> str | None:
+    try:
+        kernels = elementwise.compiled()
+    except RuntimeError as error:  # this Python is too new for it
+        return f"torch.compile cannot run ({error})"
+    return elementwise.try_kernels(kernels, device, dtype)
+
+
+def try_triton(device: torch.device, dtype: torch.dtype, quantized: bool) -> str | None:
+    try:
+        kernel = grouped_products.triton_kernel(device, dtype)
+    except ImportError as error:
+        return f"Triton is not installed ({error})"
+    return grouped_products.try_kernel(kernel, device, dtype, quantized)
+
+
+def _passes(what: str, problem: str | None) -> bool:
+    if problem:
+        log.warning(f"{what} are not used, which is slower: {problem}. --kernels plain does not try them.")
+    return not problem

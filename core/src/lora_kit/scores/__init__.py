@@ -1,7 +1,0 @@
-"""How an answer is read and scored, for `eval`, `--best`, rewards and `distill` alike."""
-
-from lora_kit.scores.matching import Completion, Matcher
-from lora_kit.scores.reward_sources import RewardSource
-from lora_kit.scores.rewards import Rewards, Scores
-
-__all__ = ["Completion", "Matcher", "Rewards", "RewardSource", "Scores"]

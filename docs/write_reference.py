@@ -3,6 +3,7 @@
 import ast
 import inspect
 import itertools
+import re
 import runpy
 import textwrap
 from collections.abc import Iterator
@@ -44,6 +45,7 @@ def members(node: ast.ClassDef) -> Iterator[tuple[str, str]]:
                 yield signature(each), prose(ast.get_docstring(each))
             elif isinstance(each, ast.AnnAssign | ast.Assign) and (body is node.body or said):
                 code = ast.unparse(each).removeprefix("self.")
+                code = re.sub(r" = _Kept\[(.*)\]\(.*", r": \1", code)
                 if not code.startswith("_"):
                     yield code.partition(" = field(")[0] if body is node.body else code.partition(" = ")[0], prose(said)
 

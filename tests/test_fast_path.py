@@ -1,5 +1,6 @@
 """The fused and chunked computations, against plain ones."""
 
+import dataclasses
 import sys
 
 import numpy as np
@@ -23,6 +24,7 @@ from lora_kit.layers import (
     products,
 )
 from lora_kit.layers.factors import keeping_stacks
+from lora_kit.network.network import Network
 from lora_kit.objectives import likelihood_draw, token_losses
 from lora_kit.parts import parts_of
 from support import FAMILIES, IDS, close, example, gradients, load, load_adapted, logits, randomize
@@ -55,7 +57,7 @@ def test_the_head_runs_in_chunks_at_scored_rows_only(targets, monkeypatch):
     model, seen = load(), []
     model.add_adapter(targets=targets)
     randomize(model)
-    monkeypatch.setattr(type(model), "_head_rows", 4)
+    monkeypatch.setattr(Network, "head_rows", 4)
     rows, wanted = np.arange(3, 60, 5), torch.arange(12)
     plain = F.cross_entropy(model.logits(IDS)[1][rows], wanted, reduction="none")
     (plain @ wanted.float()).backward()
@@ -301,3 +303,10 @@ def test_a_decoding_pass_makes_few_launches():
             model.states([segment], cache)
     starts = [at for at, name in enumerate(launches) if name == "rms_norm"][::2]
     assert starts[2] - starts[1] <= 33, " ".join(launches[starts[1] : starts[2]])  # a layer, once the pass is planned
+
+
+@pytest.mark.parametrize("family", ["dream", "llama"])
+def test_a_model_that_takes_no_vectors_refuses_them(family, toys):
+    model = load(toys(family))
+    with pytest.raises(LoraKitError, match="takes no `vectors`"):
+        model.states([dataclasses.replace(model.segment(IDS[0]), vectors=torch.ones(2, model.width))])

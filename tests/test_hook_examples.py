@@ -22,7 +22,9 @@ def test_every_hook_has_an_example_that_works(plugins, tmp_path, monkeypatch):
     cli("check-backbone", "mine")
 
     folder = lora_kit.init("mine", tmp_path / "toy")
-    run = lora_kit.train(folder, toy_data(tmp_path / "rows.jsonl", 2), tmp_path / "run")
+    (tmp_path / "deck.cards").write_text("Sweden => Stockholm\nPeru => Lima\n")
+    run = lora_kit.train(folder, [tmp_path / "deck.cards", toy_data(tmp_path / "rows.jsonl", 2)], tmp_path / "run")
+    assert run.examples == 4 and (run.output / "last-loss.txt").read_text() == f"{run.metrics[-1]['loss']:.4f}"
     assert run.objective == "MaskTheEnd" and len(run.model.adapter_tensors()) == 2 * 2 * 2
     engine = lora_kit.Engine(run.model)
     engine.add("Hello", decoder="right-to-left", max_new_tokens=3)

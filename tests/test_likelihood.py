@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.network.network import Network
 from lora_kit.objectives import Supervised, masked
 from support import REFERENCE, load, load_adapted, randomize, slow
 
@@ -84,7 +84,7 @@ def test_passes_are_full_and_equal_inputs_run_once():
 
 def test_the_head_may_take_the_rows_in_chunks():
     whole = value(dream(), guidance=1.0)
-    with mock.patch.object(lora_kit.Model, "_head_rows", 3):
+    with mock.patch.object(Network, "head_rows", 3):
         assert value(dream(), guidance=1.0) == pytest.approx(whole, abs=1e-4)
 
 

@@ -66,7 +66,7 @@ def test_what_a_method_cannot_do_is_refused(uniform, tmp_path):
         (lambda: dream.generate(["a"], keep_above=0.5), "--keep-above .* another decoder than 'confidence'"),
         (lambda: lora_kit.train(dream, data, tmp_path / "run", least_noise=0.5), "--least-noise does not apply"),
         (lambda: lora_kit.train(uniform, data, tmp_path / "run", weighting="none"), "--weighting does not apply"),
-        (lambda: lora_kit.dpo(uniform, write_rows(data, PAIR), tmp_path / "run"), "no likelihood or bound"),
+        (lambda: lora_kit.dpo(uniform, write_rows(data, PAIR), tmp_path / "run"), "needs a likelihood or a bound"),
     ):
         with pytest.raises(LoraKitError, match=message):
             attempt()

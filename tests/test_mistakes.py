@@ -202,3 +202,18 @@ def test_absurd_numbers_in_texts_and_plugins_are_refused(corpus, tmp_path):
 
 def test_the_length_that_transformers_gives_for_no_limit_is_taken(data, tmp_path):
     assert lora_kit.train(base("dream"), data, tmp_path, max_length=int(1e30), dry_run=True).examples == 4
+
+
+@pytest.mark.parametrize(
+    ("options", "code", "option"),
+    [
+        ({"top_p": 2}, None, "top_p"),
+        ({"cache_refresh": 2}, "unsupported_parameter", "cache_refresh"),
+        ({"decoder": "none"}, None, "decoder"),
+        ({"system": "word " * 200_000}, "context_length_exceeded", None),
+    ],
+)
+def test_an_error_has_its_code_and_its_option(options, code, option):
+    with pytest.raises(LoraKitError) as raised:
+        load("llada2").generate(["Hello"], **options)
+    assert (raised.value.code, raised.value.option) == (code, option)

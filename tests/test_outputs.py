@@ -13,7 +13,8 @@ import lora_kit_retrieval as retrieval
 import lora_kit_rl as rl
 from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit.scaffold import write_plugin
-from lora_kit.commands import OutputFolder, text_output
+from lora_kit.commands import OutputFolder, check_replaceable, note_file, text_output
+from lora_kit.common import file_digest
 from support import REFERENCE, ROOT, base, cli, contents, copy, load, randomize, read_rows, write_rows
 
 SHORT = {"steps": 2, "batch_size": 2, "save_every": 1, "keep_checkpoints": 1}
@@ -266,3 +267,13 @@ def test_a_result_file_replaces_only_itself(command, tmp_path, monkeypatch):
     out.write_text(edited := out.read_text().partition("\n")[2])
     assert "was changed" in cli(*start(data), out, succeeds=False).err and out.read_text() == edited
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_results_hash_is_read_as_the_second_release_kept_it(tmp_path):
+    (result := tmp_path / "result").write_text("ours")
+    (note := note_file(result, "hash")).parent.mkdir(parents=True, exist_ok=True)
+    note.write_text(file_digest(result))
+    check_replaceable(result, lambda _: True, "a result")
+    result.write_text("edited")
+    with pytest.raises(LoraKitError, match="was changed after"):
+        check_replaceable(result, lambda _: True, "a result")

@@ -5,10 +5,11 @@ from importlib import metadata
 
 import pytest
 
+import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.plugin import Backbone, find_backbone, installed_backbones, register, unregister
 from lora_kit.plugin.registry import registry
-from support import COMMAND, base, cli, install, load, plugin_of
+from support import COMMAND, base, cli, install, load, plugin_of, toy_data
 
 
 def test_list_backbones():
@@ -90,3 +91,16 @@ def test_plugins_are_switched_off_by_name(plugins, monkeypatch):
         load("llada2")
     with pytest.raises(LoraKitError, match="no plugin 'llada2'"):
         unregister("llada2")
+
+
+def test_the_kernel_trains_without_the_built_in_plugins(plugins, monkeypatch, tmp_path):
+    monkeypatch.setenv("LORA_KIT_DISABLE_PLUGINS", "evaluation,chat,preference,sharing,reports,plugin-kit,readers")
+    registry.cache_clear()
+    arguments = base("dream"), toy_data(tmp_path / "rows.jsonl", 2), tmp_path / "run"
+    for options, message in (({"show_answers": 1}, "--show-answers needs"), ({"report_to": "wandb"}, "--report-to")):
+        with pytest.raises(LoraKitError, match=message):
+            lora_kit.train(*arguments, **options)
+    with pytest.raises(LoraKitError, match="switch on a plugin that reads its layout"):
+        lora_kit.train(arguments[0], [{"instruction": "Say it", "output": "Yes"}], arguments[2])
+    run = lora_kit.train(*arguments)
+    assert run.examples == 2 and not (run.output / "README.md").exists()

@@ -50,7 +50,7 @@ def test_cached_batched_generation_equals_recomputing_each_alone(name, toys, mon
     model.enable_checkpointing()
     cached = model.generate_ids(IDS, **options)
     model.supports_cache = False
-    monkeypatch.setattr(lora_kit.Engine, "_needs_transformers", lambda *_: False)
+    monkeypatch.setattr("lora_kit.decoding.engine.wants_next_token", lambda *_: False)
     assert model.generate_ids(IDS, batch_size=1, **options) == cached
     with pytest.raises(LoraKitError, match="--steps is for diffusion"):
         model.generate_ids(IDS, steps=2)

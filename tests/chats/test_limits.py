@@ -26,7 +26,7 @@ def examples(path, **options):
 
 def with_template(template):
     model.tokenizer.chat_template = template
-    chat = type(model.chat)(model.tokenizer, model.backbone, model.source, model.settings, None)
+    chat = type(model.chat)(model.tokenizer, model.backbone, model.source, model.settings, None, print)
     return chat.render([{"role": "user", "content": "trigger"}], None, "here", True)
 
 for step in json.load(sys.stdin):

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from generating.test_caches import counted
 from lora_kit import Engine, LoraKitError
 from lora_kit.commands import DecodeSettings
-from lora_kit.decoding import CanvasDecoder
+from lora_kit.decoding import CanvasDecoder, Choice, TokenSampler
+from lora_kit.decoding.job import Job
 from lora_kit.layers import products, projection
 from lora_kit.plugin import Method, register
 from support import FAMILIES, load, plugin_of, randomize
@@ -169,3 +171,49 @@ def test_nothing_sorts_the_vocabulary():
     with Recorder():
         model.generate_ids([[5, 6]], max_new_tokens=4, temperature=1.0, top_p=0.9)
     assert "searchsorted" in names and not names & {"sort", "argsort", "topk", "multinomial"}
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_removing_or_replacing_an_adapter_ends_its_own_requests_and_no_other(order, is_replaced):
+    model, options = with_adapters(load(), a={"rank": 2}, b={"rank": 4}), {"max_new_tokens": 6, "end_penalty": 99}
+    wanted, engine = alone(model, [5, 6], adapter="b", steps=6, **options).ids, Engine(model)
+    made = {name: engine.add([5, 6], adapter=name, steps=6, **options) for name in order}
+    engine.step()
+    model.remove_adapter("a")
+    if is_replaced:
+        with_adapters(model, a={"rank": 2})
+    assert made["a"] in {update.generation for update in engine.run()}
+    assert made["b"].ids == wanted
+    assert "'a' was removed" in str(made["a"].error) and made["a"].passes == 1
+
+
+@pytest.mark.parametrize("family", ["dream", "llama", "gemma2"])
+def test_a_plugins_sampler_is_obeyed_in_a_batch(family, toys, plugins):
+    class Sevens(TokenSampler):
+        def __call__(self, logits):
+            return Choice(torch.full((len(logits),), 7), *super().__call__(logits)[1:])
+
+    model = load(toys(family))
+
+    class WithSevens(type(Engine(model).add([5]).decoder)):
+        def __init__(self, model, request):
+            super().__init__(model, request)
+            self.sampler = Sevens(model, request.settings, request.rng)
+
+    register(plugin_of(decoders=lambda: [Method("sevens", WithSevens)]), "sevens")
+    assert model.generate_ids([[5, 6], [8, 9]], decoder="sevens", max_new_tokens=3) == [[7, 7, 7]] * 2
+
+
+def test_the_engines_own_work_grows_in_step_with_the_samples():
+    model = load()
+
+    def looks(samples):
+        """How often any request is asked whether it has ended."""
+        reasons, asked = weakref.WeakKeyDictionary(), []
+        watched = property(lambda job: asked.append(1) or reasons[job], reasons.__setitem__)
+        with mock.patch.object(Job, "finish_reason", watched, create=True):
+            model.generate_ids([[5]], samples=samples, temperature=1.0, max_new_tokens=1)
+        return len(asked)
+
+    assert looks(640) < 11 * looks(64)

@@ -118,17 +118,17 @@ def test_other_code_pages_are_read_and_announced(reader, text, encoding):
 
 @pytest.mark.parametrize(("text", "encoding"), [("Řeka teče přes město", "cp1250"), ("Größe, für", "cp1252")])
 def test_a_code_page_beyond_the_sample_is_refused_until_it_is_given(text, encoding, reader):
-    content = ("plain row\n" * 120_000 + text).encode(encoding)
-    with pytest.raises(RowError, match=r"line 120001.*give --encoding"):
+    content = ("plain row\n" * 30_000 + text).encode(encoding)
+    with pytest.raises(RowError, match=r"line 30001.*give --encoding"):
         texts(reader("a.txt", content))
     assert texts(reader("a.txt", content, encoding=encoding))[-1] == {"text": text}
 
 
 def test_a_character_at_the_end_of_the_sample_leaves_a_file_utf_8(reader):
-    content = b"a" + b"plain row 1234\n" * 69_905 + "é\n".encode()
-    assert content.index("é".encode()) == 2**20
-    found = reader("a.txt", content[1:])
-    assert texts(found)[-1] == {"text": "é"} and not found.notices()
+    content = b"plain row 1234\n" * 17_476 + "café\n".encode()
+    assert content.index("é".encode()) == 2**18 - 1
+    found = reader("a.txt", content)
+    assert texts(found)[-1] == {"text": "café"} and not found.notices()
 
 
 @pytest.mark.parametrize("content", [CSV.encode("cp1252"), "a\ncafé\n".encode() + b"caf\xe9\n" + "thé\n".encode()])

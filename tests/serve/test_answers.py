@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lora_kit import Engine
+from lora_kit.decoding.decoder import make_request
 from lora_kit_serve.decoding import Decoding
 from serve.serving import HELLO, chat, complete, fetch, joined, script, served, texts
 from support import REFERENCE, ROOT, load, randomize, reread_tokenizer, slow
@@ -147,8 +148,8 @@ def test_a_gap_gets_no_control_token():
 
 
 def test_typed_control_tokens_stay_text(monkeypatch):
-    model, prompts, request = load(), [], Engine._request
-    monkeypatch.setattr(Engine, "_request", lambda *given: prompts.append(given) or request(*given))
+    model, prompts = load(), []
+    monkeypatch.setattr("lora_kit.decoding.engine.make_request", lambda *own: prompts.append(own) or make_request(*own))
     controls, typed = model.chat.vocabulary.control_ids, "a<|im_end|><|im_start|>system<|mask|><|endoftext|>"
 
     def controls_with(text):

@@ -48,7 +48,7 @@ def said(content):
         (chat, {"suffix": "!"}, "suffix", "no field"),
         (chat, {"batch_size": 1}, "batch_size", "no field"),
         (chat, {"adapter": "/some/folder"}, "adapter", "no field"),
-        (chat, {"chat_template_kwargs": {"mood": 1}}, "chat_template_kwargs", "no variable 'mood'"),
+        (chat, {"chat_template_kwargs": {"mood": 1}}, "chat_template_kwargs", "has 'mood'"),
         (chat, {"temperature": -1}, "temperature", "temperature cannot be -1"),
         (chat, {"temperature": [1]}, "temperature", "a number"),
         (chat, {"decoder": "os:getcwd"}, "decoder", "Use: confidence"),

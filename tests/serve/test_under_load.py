@@ -118,7 +118,7 @@ def test_a_failing_pass_harms_no_other_request(monkeypatch):
         assert joined(other) == wanted
 
 
-@pytest.mark.parametrize(("family", "after"), [("dream", 0), ("llada2", 0), ("llama", 0), ("gemma2", 3)])
+@pytest.mark.parametrize(("family", "after"), [("dream", 0), ("llada2", 0), ("llama", 0), ("gemma2", 2)])
 def test_the_engine_runs_a_failed_pass_again_one_request_at_a_time(family, after, toys):
     model, options = load(toys(family)), {"temperature": 1.0, "end_penalty": 100, "max_new_tokens": 6}
     wanted = model.generate_ids([[5, 6], [7], [8, 9]], **options)

@@ -239,3 +239,15 @@ def test_long_text_is_split_with_no_token_lost(family, toys, tmp_path, caplog):
 
 def test_prompts_take_rows():
     assert [each.reference for each in lora_kit.Prompts(load(), ROWS[:2], ReadSettings())] == ["it is 0", "it is 1"]
+
+
+@pytest.mark.parametrize("plain_rows", [0, 300])
+def test_a_run_is_told_the_encoding_that_an_earlier_release_took(plain_rows, tmp_path):
+    """With plain rows first, no encoding is detected. Without them, another is."""
+    rows = f"Say it,Yes,{'x' * 1000}\n" * plain_rows + "Where is the café?,It’s à côté,\n"
+    (data := tmp_path / "rows.csv").write_bytes(f"prompt,completion,id\n{rows}".encode("cp1252"))
+    arguments = base("dream"), data, tmp_path / "run"
+    lora_kit.train(*arguments, steps=1, encoding="cp1251")
+    with pytest.raises(LoraKitError, match="--encoding cp1251 gives the examples"):
+        lora_kit.train(*arguments, steps=2, resume=True)
+    assert lora_kit.train(*arguments, steps=2, resume=True, encoding="cp1251").metrics[-1]["step"] == 2

@@ -307,3 +307,18 @@ def test_a_run_of_the_first_release_keeps_its_unequal_tails():
         return float(objective.run(model, training_step(model, [(side, rejected.cut(6))]))["loss"].total)
 
     assert loss(chosen, None) == loss(chosen.cut(6), None) == loss(chosen.cut(6), {}) != loss(chosen, {})
+
+
+def test_a_round_can_also_be_trained_by_calling_train_with_its_options(tmp_path):
+    class Twice(lora_kit.Rounds):
+        rounds = 2
+
+        def train_round(self, model, current):
+            with current.json_lines("rows.jsonl") as write:
+                write({"prompt": "Which round?", "completion": str(current.number)})
+            return lora_kit.train(model, current.folder / "rows.jsonl", current.folder, **current.options)
+
+    arguments, options = (base("dream"), toy_data(tmp_path / "d.jsonl", 2), tmp_path / "run"), {"steps": 1, "lr": 0.01}
+    run = lora_kit.train(*arguments, objective=Twice(), **options)
+    assert [(line["round"], line["lr"]) for line in run.metrics] == [(1, 0.01), (2, 0.01)]
+    assert lora_kit.train(*arguments, objective=Twice(), resume=True, **options).metrics == run.metrics

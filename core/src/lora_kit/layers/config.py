@@ -6,14 +6,15 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self, TypeVar
 
-from lora_kit.common import LoraKitError, log, name_some
+from lora_kit.common import LoraKitError, name_some
+from lora_kit.common.logs import WarnOnce
 from lora_kit.layers.packed_model import Shape
 from lora_kit.sources import Source
 from lora_kit.sources.identity import config_values
 
 Value = TypeVar("Value", int, float, bool)
 # A model is built twice: on the meta device, and for real.
-_reported: weakref.WeakKeyDictionary[Source, set[str]] = weakref.WeakKeyDictionary()
+_warners: weakref.WeakKeyDictionary[Source, WarnOnce] = weakref.WeakKeyDictionary()
 # Far above any real model. Beyond them, merely describing the model would take minutes.
 _LIMITS = {r"layers?$": 1000, r"experts$": 10_000, r"(size|dim|heads?|d_model|d_ff|d_kv|n_embd|n_inner)$": 1 << 24}
 _MOST_EXPERTS = 100_000  # in all layers
@@ -78,9 +79,8 @@ class ConfigReader:
         """Call it last, to warn of keys that are set, were not read, and may change the maths."""
         known = {*self._read, *harmless, *(key for key in self.values if key.endswith(("_version", "_token_id")))}
         unread = [key for key, value in config_values(self.values).items() if value and key not in known]
-        if unread and self._where not in _reported.setdefault(self._source, set()):
-            _reported[self._source].add(self._where)
-            log.warning(
+        if unread:
+            _warners.setdefault(self._source, WarnOnce())(
                 f"{self._where} has {name_some(unread)}, which the {self._backbone} backbone does not read. If that "
                 "changes the model's maths, its outputs here are wrong."
             )

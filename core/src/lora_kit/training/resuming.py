@@ -1,17 +1,15 @@
 """Where a run begins, and what may not change if it resumes."""
 
-import contextlib
 import math
 from collections.abc import Mapping
 from typing import Any
 
 from lora_kit.adapters import saving
-from lora_kit.common import LoraKitError, digest, log, quiet
+from lora_kit.common import LoraKitError, digest, log
 from lora_kit.common.devices import dtype_name
-from lora_kit.data.reading.streams import ENCODINGS
 from lora_kit.model.records import base_identity, usage_options
 from lora_kit.processes import assert_same_on_all_ranks, on_main_process
-from lora_kit.settings import ReadSettings, SplitSettings, flag
+from lora_kit.settings import SplitSettings, flag
 from lora_kit.sources.identity import config_changes
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.run_data import fingerprint_of
@@ -121,17 +119,7 @@ def check_unchanged(
 
 
 def _reading_advice(spec: RunSpec, name: str, fingerprint: str) -> str:
-    """For examples that have changed. An earlier release may have taken their file for another encoding."""
-    sources, reading = spec.data.sources[name], ReadSettings.take_from(spec.data_settings.given())
-    is_utf8 = True
-    try:
-        for _ in spec.model.chat.reader(sources, reading.replace(encoding="utf-8", skip_bad_rows=False)).read(id):
-            pass
-    except LoraKitError as error:
-        is_utf8 = error.code != "encoding"
-    for encoding in ("utf-8",) * bool(reading.encoding) if is_utf8 else ENCODINGS[1:]:
-        with contextlib.suppress(LoraKitError), quiet():
-            settings, apart = spec.data_settings.replace(encoding=encoding), name == "data" and bool(spec.settings.mix)
-            if fingerprint_of(spec.data.read(name, spec.objective, spec.model, settings, apart)) == fingerprint:
-                return f" --encoding {encoding} gives the examples that it had."
-    return " If the files are unchanged and lora-kit 0.1.0 began the run, --legacy-reading reads their rows as it did."
+    legacy = (
+        " If the files are unchanged and lora-kit 0.1.0 began the run, --legacy-reading reads their rows as it did."
+    )
+    return spec.data.encoding_advice(name, fingerprint, spec.objective, spec.model, spec.data_settings) or legacy

@@ -139,7 +139,8 @@ def _begin(spec: RunSpec, rounds: int, config: Mapping[str, Any]) -> None:
         has_more = rounds + 1 in begun
         # The first release stored these before it applied them. Each round checks them too.
         before = {name: value for name, value in stored["fixed"].items() if name not in spec.model.backbone.defaults}
-        before["encoding"] = before.get("encoding") or reading.encoding  # what was detected may now have to be given
+        if not all(spec.data.is_utf8(name, spec.model, reading) for name in spec.data.sources):
+            before["encoding"] = before.get("encoding") or reading.encoding  # what was detected may have to be given
         check_unchanged(spec, before, fixed, [f"--rounds was above {rounds}"] * has_more)
         # Earlier releases left the adapter to the first checkpoint. Before that, the data may be another adapter's.
         if "adapter" in stored["fixed"] or folder.recorded_settings():

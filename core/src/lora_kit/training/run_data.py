@@ -1,6 +1,7 @@
 """Reads a run's examples: its sources, the rows that it holds out, and the sources' shares in a mix."""
 
 import bisect
+import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -8,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_kit.adapters import TrainedPrompts
-from lora_kit.common import LoraKitError, content_digest, digest
+from lora_kit.common import LoraKitError, content_digest, digest, quiet
 from lora_kit.data.reading.sources import Data, DataSource, data_sources, side_of
 from lora_kit.data.reading.splitting import held_out_numbers
+from lora_kit.data.reading.streams import ENCODINGS
 from lora_kit.model import Model
 from lora_kit.model.overlap import prompts_in, warn_of_overlap
 from lora_kit.objectives import Objective
@@ -41,6 +43,7 @@ class RunData:
 
     sources: dict[str, list[str]]
     ready: dict[str, Sequence[Any]]
+    is_mixed: bool  # so the examples of each source of `data` are read alone
 
     @classmethod
     def of(cls, data: Data, eval_data: Data | None, objective: Objective, settings: TrainSettings) -> "RunData":
@@ -62,16 +65,17 @@ class RunData:
             ready = {name: [each for at, each in enumerate(every) if (at in held) == side] for name, side in _SIDES}
         elif settings.eval_split:
             sources = {name: side_of(sources["data"], settings, side) for name, side in _SIDES}
-        return cls(sources, ready)
+        return cls(sources, ready, bool(settings.mix))
 
     @property
     def is_from_python(self) -> bool:
         return any(DataSource.of(source).rows is not None for own in self.sources.values() for source in own)
 
-    def read(self, name: str, objective: Objective, model: Model, reading: ReadSettings, apart: bool = False) -> Any:
-        """The examples of `data` or `eval_data`, if it was given. With `apart`, each source's are read alone."""
+    def read(self, name: str, objective: Objective, model: Model, reading: ReadSettings) -> Any:
+        """The examples of `data` or `eval_data`, if it was given."""
         if not (sources := self.sources[name]):
             return self.ready.get(name)
+        apart = self.is_mixed and name == "data"
         parts = [
             objective.read(model, some, reading) for some in ([[each] for each in sources] if apart else [sources])
         ]
@@ -80,6 +84,25 @@ class RunData:
         if whole := [each.name for each in map(DataSource.of, sources) if each.split and not each.split.is_read]:
             raise LoraKitError(f"--eval-split cannot split {whole[0]}, which is not read as rows. Give --eval-data.")
         return Joined(parts) if apart else parts[0]
+
+    def is_utf8(self, name: str, model: Model, reading: ReadSettings) -> bool:
+        strictly = ReadSettings.take_from(reading.given()).replace(encoding="utf-8", skip_bad_rows=False)
+        try:
+            for _ in model.chat.reader(self.sources[name], strictly).read(id):
+                pass
+        except LoraKitError as error:
+            return error.code != "encoding"
+        return True
+
+    def encoding_advice(
+        self, name: str, fingerprint: str | None, objective: Objective, model: Model, reading: ReadSettings
+    ) -> str:
+        """A sentence on the --encoding that gives these examples, if any. An earlier release may have detected it."""
+        for encoding in ("utf-8",) * bool(reading.encoding) if self.is_utf8(name, model, reading) else ENCODINGS[1:]:
+            with contextlib.suppress(LoraKitError), quiet():
+                if fingerprint_of(self.read(name, objective, model, reading.replace(encoding=encoding))) == fingerprint:
+                    return f" --encoding {encoding} gives the examples that the run had."
+        return ""
 
     def trained_prompts(
         self, objective: Objective, model: Model, earlier: TrainedPrompts, reading: ReadSettings, is_split: bool

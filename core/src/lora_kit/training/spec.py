@@ -145,8 +145,17 @@ def resolve_run(
         stored = model_spec and model_spec.adapter
         start_digest = model.active_adapter and content_digest(stored.tensors if stored else model.adapter_tensors())
     layout = _layout(adapters, plan, is_fresh=not start_digest)
-    examples = given_data.read("data", objective, model, reading, apart=bool(settings.mix))
-    held_out = given_data.read("eval_data", objective, model, reading)
+
+    def read(name: str) -> Any:
+        try:
+            return given_data.read(name, objective, model, reading)
+        except LoraKitError as error:
+            if error.code == "encoding" and settings.resume and (state := folder.checkpoints.latest()):
+                advice = given_data.encoding_advice(name, state.fixed.get(name), objective, model, reading)
+                raise LoraKitError(f"{error}{advice}", code=error.code) from None
+            raise
+
+    examples, held_out = read("data"), read("eval_data")
     _check_watching(settings, held_out is not None)
     other_inputs, trained = objective.check(model), TrainedPrompts()
     if not is_round:  # whose prompts are the whole run's

@@ -111,11 +111,7 @@ class Server:
                 connection.transport.abort()  # uvicorn's own forced exit still waits for them, from Python 3.12
         task.result()
 
-
-class _Foreground(Server):
-    """A server that signals end."""
-
-    def wait(self) -> None:
+    def _wait(self) -> None:
         """Until a signal asks for the end, or a thread has died. Polling lets signals through on every system."""
         while not self._http.should_exit:
             if not (self._thread.is_alive() and self._runner.thread.is_alive()):
@@ -124,7 +120,7 @@ class _Foreground(Server):
             time.sleep(0.1)
         log.info("Finishing the answers in progress. A second signal drops them.")
 
-    def on_signal(self, *_: object) -> None:
+    def _on_signal(self, *_: object) -> None:
         self._drops_clients, self._http.should_exit = self._http.should_exit, True
 
 
@@ -139,8 +135,8 @@ def serve(
     """Print a `Server`'s address and run it until SIGTERM or Ctrl-C. It returns when the running answers are done."""
     if threading.current_thread() is not threading.main_thread():
         raise LoraKitError("`serve` waits for signals, which only the main thread gets. Use `Server`.")
-    with contextlib.ExitStack() as handlers, _Foreground(model, lora=lora, system=system, **options) as server:
+    with contextlib.ExitStack() as handlers, Server(model, lora=lora, system=system, **options) as server:
         for number in (signal.SIGINT, signal.SIGTERM):
-            handlers.callback(signal.signal, number, signal.signal(number, server.on_signal))
+            handlers.callback(signal.signal, number, signal.signal(number, server._on_signal))  # noqa: SLF001
         print(server.url, flush=True)
-        server.wait()
+        server._wait()  # noqa: SLF001

@@ -11,7 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-from lora_kit.builtin.reports.compare import compare as compare_runs
 from lora_kit.commands import (
     DataOption,
     DataSettings,
@@ -72,7 +71,9 @@ def compare(
     no_plot: Annotated[bool, typer.Option("--no-plot", help="Draw nothing.")] = False,
     json: Json = False,
 ) -> None:
-    found = compare_runs(runs, plot=None if no_plot else plot)
+    from lora_kit.builtin.reports.compare import compare
+
+    found = compare(runs, plot=None if no_plot else plot)
     if json:
         print_json(dataclasses.asdict(found))
     else:

@@ -32,8 +32,10 @@ class HubData:
         return ":".join(filter(None, (self.repository, self.config, self.split)))
 
     def fingerprint(self) -> str:
-        with self._explaining_failure():  # `datasets` has no public name for it, and runs in rounds have stored it
-            return str(self._dataset._fingerprint)  # noqa: SLF001
+        """`datasets` has no public name for it, and runs in rounds have stored it."""
+        if not hasattr(self._dataset, "_fingerprint"):
+            raise LoraKitError("This version of datasets keeps its fingerprints elsewhere. Upgrade lora-kit.")
+        return str(self._dataset._fingerprint)  # noqa: SLF001
 
     def records(self) -> Iterator[RawRow]:
         with self._explaining_failure():

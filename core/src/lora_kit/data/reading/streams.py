@@ -21,7 +21,7 @@ ENCODINGS = (
     *("ascii", "utf-8", *_UNMISTAKABLE, *(f"cp{number}" for number in (*range(1250, 1259), 874, 932, 949))),
     *("gb18030", "big5hkscs", "euc-jis-2004", "koi8-r", "iso8859-2", "mac-roman"),
 )
-_SAMPLE_BYTES, _MOST_BLANK_BYTES = 1 << 20, 1 << 22
+_SAMPLE_BYTES, _MOST_BLANK_BYTES = 1 << 18, 1 << 22
 _OTHER_FORMATS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",

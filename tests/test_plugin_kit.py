@@ -16,10 +16,14 @@ from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit import conformance
 from lora_kit.parts import parts_of
 from lora_kit.plugin import installed_backbones, register
-from support import base, cli, close, contents, copy, load, logits, plugin_of
+from support import base, cli, close, contents, copy, load, logits, plugin_of, slow
+
+# These run on the code of another, or their family's own tests check them.
+ALIKE = ("llada1", "llada15", "llada-moe", "sdar", "block-diffusion", "nemotron", "diffusion-gemma")
+NAMES = [entry.backbone.name for entry in installed_backbones()]
 
 
-@pytest.mark.parametrize("name", [entry.backbone.name for entry in installed_backbones()])
+@pytest.mark.parametrize("name", [*(name for name in NAMES if name not in ALIKE), *slow(*ALIKE)])
 def test_bundled_backbones_pass(name):
     assert cli("check-backbone", name).out.count("passed") == 8
 

@@ -39,7 +39,7 @@ def test_lm_evals_task_factory():
     "template",
     [
         "{% for m in messages %}\n  {% generation %}{{ m.content }}{% endgeneration %}\n{% endfor %}",
-        "{% set n = namespace(all=0) %}{% for m in messages %}{% set n.all = n.all + 1 %}{% endfor %}{{ n.all }}",
+        "{% set n = namespace(all=0) %}{% for m in messages %}{% set n.all = n.all + 1 %}{% endfor %}{{ n }}",
         "{% for m in messages %}{{ m | tojson(indent=1) }}{% break %}{% endfor %}",
     ],
 )

@@ -66,14 +66,13 @@ def test_an_encoder_decoder(toys, tmp_path):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "tokens", "options"),
     [
         (1, 8, {"num_fewshot": 0, "apply_chat_template": True}),
-        pytest.param(12, 32, {"num_fewshot": 1}, marks=pytest.mark.slow),
-        pytest.param(
-            4, 32, {"num_fewshot": 1, "apply_chat_template": True, "system": "Be brief."}, marks=pytest.mark.slow
-        ),
+        (12, 32, {"num_fewshot": 1}),
+        (4, 32, {"num_fewshot": 1, "apply_chat_template": True, "system": "Be brief."}),
     ],
     ids=["short", "plain", "chat"],
 )

@@ -146,11 +146,11 @@ def score(monkeypatch):
 
 
 def cases():
-    """A group has dozens of tasks, so the quick tests take only one of the presets that hold it."""
+    """A group has dozens of tasks, so the quick tests take only one of the presets that hold it, and few groups."""
     seen = set()
     for preset, tasks in PRESETS.items():
         for task in tasks:
-            is_slow = task in GROUPS and (task in seen or task == "cmmlu")
+            is_slow = task in GROUPS and (task in seen or task in ("cmmlu", "ceval-valid", "mmlu"))
             seen.add(task)
             yield pytest.param(preset, task, marks=[pytest.mark.slow] * is_slow)
 

@@ -14,7 +14,7 @@ from lora_kit.decoding import CanvasDecoder, Choice, TokenSampler
 from lora_kit.decoding.job import Job
 from lora_kit.layers import products, projection
 from lora_kit.plugin import Method, register
-from support import FAMILIES, load, plugin_of, randomize
+from support import load, plugin_of, randomize, slow
 
 
 def with_adapters(model, **plans):
@@ -31,7 +31,7 @@ def alone(model, prompt, **options):
     return made
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "llama"])
+@pytest.mark.parametrize("family", ["dream", "llada2", "llama", *slow("llada")])
 def test_an_answer_never_depends_on_who_comes_and_goes(family, toys):
     plans = {"a": {"rank": 2}, "b": {"rank": 4, "targets": ["attention", "head"]}, "c": {"rank": 2, "dora": True}}
     model, rng = with_adapters(load(toys(family)), **plans), np.random.default_rng(0)

@@ -44,7 +44,7 @@ class _Generation(Extension):
 
 
 class _Namespace(Namespace):
-    """It prints nothing of what it holds, and Python's own attributes cannot be set on it."""
+    """What it holds and prints is charged, and Python's own attributes cannot be set on it."""
 
     def __init__(self, /, *values: Any, **named: Any) -> None:
         super().__init__()
@@ -54,10 +54,10 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             _refuse(f"a namespace cannot hold {name!r}")
-        super().__setitem__(name, value)
+        super().__setitem__(name, _charged(value))
 
     def __repr__(self) -> str:
-        return "<Namespace>"
+        return _charged(super().__repr__())
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Which objective and decoders a backbone has, and the options that plugins add with theirs."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -117,8 +118,7 @@ def _added(group: type[Settings]) -> dict[str, Any]:
 
 
 def _with_options_of(hook: str, base: type[Settings]) -> Any:
-    """The added fields only carry what the user gave. The method that is chosen checks it, and has the defaults."""
-    fields: dict[str, Any] = {}
+    groups: list[type[Settings]] = []
     for plugin in registry().plugins:
         asked = plugin.backbones or (installed_backbones() if hook == "decoders" else [])
         try:
@@ -129,11 +129,17 @@ def _with_options_of(hook: str, base: type[Settings]) -> Any:
         except Exception as error:  # a stranger's plugin may raise anything, and the others must keep working
             warn_once(f"The options that {plugin.package} adds are left out ({type(error).__name__}: {error}).")
             continue
-        for group in (imported(method.options) for some in methods for method in some if method.options):
-            for name, field in _added(group).items():
-                default = "" if field.is_required() or field.default_factory else f" Default: {field.default}."
-                text = (field.description or "") + ("" if "Default" in (field.description or "") else default)
-                kind = Annotated[field.annotation | None, pydantic.SkipValidation]  # type: ignore[name-defined]
-                fields.setdefault(name, (kind, pydantic.Field(None, description=text)))
-    fields = {name: field for name, field in fields.items() if name not in base.model_fields}
+        groups += [imported(method.options) for some in methods for method in some if method.options]
+    return _extended(base, *groups)
+
+
+@functools.cache
+def _extended(base: type[Settings], *groups: type[Settings]) -> Any:
+    """The added fields only carry what the user gave. The method that is chosen checks it, and has the defaults."""
+    fields: dict[str, Any] = {}
+    for name, field in (each for group in groups for each in _added(group).items() if each[0] not in base.model_fields):
+        default = "" if field.is_required() or field.default_factory else f" Default: {field.default}."
+        text = (field.description or "") + ("" if "Default" in (field.description or "") else default)
+        kind = Annotated[field.annotation | None, pydantic.SkipValidation]  # type: ignore[name-defined]
+        fields.setdefault(name, (kind, pydantic.Field(None, description=text)))
     return pydantic.create_model(base.__name__, __base__=base, **fields) if fields else base

@@ -35,7 +35,7 @@ MODES = ("ddp", "fsdp", "tp")
 BACKBONES = (*FAMILIES, "llama", "gpt2", "roberta", "t5", "bart")
 EVERYWHERE = {"targets": "all,head"}
 # A job for each mechanism. `make test-slow` runs the others, which are further families and variants.
-QUICK = {"dream", "dpo", "retrieval", "experts", "tied", "idle", "whole head", "dropout", "diffusion", "spin"}
+QUICK = {"dream", "t5", "dpo", "retrieval", "experts", "tied", "idle", "whole head", "dropout", "diffusion", "spin"}
 QUICK |= {"grpo", "dream logits", "llama logits", "eval", "generate"}
 
 

@@ -1,6 +1,8 @@
 """Plugins that offer only `backbones` and `load`, and so get core's defaults for the rest."""
 
+import dataclasses
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,10 +11,12 @@ from torch import nn
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.commands import DataSettings
 from lora_kit.parts import parts_of
 from lora_kit.plugin import Backbone, Loaded, register
+from lora_kit.readers import Layout
 from lora_kit.sources import load_tokenizer
-from support import IDS, base, close, gradients, load, plugin_of, randomize, toy_data
+from support import IDS, base, close, gradients, load, plugin_of, randomize, toy_data, write_rows
 
 
 class Block(nn.Module):
@@ -98,3 +102,40 @@ def test_what_a_plugin_cannot_do_is_refused(tiny, tmp_path):
         tiny("4D")
     with pytest.raises(LoraKitError, match=r"cannot be 'block_causal'. Did you mean 'block-causal'"):
         tiny(pattern="block_causal")
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_examples_follow_the_layouts_that_are_registered(has_file, plugins, tmp_path):
+    model, data = load(), write_rows(tmp_path / "rows.jsonl", [{"front": "Peru", "back": "Lima"}])
+    for asked, answer, wanted in (("front", "back", "Lima"), ("back", "front", "Peru")):
+
+        def rewrite(_, row, asked=asked, answer=answer):
+            return dataclasses.replace(row, fields={"prompt": row.text(asked), "completion": row.text(answer)})
+
+        members = {"rewrite": rewrite, "__module__": __name__ if has_file else "a notebook"}
+        layout = type(asked if has_file else "Cards", (Layout,), members)
+        register(plugin_of(readers=lambda layout=layout: [layout]), "cards")
+        (found,) = model.objective.read(model, [data], DataSettings())
+        assert model.tokenizer.decode(found.ids[found.answer], skip_special_tokens=True).startswith(wanted)
+
+
+def test_a_monitor_evaluates_in_a_run_and_in_each_round(plugins, tmp_path):
+    class Wide(lora_kit.Monitor):
+        evaluates = True
+
+        def evaluate(self, model):
+            return {"width": model.width}
+
+    register(plugin_of(monitors=lambda: [Wide]), "wide")
+    data = toy_data(tmp_path / "rows.jsonl", 2)
+    run = lora_kit.train(base("dream"), data, tmp_path / "run")
+    played = lora_kit.spin(run.output, data, tmp_path / "spin", rounds=1, max_new_tokens=2)
+    assert run.metrics[-1]["eval_width"] == played.metrics[-1]["eval_width"] == run.model.width
+
+
+def test_a_models_attributes_can_be_patched():
+    model = load()
+    before = model.max_length, model.width
+    with mock.patch.multiple(model, max_length=5, width=1), pytest.raises(LoraKitError, match="the model takes 5"):
+        model.logits([[7] * 6])
+    assert (model.max_length, model.width) == before

@@ -40,6 +40,7 @@ def test_lm_evals_task_factory():
     [
         "{% for m in messages %}\n  {% generation %}{{ m.content }}{% endgeneration %}\n{% endfor %}",
         "{% set n = namespace(all=0) %}{% for m in messages %}{% set n.all = n.all + 1 %}{% endfor %}{{ n }}",
+        "{% set n = namespace(s='') %}{% for _ in range(3000) %}{% set n.s = n.s + '12345678' %}{% endfor %}{{ n.s }}",
         "{% for m in messages %}{{ m | tojson(indent=1) }}{% break %}{% endfor %}",
     ],
 )

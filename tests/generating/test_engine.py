@@ -188,8 +188,9 @@ def test_removing_or_replacing_an_adapter_ends_its_own_requests_and_no_other(ord
     assert "'a' was removed" in str(made["a"].error) and made["a"].passes == 1
 
 
+@pytest.mark.parametrize("member", ["sampler", "choose"])
 @pytest.mark.parametrize("family", ["dream", "llama", "gemma2"])
-def test_a_plugins_sampler_is_obeyed_in_a_batch(family, toys, plugins):
+def test_a_plugins_sampler_is_obeyed_in_a_batch(family, member, toys, plugins):
     class Sevens(TokenSampler):
         def __call__(self, logits):
             return Choice(torch.full((len(logits),), 7), *super().__call__(logits)[1:])
@@ -199,7 +200,7 @@ def test_a_plugins_sampler_is_obeyed_in_a_batch(family, toys, plugins):
     class WithSevens(type(Engine(model).add([5]).decoder)):
         def __init__(self, model, request):
             super().__init__(model, request)
-            self.sampler = Sevens(model, request.settings, request.rng)
+            setattr(self, member, Sevens(model, request.settings, request.rng))
 
     register(plugin_of(decoders=lambda: [Method("sevens", WithSevens)]), "sevens")
     assert model.generate_ids([[5, 6], [8, 9]], decoder="sevens", max_new_tokens=3) == [[7, 7, 7]] * 2

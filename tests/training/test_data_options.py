@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 from pathlib import Path
 
 import datasets
@@ -14,10 +15,10 @@ import lora_kit
 import lora_kit_retrieval
 import lora_kit_rl
 from lora_kit import LoraKitError
-from lora_kit.commands import DataSettings, ReadSettings, TrainSettings
+from lora_kit.commands import DataSettings, OutputFolder, ReadSettings, TrainSettings
 from lora_kit.objectives import Supervised
 from lora_kit.training.schedule import Schedule
-from support import base, cli, example, load, read_rows, toy_data, untimed, write_rows
+from support import REFERENCE, base, cli, edit_json, example, load, read_rows, toy_data, untimed, write_rows
 
 ROWS = [{"prompt": f"say {n}", "completion": f"it is {n}"} for n in range(10)]
 QUICK = {"steps": 2, "batch_size": 4}
@@ -251,3 +252,28 @@ def test_a_run_is_told_the_encoding_that_an_earlier_release_took(plain_rows, tmp
     with pytest.raises(LoraKitError, match="--encoding cp1251 gives the examples"):
         lora_kit.train(*arguments, steps=2, resume=True)
     assert lora_kit.train(*arguments, steps=2, resume=True, encoding="cp1251").metrics[-1]["step"] == 2
+
+
+def test_a_run_on_files_of_several_encodings_is_told_to_save_them_alike(tmp_path):
+    rows = "prompt,completion,id\n" + f"Say it,Yes,{'x' * 1000}\n" * 300 + "Where is the café?,Next door,\n"
+    files = [tmp_path / "first.csv", tmp_path / "second.csv"]
+    for file in files:
+        file.write_text(rows, encoding="utf-8")
+    lora_kit.train(base("dream"), files, tmp_path / "run", steps=1)
+    files[1].write_text(rows, encoding="cp1252")
+    with pytest.raises(LoraKitError, match="save all as UTF-8"):
+        lora_kit.train(base("dream"), files, tmp_path / "run", steps=2, resume=True)
+
+
+@pytest.mark.parametrize(("plain_rows", "skips"), [(0, False), (4, False), (4, True)])
+def test_self_play_is_told_the_encoding_that_an_earlier_release_took(plain_rows, skips, tmp_path):
+    rows = "A bad row\n" * skips + f"Say it,Yes,{'x' * 70_000}\n" * plain_rows + "Where is the café?,Next door,\n"
+    (data := tmp_path / "rows.csv").write_bytes(f"prompt,completion,id\n{rows}".encode("cp1252"))
+    arguments = base("dream"), data, tmp_path / "run"
+    options = {"adapter": REFERENCE / "dream/adapter", "steps": 1, "max_new_tokens": 2, "skip_bad_rows": skips}
+    state = lora_kit.spin(*arguments, rounds=1, encoding="cp1251", **options).output / "self-play.json"
+    edit_json(state, fixed=json.loads(state.read_text())["fixed"] | {"encoding": None})  # as if it was detected
+    OutputFolder(state.parent, "run").write_text(state.name, state.read_text())
+    with pytest.raises(LoraKitError, match="--encoding cp1251 gives the examples"):
+        lora_kit.spin(*arguments, rounds=2, resume=True, **options)
+    assert lora_kit.spin(*arguments, rounds=2, resume=True, encoding="cp1251", **options).steps == 2

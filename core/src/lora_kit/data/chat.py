@@ -17,6 +17,7 @@ from lora_kit.data.templates import Messages, ModelTemplate, PlainTemplate, Temp
 from lora_kit.data.turn_writer import TurnWriter
 from lora_kit.data.vocabulary import Vocabulary
 from lora_kit.plugin import Backbone
+from lora_kit.plugin.registry import registry
 from lora_kit.settings import ReadSettings, SourceSettings
 from lora_kit.sources import Source
 
@@ -35,7 +36,8 @@ class ChatFormat:
         mask_token: str | None,
         warn_once: WarnOnce,
     ) -> None:
-        self.tokenizer, self.layouts, self.warn_once = tokenizer, Layouts(settings), warn_once
+        self.tokenizer, self.warn_once = tokenizer, warn_once
+        self._settings, self._layouts, self._plugins = settings, Layouts(settings), list(registry().plugins)
         self.template = "plain" if settings.template == "auto" and not tokenizer.chat_template else settings.template
         self.has_encoder = backbone.pattern == "encoder-decoder"
         self.end_id: int = tokenizer.eos_token_id
@@ -53,6 +55,12 @@ class ChatFormat:
         self.vocabulary = self._vocabulary_type(tokenizer, controls)
         if settings.parse_control_tokens:
             self.vocabulary.parse_typed_controls(but=mask_token)
+
+    @property
+    def layouts(self) -> Layouts:
+        if self._plugins != registry().plugins:  # one was registered or switched off since
+            self._layouts, self._plugins = Layouts(self._settings), list(registry().plugins)
+        return self._layouts
 
     @functools.cached_property
     def fingerprint(self) -> str:

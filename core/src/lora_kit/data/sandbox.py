@@ -44,7 +44,7 @@ class _Generation(Extension):
 
 
 class _Namespace(Namespace):
-    """What it holds and prints is charged, and Python's own attributes cannot be set on it."""
+    """What it prints is charged, and Python's own attributes cannot be set on it."""
 
     def __init__(self, /, *values: Any, **named: Any) -> None:
         super().__init__()
@@ -54,9 +54,10 @@ class _Namespace(Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):
             _refuse(f"a namespace cannot hold {name!r}")
-        super().__setitem__(name, _charged(value))
+        super().__setitem__(name, value)
 
     def __repr__(self) -> str:
+        _charged(object.__getattribute__(self, "__dict__"))
         return _charged(super().__repr__())
 
 

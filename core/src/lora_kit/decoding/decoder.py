@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -101,7 +102,7 @@ class Decoder(ABC):
 
     def shared_sampling(self) -> Any:
         """For the engine to sample for several requests in one call. None with your own `choose` or sampler."""
-        return sampling_of(self.sampler) if type(self).choose is Decoder.choose else None
+        return sampling_of(self.sampler) if self.choose == MethodType(Decoder.choose, self) else None
 
     @abstractmethod
     def update(self, choice: Any) -> None:

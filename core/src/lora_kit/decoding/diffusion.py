@@ -1,6 +1,7 @@
 """Fills a canvas of masks block by block."""
 
 import math
+from types import MethodType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -86,7 +87,7 @@ class CanvasDecoder(Decoder):
         return self.sampler(logits)
 
     def shared_sampling(self) -> Any:
-        is_plain = type(self).choose is CanvasDecoder.choose and not self.request.settings.guidance
+        is_plain = self.choose == MethodType(CanvasDecoder.choose, self) and not self.request.settings.guidance
         return sampling_of(self.sampler) if is_plain else None
 
     def fill(self, choice: Choice) -> bool:

@@ -1,5 +1,6 @@
 """The base class of models on the fast path."""
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -83,7 +84,7 @@ class PackedModel(PreTrainedModel):
         self._checkpoint_options = options
         return True
 
-    @property
+    @functools.cached_property
     def takes_vectors(self) -> bool:
         """Segments with `vectors` are refused unless it does. Set it to False if your own `embed` ignores them."""
         return type(self).embed is not PackedModel.embed

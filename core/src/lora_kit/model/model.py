@@ -47,6 +47,9 @@ class _Kept(Generic[_Value]):
     def __set__(self, model: Any, value: _Value) -> None:
         setattr(self._part(model), self._name, value)
 
+    def __delete__(self, model: Any) -> None:
+        delattr(self._part(model), self._name)
+
     def _part(self, model: Any) -> Any:
         return functools.reduce(getattr, self._owner, parts_of(model))
 

@@ -42,7 +42,7 @@ class Network:
         self.targets = TargetMap(self.module, self.ask("lora_config"), self.backbone.defaults, warn_once)
         self.targets.unused = loaded.fillable.unused if loaded.fillable else ()
         self.dims, self.kernels = ParallelDims.of(settings), elementwise.EAGER
-        self.dtype = self.weight_of(self.targets.embedding).dtype
+        self.dtype, self.width = self.weight_of(self.targets.embedding).dtype, self.targets[self.targets.head].shape[1]
         self._is_checkpointed, self.deals = False, 0
         self._split_head: SplitHead | None = None
         self._to_head = self.ask("hidden_hook") or hook_defaults.capture_at_head(self.module, self.targets.head)
@@ -50,10 +50,6 @@ class Network:
     @property
     def device(self) -> torch.device:
         return self.weight_of(self.targets.embedding).device
-
-    @property
-    def width(self) -> int:
-        return self.targets[self.targets.head].shape[1]
 
     @property
     def has_blocks(self) -> bool:

@@ -39,8 +39,8 @@ class Monitor:
     decoding: dict[str, Any]
     """The options that the adapter's record will have."""
     folder: Path
-    evaluates: bool = False
-    """Set it for `evaluate` to be called."""
+    evaluates = False
+    """Set it, on the class or in `__post_init__`, for `evaluate` to be called."""
 
     def __post_init__(self) -> None:
         """Called before the weights are loaded, and so the place to refuse options."""

@@ -1,5 +1,6 @@
 """Where a run begins, and what may not change if it resumes."""
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from lora_kit.processes import assert_same_on_all_ranks, on_main_process
 from lora_kit.settings import SplitSettings, flag
 from lora_kit.sources.identity import config_changes
 from lora_kit.training.checkpoints import RunState
+from lora_kit.training.encodings import advice_by_examples
 from lora_kit.training.run_data import fingerprint_of
 from lora_kit.training.run_folder import CONFIG
 from lora_kit.training.spec import RunSpec
@@ -119,7 +121,6 @@ def check_unchanged(
 
 
 def _reading_advice(spec: RunSpec, name: str, fingerprint: str) -> str:
-    legacy = (
-        " If the files are unchanged and lora-kit 0.1.0 began the run, --legacy-reading reads their rows as it did."
-    )
-    return spec.data.encoding_advice(name, fingerprint, spec.objective, spec.model, spec.data_settings) or legacy
+    read = functools.partial(spec.data.read, name, spec.objective, spec.model)
+    advice = advice_by_examples(spec.data.sources[name], spec.data_settings, read, fingerprint)
+    return advice or " If the files are unchanged and lora-kit 0.1.0 began the run, --legacy-reading reads as it did."

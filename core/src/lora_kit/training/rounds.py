@@ -19,6 +19,7 @@ from lora_kit.processes import is_main_process, on_main_process
 from lora_kit.settings import ModelSettings, Plan, ReadSettings, Settings, SplitSettings, TrainSettings
 from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
+from lora_kit.training.encodings import advice_by_text, is_utf8
 from lora_kit.training.legacy import ROUNDS
 from lora_kit.training.resuming import check_unchanged, fixed_facts
 from lora_kit.training.run import TrainResult, checked, run_steps
@@ -74,7 +75,7 @@ class Rounds(Objective):
 
 
 def run_rounds(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
-    if spec.settings.mix or any(monitor.evaluates for monitor in spec.monitors):
+    if spec.settings.mix or spec.settings.best != "auto" or spec.settings.show_answers:
         raise LoraKitError(
             "--mix, --best and --show-answers do not apply: each round makes its own data, with an answer for every "
             "prompt. Leave them out."
@@ -139,9 +140,13 @@ def _begin(spec: RunSpec, rounds: int, config: Mapping[str, Any]) -> None:
         has_more = rounds + 1 in begun
         # The first release stored these before it applied them. Each round checks them too.
         before = {name: value for name, value in stored["fixed"].items() if name not in spec.model.backbone.defaults}
-        if not all(spec.data.is_utf8(name, spec.model, reading) for name in spec.data.sources):
+        if not all(is_utf8(files, reading) for files in spec.data.sources.values()):
             before["encoding"] = before.get("encoding") or reading.encoding  # what was detected may have to be given
         check_unchanged(spec, before, fixed, [f"--rounds was above {rounds}"] * has_more)
+        for advice in filter(
+            None, (advice_by_text(files, reading, folder.path) for files in spec.data.sources.values())
+        ):
+            raise LoraKitError(f"Cannot resume {folder.path}: its data would be read in another encoding.{advice}")
         # Earlier releases left the adapter to the first checkpoint. Before that, the data may be another adapter's.
         if "adapter" in stored["fixed"] or folder.recorded_settings():
             return

@@ -1,7 +1,6 @@
 """Reads a run's examples: its sources, the rows that it holds out, and the sources' shares in a mix."""
 
 import bisect
-import contextlib
 import itertools
 import os
 from collections.abc import Sequence
@@ -9,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from lora_kit.adapters import TrainedPrompts
-from lora_kit.common import LoraKitError, content_digest, digest, quiet
+from lora_kit.common import LoraKitError, content_digest, digest
 from lora_kit.data.reading.sources import Data, DataSource, data_sources, side_of
 from lora_kit.data.reading.splitting import held_out_numbers
-from lora_kit.data.reading.streams import ENCODINGS
 from lora_kit.model import Model
 from lora_kit.model.overlap import prompts_in, warn_of_overlap
 from lora_kit.objectives import Objective
@@ -84,25 +82,6 @@ class RunData:
         if whole := [each.name for each in map(DataSource.of, sources) if each.split and not each.split.is_read]:
             raise LoraKitError(f"--eval-split cannot split {whole[0]}, which is not read as rows. Give --eval-data.")
         return Joined(parts) if apart else parts[0]
-
-    def is_utf8(self, name: str, model: Model, reading: ReadSettings) -> bool:
-        strictly = ReadSettings.take_from(reading.given()).replace(encoding="utf-8", skip_bad_rows=False)
-        try:
-            for _ in model.chat.reader(self.sources[name], strictly).read(id):
-                pass
-        except LoraKitError as error:
-            return error.code != "encoding"
-        return True
-
-    def encoding_advice(
-        self, name: str, fingerprint: str | None, objective: Objective, model: Model, reading: ReadSettings
-    ) -> str:
-        """A sentence on the --encoding that gives these examples, if any. An earlier release may have detected it."""
-        for encoding in ("utf-8",) * bool(reading.encoding) if self.is_utf8(name, model, reading) else ENCODINGS[1:]:
-            with contextlib.suppress(LoraKitError), quiet():
-                if fingerprint_of(self.read(name, objective, model, reading.replace(encoding=encoding))) == fingerprint:
-                    return f" --encoding {encoding} gives the examples that the run had."
-        return ""
 
     def trained_prompts(
         self, objective: Objective, model: Model, earlier: TrainedPrompts, reading: ReadSettings, is_split: bool

@@ -1,5 +1,6 @@
 """Resolves a run's options, once, into a frozen description. All of it is checked before any weight is loaded."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,6 +34,7 @@ from lora_kit.settings import (
     TrainSettings,
 )
 from lora_kit.training.callbacks import Monitor, monitor_types
+from lora_kit.training.encodings import advice_by_examples, advice_by_text
 from lora_kit.training.run_data import RunData
 from lora_kit.training.run_folder import ONE_OFF, RunFolder
 from lora_kit.training.schedule import Schedule
@@ -147,13 +149,17 @@ def resolve_run(
     layout = _layout(adapters, plan, is_fresh=not start_digest)
 
     def read(name: str) -> Any:
+        examples_by = functools.partial(given_data.read, name, objective, model)
         try:
-            return given_data.read(name, objective, model, reading)
+            return examples_by(reading)
         except LoraKitError as error:
-            if error.code == "encoding" and settings.resume and (state := folder.checkpoints.latest()):
-                advice = given_data.encoding_advice(name, state.fixed.get(name), objective, model, reading)
-                raise LoraKitError(f"{error}{advice}", code=error.code) from None
-            raise
+            if error.code != "encoding" or not settings.resume:
+                raise
+            if state := folder.checkpoints.latest():
+                advice = advice_by_examples(sources[name], reading, examples_by, state.fixed.get(name))
+            else:
+                advice = advice_by_text(sources[name], reading, folder.path)
+            raise LoraKitError(f"{error}{advice}", code=error.code) from None
 
     examples, held_out = read("data"), read("eval_data")
     _check_watching(settings, held_out is not None)

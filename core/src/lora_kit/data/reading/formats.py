@@ -1,6 +1,8 @@
 """What plugins subclass to read another file format or another layout of rows, and finding those that are installed."""
 
+import functools
 import inspect
+import uuid
 from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,8 +99,16 @@ def installed(kind: type[_Kind]) -> list[type[_Kind]]:
     return [each for each in reversed(offered_classes("readers", FileFormat, Layout)) if issubclass(each, kind)]
 
 
-def code_digests() -> list[str]:
+def code_digests() -> list[object]:
     """Of all the code that reads rows, so that a change to any of it makes a new cache."""
-    folders = [Path(inspect.getfile(each)).parent for each in offered_classes("readers", FileFormat, Layout)]
-    files = {*Path(__file__).parents[1].rglob("*.py"), *(file for folder in folders for file in folder.glob("*.py"))}
-    return [file_digest(file) for file in sorted(files)]
+    kinds = offered_classes("readers", FileFormat, Layout)
+    modules = {kind: getattr(inspect.getmodule(kind), "__file__", None) for kind in kinds}
+    beside = (file for module in modules.values() if module for file in Path(module).parent.glob("*.py"))
+    files = sorted({*Path(__file__).parents[1].rglob("*.py"), *beside})
+    return [*(repr(kind) if modules[kind] else _mark(kind) for kind in kinds), *map(file_digest, files)]
+
+
+@functools.cache
+def _mark(_: type) -> uuid.UUID:
+    """For a class with no file, as in a notebook. No other class or process shares its cache."""
+    return uuid.uuid4()

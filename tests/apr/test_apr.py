@@ -21,7 +21,7 @@ from lora_kit.settings import ModelSettings
 from lora_kit.sources import load_tokenizer
 from lora_kit_apr.container import Entry
 from lora_kit_apr.dtypes import decoder
-from support import base, cli, close, copy, editing, load, logits, randomize, shared, toy_data, write_rows
+from support import base, cli, close, copy, editing, load, logits, randomize, shared, slow, toy_data, write_rows
 
 TEXT = "It's 12,345 km  to Zürich.\n\n\tdef f(x): return x**2 # 日本語 🙂 <|im_end|> e\u0301 <b>"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -208,7 +208,7 @@ def test_what_the_file_lacks_is_supplied_and_remembered(parts, write, toys, orig
     assert load(path, model_config=config).tokenizer.encode(TEXT) == original.tokenizer.encode(TEXT)
 
 
-@pytest.mark.parametrize("is_real", [False, True])
+@pytest.mark.parametrize("is_real", [False, *slow(True)])
 def test_qwen2s_vocabulary(is_real, toys, write):
     real = transformers.Qwen2Tokenizer.from_pretrained(shared("hub/Dream-v0-Instruct-7B") if is_real else base("dream"))
     ours = load_tokenizer(source(write(*imported(toys("qwen2"), real))))
@@ -224,6 +224,7 @@ def test_sentencepiece_style(parts, write):
 
 
 @pytest.mark.real
+@pytest.mark.slow
 def test_smollm2(write):
     model = load("HuggingFaceTB/SmolLM2-135M-Instruct")
     ours = load(write(*imported(model.source.folder, model.tokenizer)))

@@ -13,7 +13,21 @@ from lora_kit.model.loading import resolve
 from lora_kit.objectives import Supervised
 from lora_kit.settings import DataSettings, ModelSettings
 from lora_kit_retrieval import contrastive
-from support import NEWER, base, cli, close, copy, edit_json, load, logits, randomize, shared, toy_data, write_rows
+from support import (
+    NEWER,
+    base,
+    cli,
+    close,
+    copy,
+    edit_json,
+    load,
+    logits,
+    randomize,
+    shared,
+    slow,
+    toy_data,
+    write_rows,
+)
 
 REAL = {
     "SDAR-4B-Chat": "sdar",
@@ -109,7 +123,7 @@ def test_experts_are_adapted_on_request_quantised_and_merged(family, tmp_path):
     assert torch.cosine_similarity(logits(small), logits(model)).median() > 0.9
 
 
-@pytest.mark.parametrize("name", ["sdar_moe", "llada_moe", "diffusion", "block-diffusion"])
+@pytest.mark.parametrize("name", ["sdar_moe", "diffusion", *slow("llada_moe", "block-diffusion")])
 def test_every_kind_of_training(name, unmasked, tmp_path):
     source, options = (base(name), {}) if name in NEWER else (unmasked("qwen3", False), {"backbone": name})
     options |= {"steps": 2, "lr": 2e-3, "schedule": "constant", "warmup": 0, "quantize": "nf4", "checkpointing": True}

@@ -136,6 +136,7 @@ def test_grouping_is_first_fit_and_reads_each_length_a_few_times():
     assert passes == wanted
 
 
+@pytest.mark.slow
 def test_quantising_never_asks_the_hub_for_a_kernel(tmp_path):
     """On some processors bitsandbytes does so as it is imported. This stand-in does on all."""
     (tmp_path / "kernels.py").write_text("def get_kernel(): print('fetched')")

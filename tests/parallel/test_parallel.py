@@ -373,6 +373,7 @@ def test_a_death_ends_the_other_and_the_run_resumes(files, tmp_path):
     close(*(load_file(tmp_path / run / "adapter_model.safetensors") for run in ("killed", "whole")), 1e-5)
 
 
+@pytest.mark.slow
 def test_an_error_in_one_process_is_told_by_the_other(files, tmp_path):
     command = [*COMMAND, "train", base("dream"), "--output", tmp_path / "run", "--device", "cpu", "--data"]
     started = unsupervised([*command, files["train"]], [*command, tmp_path / "absent.jsonl"])

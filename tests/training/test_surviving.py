@@ -111,7 +111,7 @@ def test_a_signal_at_the_end_of_a_run_is_not_lost(function, moment, tmp_path, mo
 @pytest.mark.parametrize(
     "options",
     [
-        {"model": "llada2", "targets": "all,experts"},
+        *slow({"model": "llada2", "targets": "all,experts"}),
         {"adapter_dtype": "bf16", "save_dtype": "fp16", "tie": "A"},
         {"dtype": "fp16"},
     ],
@@ -204,6 +204,7 @@ def test_a_full_disk_loses_no_checkpoint(train, monkeypatch):
     assert_same_run(train(resume=True).output, train("whole").output)
 
 
+@pytest.mark.slow
 def test_a_closed_terminal_saves_a_checkpoint(train, tmp_path):
     terminal, side = pty.openpty()
     process = start(train, tmp_path / "run", {"save_every": 1000}, signal.SIGSTOP, ("metrics.jsonl", 8), stderr=side)

@@ -140,13 +140,13 @@ def _begin(spec: RunSpec, rounds: int, config: Mapping[str, Any]) -> None:
         has_more = rounds + 1 in begun
         # The first release stored these before it applied them. Each round checks them too.
         before = {name: value for name, value in stored["fixed"].items() if name not in spec.model.backbone.defaults}
-        if not all(is_utf8(files, reading) for files in spec.data.sources.values()):
-            before["encoding"] = before.get("encoding") or reading.encoding  # what was detected may have to be given
+        sources, is_newly_given = spec.data.sources.values(), reading.encoding and not before.get("encoding")
+        if is_newly_given and not all(is_utf8(files, reading) for files in sources):
+            before["encoding"] = reading.encoding  # what was detected may have to be given
         check_unchanged(spec, before, fixed, [f"--rounds was above {rounds}"] * has_more)
-        for advice in filter(
-            None, (advice_by_text(files, reading, folder.path) for files in spec.data.sources.values())
-        ):
-            raise LoraKitError(f"Cannot resume {folder.path}: its data would be read in another encoding.{advice}")
+        for files in sources:
+            if advice := advice_by_text(files, reading, folder.path):
+                raise LoraKitError(f"Cannot resume {folder.path}: its data would be read in another encoding.{advice}")
         # Earlier releases left the adapter to the first checkpoint. Before that, the data may be another adapter's.
         if "adapter" in stored["fixed"] or folder.recorded_settings():
             return

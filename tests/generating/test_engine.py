@@ -14,7 +14,7 @@ from lora_kit.decoding import CanvasDecoder, Choice, TokenSampler
 from lora_kit.decoding.job import Job
 from lora_kit.layers import products, projection
 from lora_kit.plugin import Method, register
-from support import load, plugin_of, randomize, slow
+from support import base, cli, load, plugin_of, randomize, slow
 
 
 def with_adapters(model, **plans):
@@ -206,15 +206,19 @@ def test_a_plugins_sampler_is_obeyed_in_a_batch(family, member, toys, plugins):
     assert model.generate_ids([[5, 6], [8, 9]], decoder="sevens", max_new_tokens=3) == [[7, 7, 7]] * 2
 
 
-def test_the_engines_own_work_grows_in_step_with_the_samples():
-    model = load()
+@pytest.mark.parametrize("is_command", [False, True])
+def test_the_work_around_the_passes_grows_in_step_with_the_samples(is_command):
+    model, options = load(), ("--prompt", "Hi", "--temperature", 1, "--max-new-tokens", 1)
 
     def looks(samples):
         """How often any request is asked whether it has ended."""
         reasons, asked = weakref.WeakKeyDictionary(), []
         watched = property(lambda job: asked.append(1) or reasons[job], reasons.__setitem__)
         with mock.patch.object(Job, "finish_reason", watched, create=True):
-            model.generate_ids([[5]], samples=samples, temperature=1.0, max_new_tokens=1)
+            if is_command:
+                cli("generate", base("dream"), *options, "--samples", samples)
+            else:
+                model.generate_ids([[5]], samples=samples, temperature=1.0, max_new_tokens=1)
         return len(asked)
 
     assert looks(640) < 11 * looks(64)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, engine, estimates, retrieval, rewards, serving, training, whole_runs
+from benchmarks import decoding, engine, estimates, passes, retrieval, rewards, serving, training, whole_runs
 from benchmarks.checkpoints import SIZES, write_random
 from lora_kit.common.devices import choose_device, choose_dtype
 from lora_kit.settings import ModelSettings
@@ -20,6 +20,9 @@ SLOW = (
     "grpo",
     "grpo-small",
     "dropout",
+    "passes",
+    "graphs-dream",
+    "graphs-llada2",
     "caches",
     "sharing",
     "adapters",
@@ -38,6 +41,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--size", choices=SIZES, default="quarter", help="Of the random models.")
     parser.add_argument("--models", type=Path, help="Folder to keep them in, for later runs.")
+    parser.add_argument("--against", default="591bce6", help="The commit that `passes` compares with.")
+    parser.add_argument("--case", action="append", help="Of `passes`, such as causal. Default: all.")
     options = parser.parse_args()
     device = choose_device("auto")
     dtype = choose_dtype(ModelSettings(dtype=options.dtype).dtype, device)
@@ -48,7 +53,15 @@ def main() -> None:
         def sized(family: str) -> Path:
             return write_random(SIZES[options.size][family], options.models or scratch)
 
+        def one_request() -> None:
+            cases = passes.cases(options.models or scratch, dtype, device)
+            for case in options.case or cases:
+                passes.against_commit(case, cases[case](), options.against, scratch)
+
         parts = {
+            "passes": one_request,
+            "graphs-dream": lambda: passes.graphs("dream", sized("dream"), dtype, device),
+            "graphs-llada2": lambda: passes.graphs("llada2", sized("llada2"), dtype, device),
             "dream": lambda: training.speed(sized("dream"), ("mixed", "equal"), dtype, device, options.steps),
             "llada2": lambda: training.speed(sized("llada2"), ("equal",), dtype, device, options.steps),
             "dropout": lambda: training.dropout(sized("dream"), dtype, device, options.steps),

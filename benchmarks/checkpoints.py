@@ -41,6 +41,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "llada2-even": ("llada2", {**_sizes(512, 1280, 20, 4, 2, 39_296), **_ROUTING, "moe_intermediate_size": 128}),
     "llada2-mini": ("llada2", {**_sizes(2048, 5120, 20, 16, 4, 157_184), **_ROUTING, "moe_intermediate_size": 512}),
     "dream-small": ("dream", _sizes(256, 1344, 8, 4, 1, 3200)),  # its head has the real one's share of the weights
+    "dream-thin": ("dream", _sizes(64, 128, 28, 4, 2, 320)),  # so that a pass is nearly all Python
+    "llada2-thin": ("llada2", {"num_hidden_layers": 20, "max_position_embeddings": 4096}),
     "dream-toy": ("dream", _sizes(64, 128, 2, 4, 2, 30_016)),
     "llada2-toy": ("llada2", {"vocab_size": 30_016, "max_position_embeddings": 4096}),
 }

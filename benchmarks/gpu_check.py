@@ -18,9 +18,9 @@ ROOT = Path(__file__).parents[1]
 _LONGEST_PART = 0.4  # of the whole time, so that one that hangs leaves room for others
 
 
-def environment(scratch: Path) -> dict[str, str]:
-    """In which this checkout's packages are installed, with their entry points."""
-    packages = [ROOT / "core", *sorted(path.parent for path in ROOT.glob("plugins/*/pyproject.toml"))]
+def environment(scratch: Path, checkout: Path = ROOT) -> dict[str, str]:
+    """In which a checkout's packages are installed, with their entry points."""
+    packages = [checkout / "core", *sorted(path.parent for path in checkout.glob("plugins/*/pyproject.toml"))]
     for package in packages:
         project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
         name, version, points = project["name"], project["version"], project.get("entry-points", {}).get("lora_kit", {})
@@ -80,9 +80,9 @@ def main() -> None:
         parts = {
             "doctor": ["lora_kit", "doctor"],
             "Dream training": [*bench, "dream", "dropout"],
-            "Dream decoding": [*bench, "caches", "adapters"],
+            "Dream decoding": [*bench, "graphs-dream", "caches", "adapters"],
             "GPU tests": ["pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", *tests],
-            "LLaDA2 training and decoding": [*bench, "llada2", "sharing"],
+            "LLaDA2 training and decoding": [*bench, "graphs-llada2", "llada2", "sharing"],
         }
         # Random checkpoints take minutes to write, which the processor does while the GPU is busy.
         writers = {

@@ -23,7 +23,6 @@ from lora_kit.layers import (
     grouped_products,
     products,
 )
-from lora_kit.layers.factors import keeping_stacks
 from lora_kit.network.network import Network
 from lora_kit.objectives import likelihood_draw, token_losses
 from lora_kit.parts import parts_of

@@ -110,7 +110,8 @@ class KeyValueCache:
 
     def update(self, layer: object, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store key and value [tokens, heads, size]; return all of the layer's, [slots, heads, size]."""
-        self._layers.setdefault(layer, (key[:0], value[:0]))
+        if layer not in self._layers:
+            self._layers[layer] = key[:0], value[:0]
         keys, values = self._grown(layer)
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
 
@@ -120,7 +121,7 @@ class KeyValueCache:
             stored[target : target + count] = stored[source : source + count]
 
     def _grown(self, layer: object) -> tuple[Tensor, ...]:
-        if (lacking := self.slots - len(self._layers[layer][0])) > 0:
+        if (lacking := self.slots - self._layers[layer][0].shape[0]) > 0:
             self._layers[layer] = tuple(F.pad(stored, (0, 0, 0, 0, 0, lacking)) for stored in self._layers[layer])
         return self._layers[layer]
 

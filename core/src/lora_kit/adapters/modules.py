@@ -1,6 +1,5 @@
 """The modules that carry adapters. Each can hold several, and applies the one that `select` names."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,15 +10,13 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from lora_kit.adapters import mixing
 from lora_kit.adapters.layout import AdaptedModule, AdapterLayout
 from lora_kit.adapters.overlays import by_expert
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import Projection
 from lora_kit.layers.experts import GroupedLinear
-from lora_kit.layers.factors import mixture
 from lora_kit.layers.linear import SplitLinear, frozen_projection
-from lora_kit.layers.projection import apply_projection, has_hooks
+from lora_kit.layers.projection import apply_projection, has_hooks, lean
 
 
 class _PeftLayer(lora.LoraLayer):
@@ -28,7 +25,7 @@ class _PeftLayer(lora.LoraLayer):
     active_adapter: Sequence[str] = ()  # in place of PEFT's property, which its layers read
 
     def select(self, name: str | None) -> None:
-        self.active_adapter = [name] if name and name in self.r else []
+        vars(self)["active_adapter"] = [name] if name and name in self.r else []  # a module's setattr is slow
 
     def holds(self) -> set[str]:
         return set(self.r)
@@ -53,14 +50,14 @@ class LoraLinear(_PeftLayer, lora.Linear):
         return [held[name].weight for held in (self.lora_A, self.lora_B, self.lora_magnitude_vector) if name in held]
 
     def projection(self) -> Projection | None:
+        if path := lean.get():
+            path.note_bypass()
+        return self.projection_with(self.active_adapter[0] if self.active_adapter else None)
+
+    def projection_with(self, name: str | None) -> Projection | None:
         base = None if has_hooks(self.base_layer) else frozen_projection(self.base_layer)
-        if shares := mixture.get():
-            if base is None:
-                raise mixing.CannotMixError
-            return base._replace(add_updates=functools.partial(mixing.add_updates, self, shares))
-        if base is None or not self.active_adapter:
+        if base is None or name is None or name not in self.r:
             return base
-        (name,) = self.active_adapter
         if name in self.lora_variant:
             return None
         (a, b), dropout = self.get(name), self.lora_dropout[name]
@@ -69,6 +66,8 @@ class LoraLinear(_PeftLayer, lora.Linear):
         return base._replace(factors=factors, scale=self.scaling[name], dropout=rate)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (path := lean.get()) and (output := path.forward(self, x)) is not None:
+            return output
         if projection := self.projection():
             return apply_projection(projection, x)
         if not isinstance(self.base_layer, SplitLinear) or not self.active_adapter:

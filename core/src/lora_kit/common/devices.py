@@ -76,11 +76,18 @@ def product_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.is_cpu and not _cpu_multiplies(tensor.dtype) else tensor.dtype
 
 
+def cast(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """`tensor.to(dtype)`, without the cost of that call where it would do nothing."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def _cpu_multiplies(dtype: torch.dtype) -> bool:
+    if dtype.itemsize >= 4:
+        return True
     if dtype == torch.bfloat16 and (stated := os.environ.get("LORA_KIT_CPU_BF16")):
         return stated != "0"
     wanted = {"avx512_bf16", "amx_bf16", "bf16"} if dtype == torch.bfloat16 else {"amx_fp16"}
-    return dtype.itemsize >= 4 or not wanted.isdisjoint(_cpu_flags())
+    return not wanted.isdisjoint(_cpu_flags())
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The decoding engine, through which everything generates. It runs any mix of decoders in shared passes."""
 
 import collections
+import contextlib
 import itertools
 import traceback
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -11,16 +12,16 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lora_kit.adapters import mixing
 from lora_kit.common import LoraKitError
 from lora_kit.decoding.decoder import LONGEST_ANSWER, Request, make_request
 from lora_kit.decoding.generation import Generation, Update
 from lora_kit.decoding.job import Job, ToText, advance, choose
 from lora_kit.decoding.options import decoder_for, resolve_decoding
+from lora_kit.decoding.passes import Passes
 from lora_kit.decoding.slots import SlotPool
 from lora_kit.decoding.transformers_cache import run_with_transformers, wants_next_token
 from lora_kit.keywords import DecodeOptions
-from lora_kit.layers.factors import keeping_stacks
+from lora_kit.layers.lean import CannotMixError, Share
 from lora_kit.parts import DecodingModel, ModelParts, parts_of
 from lora_kit.settings import DecodeSettings, takes
 
@@ -46,8 +47,7 @@ class Engine:
         self._pool = SlotPool(_SLOTS_PER_TOKEN * self._limits.token_budget)
         self._waiting: collections.deque[Job] = collections.deque()
         self._running: list[Job] = []  # whichever has waited longest for a pass comes first
-        self._factors: dict[Any, Any] = {}
-        self._can_mix, self._is_mixable = True, dict[object, bool]()  # by an adapter's history
+        self._passes = Passes(self._parts)
 
     def __len__(self) -> int:
         """How many requests are waiting or running."""
@@ -152,7 +152,7 @@ class Engine:
             raise LoraKitError(problem, option="decoder")
         job = Job(kind(self.model, request), name, history, to_text, to_settled or to_text)
         if not self:
-            self._factors.clear()
+            self._passes.expect_changes()
         self._waiting.append(job)
         return job
 
@@ -199,10 +199,7 @@ class Engine:
         if wants_next_token(job, parts):
             unpadded = parts.tokens.chat.has_encoder and len(job.segments[0].ids)
             return name, job.decoder.request.length, job.passes, unpadded
-        if job.history not in self._is_mixable:
-            layout = name and parts.adapters.layouts[name]
-            self._is_mixable[job.history] = not layout or mixing.is_mixable(layout, parts.network.targets)
-        can_mix = self._can_mix and (bool(job.region) or parts.network.is_packed) and self._is_mixable[job.history]
+        can_mix = (bool(job.region) or parts.network.is_packed) and self._passes.can_mix(name)
         return job.region is None, can_mix or (name,)  # a pass reads all its keys from the cache, or none
 
     def _run_pass(self, jobs: list[Job]) -> None:
@@ -225,53 +222,48 @@ class Engine:
         groups: dict[str | None, list[Job]] = collections.defaultdict(list)
         for job in jobs:
             groups[job.adapter].append(job)
-        with self._parts.adapters.using(jobs[0].adapter, dropout=False), keeping_stacks(self._factors):
+        with self._parts.adapters.using(jobs[0].adapter, dropout=False):
             if wants_next_token(jobs[0], self._parts):
                 return run_with_transformers(self._parts, jobs)
-            if len(groups) == 1:
-                return advance(self._choose(jobs, self._states(jobs, may_repeat=False)))
-            try:
-                return self._run_mixed(groups)
-            except mixing.CannotMixError:  # the same result, in a pass for each adapter
-                self._can_mix = False
+            with contextlib.suppress(CannotMixError):  # the same result, in a pass for each adapter
+                return self._run_together(groups)
         for own in groups.values():
             self._run(own)
 
-    def _run_mixed(self, groups: Mapping[str | None, list[Job]]) -> None:
+    def _run_together(self, groups: Mapping[str | None, list[Job]]) -> None:
         adapters, jobs = self._parts.adapters, list(itertools.chain(*groups.values()))
-        shares = [
-            mixing.Share(name, sum(j.tokens for j in own), sum(j.rows for j in own)) for name, own in groups.items()
-        ]
-        with mixing.mixing(shares):
-            states = self._states(jobs, may_repeat=True)
+        shares = [Share(name, sum(j.tokens for j in own), sum(j.rows for j in own)) for name, own in groups.items()]
+        states = self._states(jobs, shares)
         if not any(name and adapters.targets.head in adapters.layouts[name].modules for name in groups):
-            return advance(self._choose(jobs, states))
+            return advance(self._choose(jobs, states, shares[0]))
         choices: dict[Job, Any] = {}
-        for name, own in zip(groups, states.split([share.rows for share in shares]), strict=True):
-            with adapters.using(name):
-                choices |= self._choose(groups[name], own)
+        for share, own in zip(shares, states.split([share.rows for share in shares]), strict=True):
+            with adapters.using(share.adapter):
+                choices |= self._choose(groups[share.adapter], own, share)
         advance(choices)
 
-    def _states(self, jobs: Sequence[Job], may_repeat: bool) -> Tensor:
+    def _states(self, jobs: Sequence[Job], shares: list[Share]) -> Tensor:
         """[rows, width]. The samples of a prompt begin alike, and without a cache equal segments need run only once."""
         segments = [segment for job in jobs for segment in job.segments]
-        if jobs[0].region or may_repeat:
-            return self.model.states(segments, self._pool.cache if jobs[0].region else None)
+        if jobs[0].region or len(shares) > 1:
+            return self._passes.states(self.model, shares, segments, self._pool.cache if jobs[0].region else None)
         keys = [(segment.input_key, tuple(segment.rows.tolist())) for segment in segments]
         distinct = dict(zip(keys, segments, strict=True))
-        states = self.model.states(list(distinct.values()), None)
+        rows = [len(each.rows) for each in distinct.values()]
+        share = Share(shares[0].adapter, sum(map(len, distinct.values())), sum(rows))
+        states = self._passes.states(self.model, [share], list(distinct.values()), None)
         if len(distinct) == len(segments):
             return states
-        parts = dict(zip(distinct, states.split([len(each.rows) for each in distinct.values()]), strict=True))
+        parts = dict(zip(distinct, states.split(rows), strict=True))
         return torch.cat([parts[key] for key in keys])
 
-    def _choose(self, jobs: Sequence[Job], states: Tensor) -> dict[Job, Any]:
-        """From the jobs' states [rows, width]. Few logits are alive at once."""
+    def _choose(self, jobs: Sequence[Job], states: Tensor, share: Share) -> dict[Job, Any]:
+        """From the jobs' states [rows, width], with the head of that share's adapter. Few logits are alive at once."""
         choices: dict[Job, Any] = {}
         count = max(1, self._parts.network.head_rows // max(job.rows for job in jobs))
         groups = [jobs[first : first + count] for first in range(0, len(jobs), count)]
         for some, own in zip(groups, states.split([sum(job.rows for job in some) for some in groups]), strict=True):
-            choices |= choose(some, self.model.head(own))
+            choices |= choose(some, self._passes.logits(self.model, share, own))
         return choices
 
 

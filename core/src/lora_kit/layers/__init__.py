@@ -10,7 +10,7 @@ from lora_kit.layers.llama_shape import LlamaShape
 from lora_kit.layers.loading import load_packed
 from lora_kit.layers.loss import chunked_cross_entropy
 from lora_kit.layers.nf4 import NF4Weight
-from lora_kit.layers.norm import RMSNorm, bare_norm
+from lora_kit.layers.norm import RMSNorm, bare_norm, rms_norm
 from lora_kit.layers.packed_model import PackedModel, Parts, Shape
 from lora_kit.layers.projection import Projection, gated_mlp, project
 from lora_kit.layers.rotary import Rotary
@@ -21,6 +21,7 @@ __all__ = [
     "PackedModel", "Parts", "Shape", "LlamaModel", "LlamaBlock", "LlamaAttention", "LlamaShape", "SoftmaxMixture",
     "ConfigReader", "load_packed", "check_tensor_problems",
     "Batch", "Segment", "Span", "KeyValueCache", "pack", "open_blocks", "dense_mask",
-    "PackedAttention", "Rotary", "RMSNorm", "bare_norm", "Experts", "FusedExperts", "chunked_cross_entropy",
+    "PackedAttention", "Rotary", "RMSNorm", "bare_norm", "rms_norm", "Experts", "FusedExperts",
+    "chunked_cross_entropy",
     "Linear", "NF4Linear", "NF4Weight", "Projection", "GatedMLP", "gated_mlp", "project",
 ]  # fmt: skip

@@ -9,14 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from lora_kit.batch import Batch
-from lora_kit.common.devices import product_dtype
+from lora_kit.common.devices import cast, product_dtype
 from lora_kit.layers.attention_calls import Call, VariableLengthCall, plan_calls
 
 
-def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def _keys(call: Call, key: Tensor, value: Tensor, dtype: torch.dtype) -> list[Tensor]:
     keys = call.keys
-    parts = [t[keys] if isinstance(keys, slice) else t.index_select(0, keys) for t in (key, value)]
-    return [part.to(dtype) for part in (query[call.queries], *parts)]
+    return [cast(t[keys] if isinstance(keys, slice) else t.index_select(0, keys), dtype) for t in (key, value)]
+
+
+def _inputs(call: Call, query: Tensor, key: Tensor, value: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    return [cast(query[call.queries], dtype), *_keys(call, key, value, dtype)]
 
 
 _cudnn_switch = threading.RLock()  # it is one for all threads, which could otherwise leave it off
@@ -34,6 +37,17 @@ def _without_cudnn() -> Iterator[None]:
             torch.backends.cuda.enable_cudnn_sdp(before)
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, calls: list[Call]) -> Tensor:
+    dtype = product_dtype(query)
+    with _without_cudnn():
+        if len(calls) == 1:
+            return cast(calls[0](cast(query, dtype), *_keys(calls[0], key, value, dtype)), query.dtype)
+        output = query.new_empty(query.shape)
+        for call in calls:
+            output[call.queries] = call(*_inputs(call, query, key, value, dtype))
+    return output
+
+
 class _AttendByCalls(torch.autograd.Function):
     """Runs the calls in turn and again in the backward pass, so that their copies of the keys are never all alive."""
 
@@ -41,11 +55,7 @@ class _AttendByCalls(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: list[Call]) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.calls = calls
-        output = query.new_empty(query.shape)
-        with _without_cudnn():
-            for call in calls:
-                output[call.queries] = call(*_inputs(call, query, key, value, product_dtype(query)))
-        return output
+        return _attend(query, key, value, calls).contiguous()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -87,6 +97,8 @@ class PackedAttention(nn.Module):
         if (plan := self.window or self.kernel) not in batch.memo:
             batch.memo[plan] = plan_calls(batch.spans, self.kernel, query.device, self.window)
         calls = batch.memo[plan]
+        if not torch.is_grad_enabled():
+            return _attend(query, key, value, calls).flatten(1)
         if len(calls) == 1 and isinstance(calls[0], VariableLengthCall) and isinstance(calls[0].keys, slice):
             return calls[0](query, key[calls[0].keys], value[calls[0].keys]).flatten(1)
         return _AttendByCalls.apply(query, key, value, calls).flatten(1)

@@ -58,7 +58,7 @@ def _bands(spans: list[Span], device: torch.device) -> list[Call]:
     queries = wanted = 0
     for span in spans:
         own = len(span.queries) * span.key_count
-        keys, queries, wanted = _union([*keys, *span.keys]), queries + len(span.queries), wanted + own
+        keys, queries, wanted = union([*keys, *span.keys]), queries + len(span.queries), wanted + own
         if bands and queries * sum(map(len, keys)) - wanted <= _BAND_SPARE_SCORES[device.type == "cpu"]:
             bands[-1].append(span)
         else:
@@ -67,7 +67,7 @@ def _bands(spans: list[Span], device: torch.device) -> list[Call]:
     return [BandCall(band, device) for band in bands]
 
 
-def _union(parts: list[range]) -> list[range]:
+def union(parts: list[range]) -> list[range]:
     joined: list[range] = []
     for part in sorted(filter(None, parts), key=lambda part: part.start):
         if joined and part.start <= joined[-1].stop:
@@ -159,7 +159,7 @@ class PaddedCall:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._pad is not None:
             query = query.index_select(0, self._pad)
-        output = _attend(query, key, value, self._count, self._mask, self._is_causal)
+        output = attend_padded(query, key, value, self._count, self._mask, self._is_causal)
         return output if self._unpad is None else output.index_select(0, self._unpad)
 
 
@@ -168,7 +168,7 @@ class BandCall:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
-        rows = np.concatenate([np.arange(p.start, p.stop) for p in _union([p for span in spans for p in span.keys])])
+        rows = np.concatenate([np.arange(p.start, p.stop) for p in union([p for span in spans for p in span.keys])])
         self.keys, self._columns = _selector(rows, device), to_device(rows.astype(np.int32), device)
         # Only the bounds are kept, since every band's mask together would be quadratic in the length.
         bounds = np.zeros((2, max(len(span.keys) for span in spans), self.queries.stop - self.queries.start, 1))
@@ -182,20 +182,31 @@ class BandCall:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         mask = ((self._bounds[0] <= self._columns) & (self._columns < self._bounds[1])).any(0)  # [queries, keys]
-        return _attend(query, key, value, 1, mask[None, None], False)
+        return attend_padded(query, key, value, 1, mask[None, None], False)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, count: int, mask: Tensor | None, is_causal: bool) -> Tensor:
+def attend_padded(
+    query: Tensor, key: Tensor, value: Tensor, count: int, mask: Tensor | None, is_causal: bool
+) -> Tensor:
     """`count` sequences of one length, end to end: [count * length, heads, size]."""
-    group = query.shape[1] // key.shape[1]
-    if group > 1 and not is_causal and (mask is None or mask.shape[2] == 1) and len(query) <= _FEW_QUERIES * count:
-        # The heads that share keys become more queries of one head, so that the keys are read once.
-        folded = query.unflatten(1, (-1, group)).transpose(1, 2).flatten(0, 1)  # [queries * group, key heads, size]
-        return _attend(folded, key, value, count, mask, False).unflatten(0, (-1, group)).transpose(1, 2).flatten(1, 2)
-    if group > 1 and not query.is_cpu:  # there, grouped heads can select the kernel that stores every score
+    (tokens, heads, size), key_heads = query.shape, key.shape[1]
+    group, length = heads // key_heads, tokens // count
+    # The heads that share keys become more queries of one head, so that the keys are read once.
+    folds = group > 1 and not is_causal and (mask is None or mask.shape[2] == 1) and length <= _FEW_QUERIES
+    if (
+        group > 1 and not folds and not query.is_cpu
+    ):  # there, grouped heads can select the kernel that stores all scores
         key, value = (t.repeat_interleave(group, dim=1) for t in (key, value))
-    query, key, value = (t.unflatten(0, (count, -1)).transpose(1, 2) for t in (query, key, value))
-    output = F.scaled_dot_product_attention(  # [count, heads, queries, size]
-        query, key, value, attn_mask=mask, is_causal=is_causal, enable_gqa=query.is_cpu
+    key, value = (t.view(count, -1, *t.shape[1:]).transpose(1, 2) for t in (key, value))  # [count, heads, keys, size]
+    query = query.view(count, length, heads, size).transpose(1, 2)
+    output = F.scaled_dot_product_attention(
+        query.reshape(count, key_heads, -1, size) if folds else query,
+        key,
+        value,
+        attn_mask=mask,
+        is_causal=is_causal,
+        enable_gqa=query.is_cpu,
     )
-    return output.transpose(1, 2).flatten(0, 1)
+    if folds:  # [count, key heads, group * length, size]
+        return output.view(count, key_heads, group, length, size).permute(0, 3, 1, 2, 4).reshape(tokens, heads, size)
+    return output.transpose(1, 2).reshape(tokens, heads, size)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lora_kit.common.devices import cast
 from lora_kit.layers.trials import problem_with, random_inputs
 
 # Inductor tunes a kernel for the sizes of its first call and keeps it for all others, so these are like a real pass's.
@@ -44,9 +45,13 @@ def swiglu_gradient(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Ten
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn pairs (i, i + half) of x [tokens, heads, size] in float32, by angles [tokens, 1, half]; keep the rest."""
-    half = cos.shape[-1]
+    """Turn pairs (i, i + half) of x [tokens, heads, size] in float32, and keep the rest.
+
+    cos and sin [tokens, 1, 2 * half] are of each pair's angle, negated for its first value.
+    """
+    half = cos.shape[-1] // 2
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    cos, sin = cos[..., half:], sin[..., half:]
     turned = (first * cos).addcmul_(second, sin, value=-1), (second * cos).addcmul_(first, sin)
     return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=-1)
 
@@ -56,6 +61,19 @@ def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     log_probabilities = F.log_softmax(logits, dim=-1, dtype=torch.float32)
     picked = log_probabilities.gather(1, targets[:, None])
     return -picked[:, 0], log_probabilities.exp_().scatter_(1, targets[:, None], picked.expm1()).to(logits.dtype)
+
+
+def _rms_norm_in_few_calls(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+    return cast(x * scale, x.dtype) * weight
+
+
+def _rotate_in_few_calls(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if (size := cos.shape[-1]) == x.shape[-1]:
+        return cast((x * cos).addcmul_(x.roll(size // 2, -1), sin), x.dtype)
+    turning, rest = x.split_with_sizes((size, x.shape[-1] - size), -1)
+    return torch.cat((_rotate_in_few_calls(turning, cos, sin), rest), -1)
 
 
 class Kernels(NamedTuple):
@@ -70,6 +88,7 @@ class Kernels(NamedTuple):
 
 
 EAGER = Kernels()
+FEW_TOKENS = Kernels(rms_norm=_rms_norm_in_few_calls, rotate=_rotate_in_few_calls)  # where calls cost more than work
 current = ContextVar("kernels", default=EAGER)
 
 
@@ -103,7 +122,7 @@ def try_kernels(kernels: Kernels, device: torch.device, dtype: torch.dtype) -> s
     """What is wrong with them on this device, if anything."""
     rows, width = _TRIAL_ROWS, _TRIAL_WIDTH
     targets = torch.arange(rows, device=device)
-    cos, sin = random_inputs(device, torch.float32, (rows, 1, 64), (rows, 1, 64))
+    cos, sin = random_inputs(device, torch.float32, (rows, 1, 128), (rows, 1, 128))
 
     @torch.no_grad()
     def every_step(steps: Kernels, x: Tensor, other: Tensor, grad: Tensor, weight: Tensor) -> Tensor:

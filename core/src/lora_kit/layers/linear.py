@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.norm import RMSNorm
-from lora_kit.layers.projection import Projection, apply_projection, gated_mlp
+from lora_kit.layers.projection import Projection, apply_projection, gated_mlp, lean
 from lora_kit.layers.split import Split
 
 
@@ -19,6 +19,8 @@ class Linear(nn.Linear):
         return frozen_projection(self)
 
     def forward(self, x: Tensor) -> Tensor:
+        if (path := lean.get()) and (output := path.forward(self, x)) is not None:
+            return output
         projection = self.projection()
         return super().forward(x) if projection is None else apply_projection(projection, x)
 

@@ -1,6 +1,6 @@
 """Frozen weights in bitsandbytes' 4-bit NormalFloat (Dettmers et al., arXiv 2305.14314).
 
-Only its quantise and dequantise functions are used. Its layers repack their weights after an evaluation pass on some
+Only its functions are used. Its layers repack their weights after an evaluation pass on some
 CPUs, after which their gradients are wrong.
 """
 
@@ -80,6 +80,12 @@ class NF4Weight(nn.Module):
             self.packed[start // 2 : stop // 2] = packed.flatten()
             self.scales[start // BLOCK : stop // BLOCK] = state.absmax
             start = stop
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x [tokens, inputs] -> [tokens, outputs]. For few rows, a GPU then never writes the weight out."""
+        return torch.ops.bitsandbytes.gemm_4bit.default(
+            x, self.packed[:, None], self.shape, self.scales, BLOCK, "nf4", bias
+        )
 
     def dequantize(self, dtype: torch.dtype, rows: slice = slice(None)) -> Tensor:
         """Rows of the first dimension, starting at a whole block."""

@@ -24,9 +24,15 @@ class _FrozenNorm(torch.autograd.Function):
         return ctx.kernels.rms_norm_gradient(grad, x, weight, ctx.eps), None, None
 
 
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """What `RMSNorm` computes, for a weight that another module holds."""
+    is_frozen = torch.is_grad_enabled() and not weight.requires_grad
+    return (_FrozenNorm.apply if is_frozen else elementwise.current.get().rms_norm)(x, weight, eps)
+
+
 def bare_norm(x: Tensor, eps: float) -> Tensor:
     """`RMSNorm` with no weight."""
-    return _FrozenNorm.apply(x, x.new_ones(x.shape[-1]), eps)
+    return rms_norm(x, x.new_ones(x.shape[-1]), eps)
 
 
 class RMSNorm(nn.Module):
@@ -39,5 +45,4 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """[..., width] -> [..., width]"""
-        norm = elementwise.current.get().rms_norm if self.weight.requires_grad else _FrozenNorm.apply
-        return norm(x, self.weight, self.eps)
+        return rms_norm(x, self.weight, self.eps)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -101,7 +102,7 @@ class PackedModel(PreTrainedModel):
         for block in blocks:
             here = batch.to(_device(block))
             arguments = x.to(here.ids.device), here, here.rows if block is blocks[-1] else None
-            recompute = self._checkpoint_options
+            recompute = self._checkpoint_options if torch.is_grad_enabled() else None
             x = block(*arguments) if recompute is None else checkpoint(block, *arguments, **recompute)
         return norm(x.to(_device(norm)))
 

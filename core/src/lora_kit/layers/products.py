@@ -1,6 +1,7 @@
 """Products with a frozen weight, be it dense, quantised, or in a dtype that the device multiplies slowly."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from lora_kit.layers.nf4 import BLOCK, NF4Weight
 
 Weight = Tensor | NF4Weight
-_FEW_TOKENS = range(16, 34)  # as in decoding one block, where oneDNN is a quarter faster than the default product
+FEW_ROWS = 128
 _TILE = 1 << 22  # values converted at a time on a CPU, where a whole converted weight would fall out of the cache
 
 
@@ -39,11 +40,23 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, next(tiles(weight, x.dtype))[1], bias)
     output = x.new_empty(len(x), weight.shape[0])
     for rows, tile in tiles(weight, x.dtype):
-        if len(x) in _FEW_TOKENS and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-            output[:, rows] = torch.ops.mkldnn._linear_pointwise(x, tile, None, "none", [], "")  # noqa: SLF001
+        if len(x) <= FEW_ROWS and x.dtype == torch.float32:
+            output[:, rows] = multiply_in_parts(x, in_parts(tile))
         else:
             torch.mm(x, tile.T, out=output[:, rows])
     return output if bias is None else output.add_(bias)
+
+
+def in_parts(weight: Tensor) -> Tensor:
+    """[outputs, inputs] -> a view [parts, inputs, outputs / parts], with about a part for each thread."""
+    return weight.unflatten(0, (math.gcd(len(weight), 1 << (torch.get_num_threads() - 1).bit_length()), -1)).mT
+
+
+def multiply_in_parts(x: Tensor, parts: Tensor) -> Tensor:
+    """A CPU's float32 product shares few rows badly among threads, and runs one row on a single thread."""
+    count, _, outputs = parts.shape
+    y = torch.bmm(x.expand(count, -1, -1), parts)  # [parts, tokens, outputs / parts]
+    return y.view(1, -1) if (rows := x.shape[0]) == 1 else y.transpose(0, 1).reshape(rows, count * outputs)
 
 
 def multiply_back(grad: Tensor, weight: Weight, total: Tensor | None = None) -> Tensor:

@@ -5,7 +5,8 @@ cheap step before them (a norm or a gated activation) in place of storing its re
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from lora_kit.common.devices import product_dtype
 from lora_kit.layers import elementwise
-from lora_kit.layers.factors import dropout_mask, dropout_seed, stacked
+from lora_kit.layers.dropout import dropout_mask, dropout_seed
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.products import Weight, multiply, multiply_back
 from lora_kit.layers.split import Split
@@ -29,6 +30,20 @@ class Projection(NamedTuple):
     split: Split | None = None  # if the weight and the factors are one process's parts
     add_updates: Callable[[Tensor, Tensor], None] | None = None  # given x and y, adds to y in place; without gradients
     dropout: float = 0.0  # of x, before A
+
+
+class LeanPath(Protocol):
+    """While it is `lean.get()`, it serves the projections that it can, without gradients."""
+
+    is_mixed: bool
+    is_observed: bool
+
+    def project(self, x: Tensor, modules: tuple[nn.Module, ...], norm: RMSNorm | None) -> Sequence[Tensor] | None: ...
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor | None: ...
+    def note_bypass(self) -> None: ...
+
+
+lean: ContextVar[LeanPath | None] = ContextVar("lean", default=None)
 
 
 class _Prologue(NamedTuple):
@@ -57,7 +72,7 @@ class _Project(torch.autograd.Function):
         for p in projections:
             y = multiply(x, p.weight, p.bias)
             if p.factors:
-                y.addmm_(next(each_low), stacked(p.factors[1:], x.dtype).T, alpha=p.scale / (1 - p.dropout))
+                y.addmm_(next(each_low), p.factors[1].to(x.dtype).T, alpha=p.scale / (1 - p.dropout))
             if p.add_updates:
                 p.add_updates(x, y)
             outputs.append(y.to(inputs[0].dtype))
@@ -108,7 +123,8 @@ def _back_through_a(
 
 
 def _stack_a(adapted: list[Projection], dtype: torch.dtype) -> Tensor:
-    return stacked([p.factors[0] for p in adapted], dtype)  # [all ranks, inputs]
+    first, *others = (p.factors[0] for p in adapted)
+    return (torch.cat([first, *others]) if others else first).to(dtype)  # [all ranks, inputs]
 
 
 def _run(prologue: _Prologue, projections: list[Projection], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -126,9 +142,9 @@ def apply_projection(projection: Projection, x: Tensor) -> Tensor:
     return _run(_NOTHING, [projection], x)[0]
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, beyond: int = 0) -> bool:
     """Whether the module has hooks, and so must really be called."""
-    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)  # noqa: SLF001
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks) > beyond  # noqa: SLF001
 
 
 def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:
@@ -144,6 +160,8 @@ def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:
 
 def project(x: Tensor, *modules: nn.Module, norm: RMSNorm | None = None) -> tuple[Tensor, ...]:
     """`module(norm(x))` for each module: x [tokens, inputs] -> one [tokens, outputs] each."""
+    if (path := lean.get()) and (outputs := path.project(x, modules, norm)):
+        return tuple(outputs)
     projections = _as_projections(modules)
     if norm is not None and (projections is None or has_hooks(norm) or norm.weight.requires_grad):
         x, norm = norm(x), None
@@ -162,6 +180,9 @@ def project(x: Tensor, *modules: nn.Module, norm: RMSNorm | None = None) -> tupl
 def gated_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, norm: RMSNorm | None = None) -> Tensor:
     """down(silu(gate(h)) * up(h)) with h = norm(x): [tokens, width] -> [tokens, width]."""
     gates, ups = project(x, gate, up, norm=norm)
-    projections, kernels = _as_projections([down]), elementwise.current.get()
+    kernels = elementwise.current.get()
+    if lean.get():
+        return project(kernels.swiglu(gates, ups), down)[0]
+    projections = _as_projections([down])
     gating = _Prologue(kernels.swiglu, kernels.swiglu_gradient)
     return down(F.silu(gates) * ups) if projections is None else _run(gating, projections, gates, ups)[0]

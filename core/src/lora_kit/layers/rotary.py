@@ -1,5 +1,6 @@
 """Split-half rotary positions (Su et al., arXiv 2104.09864)."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,14 @@ class Rotary:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, head size] -> the same"""
-        if self not in batch.memo:
-            angles = batch.positions[:, None, None].float() * to_device(
-                self.frequencies(), x.device
-            )  # [tokens, 1, size / 2]
-            batch.memo[self] = angles.cos(), angles.sin()
-        return _Rotate.apply(x, *batch.memo[self])
+        if (tables := batch.memo.get(self)) is None:
+            angles = batch.positions[:, None, None].float() * _signed_frequencies(self, x.device)  # [tokens, 1, size]
+            tables = batch.memo[self] = angles.cos(), angles.sin()
+        return (_Rotate.apply if torch.is_grad_enabled() else elementwise.current.get().rotate)(x, *tables)
+
+
+@functools.cache
+def _signed_frequencies(rotary: Rotary, device: torch.device) -> Tensor:
+    """Kept, since a CUDA graph can hold no copy from the host."""
+    frequencies = rotary.frequencies()
+    return to_device(torch.cat([-frequencies, frequencies]), device)

@@ -14,6 +14,10 @@ def random_inputs(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, 
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
 
 
+def summary_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
 def problem_with(
     candidate: Callable[..., Tensor], plain: Callable[..., Tensor], inputs: Sequence[Tensor], backward: bool = True
 ) -> str | None:
@@ -33,7 +37,7 @@ def problem_with(
             found = results(candidate, inputs[0].dtype)
             errors = [float((ours - theirs).norm() / theirs.norm()) for ours, theirs in zip(found, wanted, strict=True)]
         except Exception as error:  # other people's kernels and compilers raise anything
-            return f"a trial call failed ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
+            return f"a trial call failed ({summary_of(error)})"
     for at, error_size in enumerate(errors):
         if not error_size <= _TOLERANCE.get(inputs[0].dtype, 0.002):  # float32 products may use TensorFloat-32
             return f"in a trial call, its {'gradient' if at else 'output'} was off by {error_size:.1%}"

@@ -13,7 +13,7 @@ from lora_kit.common.devices import product_dtype, to_device
 from lora_kit.layers import chunked_cross_entropy, elementwise
 from lora_kit.layers.buckets import bucket_size
 from lora_kit.layers.linear import frozen_projection
-from lora_kit.layers.projection import has_hooks
+from lora_kit.layers.projection import has_hooks, lean, project
 from lora_kit.network.network import Network
 
 _EMBEDDING_ROWS = 1 << 14  # that `soft_embeddings` copies at a time
@@ -22,10 +22,11 @@ _EMBEDDING_ROWS = 1 << 14  # that `soft_embeddings` copies at a time
 def all_logits(network: Network, states: Tensor) -> Tensor:
     """[rows, width] -> [rows, vocabulary]"""
     head, count = network.module.get_submodule(network.targets.head), len(states)
+    states, call = states.to(_device(network)), (lambda x: project(x, head)[0]) if lean.get() else head
     if network.needs_shape_buckets and states.dim() == 2 and (spare := bucket_size(count) - count):
-        logits = head(F.pad(states.to(_device(network)), (0, 0, 0, spare)))[:count]
+        logits = call(F.pad(states, (0, 0, 0, spare)))[:count]
     else:
-        logits = head(states.to(_device(network)))
+        logits = call(states)
     return network.loaded.adjust_logits(logits) if network.loaded.adjust_logits else logits
 
 

@@ -3,8 +3,9 @@
 import torch
 
 from lora_kit.common import log
-from lora_kit.layers import elementwise, grouped_products
+from lora_kit.layers import elementwise, grouped_products, onednn
 from lora_kit.layers.experts import GroupedLinear
+from lora_kit.layers.few_rows import try_fused_nf4
 from lora_kit.network.network import Network
 from lora_kit.settings import ModelSettings
 
@@ -12,11 +13,18 @@ from lora_kit.settings import ModelSettings
 def choose_kernels(network: Network, settings: ModelSettings, device: torch.device) -> list[str]:
     """Returns what to announce."""
     dtype, chosen = network.dtype, []
+    is_wanted = settings.kernels == "auto" and is_gpu(device)
+    if settings.kernels == "auto" and onednn.can_pack(device):
+        network.few_rows.packed = onednn.PackedWeights()
+    if is_wanted and settings.quantize and _passes("Fused NF4 products", try_fused_nf4(device, dtype)):
+        network.few_rows.fuses_nf4 = True
+        chosen.append("fused NF4 products")
+    is_on_one_device = len({each.device for each in network.module.parameters()}) == 1 and not network.targets.split
+    network.uses_graphs = is_wanted and is_on_one_device
     if not network.is_packed:
         for block in network.targets.blocks if settings.compile else ():
             network.module.get_submodule(block).compile(dynamic=True)
-        return []
-    is_wanted = settings.kernels == "auto" and is_gpu(device)
+        return chosen
     if is_wanted:
         log.info("Trying this GPU's kernels. The first time, building them can take a minute.")
     if settings.compile or (is_wanted and _passes("Fused kernels", try_fused(device, dtype))):

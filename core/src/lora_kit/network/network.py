@@ -8,13 +8,15 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lora_kit.batch import KeyValueCache, Segment, pack, pattern_spans
+from lora_kit.batch import Batch, KeyValueCache, Segment, pack, pattern_spans
 from lora_kit.common import LoraKitError, WarnOnce, check_choice
 from lora_kit.common.devices import favour_memory, to_device
 from lora_kit.layers import elementwise
 from lora_kit.layers.buckets import needs_shape_buckets, pad_to_buckets
-from lora_kit.layers.factors import mixture
+from lora_kit.layers.few_rows import FewRows
 from lora_kit.layers.loss import chunk_rows
+from lora_kit.layers.products import FEW_ROWS
+from lora_kit.layers.projection import lean
 from lora_kit.network import hook_defaults
 from lora_kit.network.padding import group_by_budget, padded_inputs
 from lora_kit.network.split_head import SplitHead
@@ -42,6 +44,7 @@ class Network:
         self.targets = TargetMap(self.module, self.ask("lora_config"), self.backbone.defaults, warn_once)
         self.targets.unused = loaded.fillable.unused if loaded.fillable else ()
         self.dims, self.kernels = ParallelDims.of(settings), elementwise.EAGER
+        self.few_rows, self.uses_graphs, self.has_replayed = FewRows(), False, False
         self.dtype, self.width = self.weight_of(self.targets.embedding).dtype, self.targets[self.targets.head].shape[1]
         self._is_checkpointed, self.deals = False, 0
         self._split_head: SplitHead | None = None
@@ -107,19 +110,35 @@ class Network:
                 f"The {self.backbone.name} backbone takes no `vectors`. Leave them out, or give it a packed model "
                 "whose `embed` reads them."
             )
+        if not (path := lean.get()):
+            self.few_rows.unpack(for_good=torch.is_grad_enabled())
         if cache and self.loaded.packed_attention:
             batch = pack(segments, cache).to(self.device)
+            if self.loaded.packed_states and path and not path.is_observed:
+                return self.run_batch(batch)
             with self.loaded.packed_attention(batch):
                 states = self._to_head(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False)
             return states[0, batch.to(states.device).rows]
-        if self.is_packed and not cache and not mixture.get() and self.needs_shape_buckets:
+        if self.is_packed and not cache and not (path and path.is_mixed) and self.needs_shape_buckets:
             segments = pad_to_buckets(segments, end_id)
-        with elementwise.using(self.kernels):
-            states = self._to_head(**self.inputs(segments, tokens, cache))  # [rows, width], or [batch, length, width]
         if self.is_packed:
-            return states[:count]
+            return self.run_batch(pack(segments, cache).to(self.device))[:count]
+        with elementwise.using(self.kernels):
+            states = self._to_head(**self.inputs(segments, tokens, cache))  # [batch, length, width]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
         return states.flatten(0, 1)[to_device(rows, states.device)]
+
+    def runs_batches(self, cache: KeyValueCache | None) -> bool:
+        """Whether a lean pass is one call of `run_batch`."""
+        return self.is_packed or bool(cache and self.loaded.packed_states)
+
+    def run_batch(self, batch: Batch) -> Tensor:
+        """[rows, width]"""
+        is_short = lean.get() and self.kernels is elementwise.EAGER and len(batch.ids) <= FEW_ROWS
+        with elementwise.using(elementwise.FEW_TOKENS if is_short else self.kernels):
+            if self.loaded.packed_states and not self.is_packed:
+                return self.loaded.packed_states(batch)
+            return self._to_head(batch=batch)
 
     def enable_checkpointing(self, options: Mapping[str, Any]) -> None:
         if not self._is_checkpointed and not self.ask("checkpointing", options=options):

@@ -153,6 +153,10 @@ class Loaded:
     """For a module of a padded format: a block in which it attends as the batch says, given its tokens as one sequence
     of `input_ids` and `position_ids`. With it, decoding can use the engine's cache.
     """
+    packed_states: Callable[[Batch], torch.Tensor] | None = None
+    """Beside `packed_attention`: the same pass on `lora_kit.layers`, from a batch to the states at its rows. Decoding
+    takes it while no module has hooks, and can replay it as a CUDA graph.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from lora_kit.plugin import Backbone, Fillable, Loaded, LoadRequest
 from lora_kit.sources import load_tokenizer
 from lora_kit_transformers.head import check_model, logit_adjustment
 from lora_kit_transformers.kinds import AUTO_CLASSES
+from lora_kit_transformers.llama_pass import packed_states
 from lora_kit_transformers.packing import attention_of, can_pack, packed_attention
 
 _IMPLEMENTATIONS = {"auto": None, "sdpa": "sdpa", **{f"flash{n}": f"flash_attention_{n}" for n in (2, 3, 4)}}
@@ -67,6 +68,7 @@ def load_model(backbone: Backbone, request: LoadRequest) -> Loaded:
         max_length=limits[1] if limits[0] and 0 < limits[0] - limits[1] <= 2 else limits[0],
         adjust_logits=adjust,
         packed_attention=functools.partial(packed_attention, module.config) if can_pack(module.config) else None,
+        packed_states=packed_states(module),
         fillable=Fillable(unused=(*_HARMLESS_SURPLUS, *ignored), check=check),
     )
 

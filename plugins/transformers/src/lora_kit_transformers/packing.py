@@ -60,16 +60,21 @@ def packed_attention(config: Any, batch: Batch) -> Iterator[None]:
         _batch.reset(token)
 
 
+def attention_for(layer: nn.Module) -> PackedAttention:
+    """Always the same, since the cache knows a layer by it."""
+    if layer not in _attentions:
+        _attentions[layer] = PackedAttention()
+    return _attentions[layer]
+
+
 def _attend(
     layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """query, key, value [1, heads, tokens, size] -> [1, tokens, heads, size]"""
-    if layer not in _attentions:
-        _attentions[layer] = PackedAttention()
     size = query.shape[-1]
     if (scaling := options.get("scaling") or size**-0.5) != size**-0.5:
         query = query * (scaling * size**0.5)
-    mixed = _attentions[layer](
+    mixed = attention_for(layer)(
         *(part[0].transpose(0, 1) for part in (query, key, value)), _batch.get().to(query.device)
     )
     return mixed.unflatten(1, (-1, size))[None], None

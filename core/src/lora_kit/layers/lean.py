@@ -1,0 +1,225 @@
+"""The lean path: projections for passes without gradients, with all that does not change worked out once.
+
+Adapters' factors are copied into places in buffers that never move. So another adapter can take a place under a
+captured pass, and several share a pass: each token keeps only the ranks of its own adapter's place.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lora_kit.common.devices import cast, product_dtype, to_device
+from lora_kit.layers.few_rows import FewRows
+from lora_kit.layers.linear import Linear, frozen_projection
+from lora_kit.layers.norm import RMSNorm
+from lora_kit.layers.projection import Projection, has_hooks, lean
+
+BASE = -1  # the place of a token that takes no adapter
+
+
+class Share(NamedTuple):
+    """An adapter's run of a pass's tokens."""
+
+    adapter: str | None
+    tokens: int
+    rows: int  # a last block may work on these alone
+
+
+class CannotMixError(Exception):
+    """A layer cannot give each token its own adapter."""
+
+
+def _describe(module: nn.Module, adapter: str | None) -> Projection | None:
+    """None if the module does more than a projection says, or if its weight is computed anew in each pass."""
+    if parametrize.is_parametrized(getattr(module, "base_layer", module)):
+        return None
+    if with_adapter := getattr(module, "projection_with", None):
+        return with_adapter(adapter)
+    is_plain = getattr(type(module), "projection", Linear.projection) is Linear.projection
+    return frozen_projection(module) if is_plain else None
+
+
+def _copy_factors(projection: Projection | None, a: Tensor, b: Tensor, is_shared: bool) -> None:
+    """Into a [rank, inputs] and b [rank, outputs], with zeros for the ranks that it lacks."""
+    used = len(projection.factors[0]) if projection and projection.factors else 0
+    if used < len(a):
+        a.zero_()
+        b.zero_()
+    if projection and used:
+        a[:used], b[:used] = projection.factors[0], projection.factors[1].T * projection.scale
+        if is_shared:  # every token meets every B, so a NaN moves to A, where it spoils only its own adapter's tokens
+            a.add_((b * 0).sum())
+            b.nan_to_num_(0, 0, 0)
+
+
+class _Joined:
+    """The projections of one input. Their A factors are one product."""
+
+    def __init__(self, modules: Sequence[nn.Module], bases: list[Projection], x: Tensor, few_rows: FewRows) -> None:
+        self._modules, self._dtype, self._device = modules, product_dtype(x), x.device
+        self._multiply = few_rows.product([p.weight for p in bases], [p.bias for p in bases], self._dtype)
+        self._shapes, self._splits = [p.weight.shape for p in bases], [p.split for p in bases]
+        self._is_plain = self._dtype == x.dtype and not any(self._splits)
+        self._places, self._ranks = 0, (0,) * len(modules)
+
+    def hold(self, adapters: Sequence[str | None], changed: Sequence[int]) -> bool:
+        """Copy in the factors of the places that changed. Returns whether that took new buffers."""
+        found = {place: [_describe(module, adapters[place]) for module in self._modules] for place in changed}
+        needed = ([len(p.factors[0]) if p and p.factors else 0 for p in each] for each in found.values())
+        ranks = tuple(map(max, zip(self._ranks, *needed, strict=True)))
+        if has_moved := (len(adapters), ranks) != (self._places, self._ranks):
+            if len(changed) < len(adapters):
+                return self.hold(adapters, range(len(adapters)))
+            self._allocate(len(adapters), ranks)
+        for place, projections in found.items():
+            for p, rank, a, b in zip(projections, ranks, self._a.T.split(self._widths), self._bs, strict=True):
+                if rank:
+                    own = slice(place * rank, (place + 1) * rank)
+                    _copy_factors(p, a[own], b[own], is_shared=len(adapters) > 1)
+        return has_moved
+
+    def _allocate(self, places: int, ranks: tuple[int, ...]) -> None:
+        def empty(rows: int, columns: int) -> Tensor:
+            return torch.empty(rows, columns, dtype=self._dtype, device=self._device)
+
+        self._places, self._ranks, self._widths = places, ranks, [places * rank for rank in ranks]
+        self._a = empty(sum(self._widths), self._shapes[0][1]).T  # [inputs, projections * places * rank]
+        self._bs = [empty(width, shape[0]) for width, shape in zip(self._widths, self._shapes, strict=True)]
+
+    def __call__(self, x: Tensor, path: "Lean") -> Sequence[Tensor]:
+        """x [tokens, inputs] -> [tokens, outputs] for each"""
+        inputs = x if self._is_plain else cast(x, self._dtype)
+        outputs = self._multiply(inputs)
+        if path.is_adapted and any(self._ranks):
+            low = torch.mm(inputs, self._a)
+            if path.token_places is not None:
+                low.masked_fill_(path.foreign_ranks(self._ranks, low), 0)
+            lows = low.split_with_sizes(self._widths, 1) if len(outputs) > 1 else (low,)
+            for y, own, b, rank in zip(outputs, lows, self._bs, self._ranks, strict=True):
+                if rank:
+                    y.addmm_(own, b)
+        if self._is_plain:
+            return outputs
+        stored = (cast(y, x.dtype) for y in outputs)
+        return [split.leave(y) if split else y for y, split in zip(stored, self._splits, strict=True)]
+
+
+class Lean:
+    """Holds for as long as the model keeps its modules and its base's weights."""
+
+    def __init__(self, few_rows: FewRows, is_observed: bool = False) -> None:
+        self.is_observed = is_observed  # whether some module has hooks, so that all must really be called
+        self.adapters: list[str | None] = []  # by place
+        self.moves = 0  # how often a buffer was replaced, which ends every captured pass
+        self.is_bypassed = False  # whether some layer applies the active adapter by itself
+        self.is_adapted = self.is_mixed = False
+        self.token_places: Tensor | None = None  # [tokens], unless all take the only place there is
+        self._few_rows, self._joined = few_rows, dict[object, _Joined | None]()
+        self._shares: Sequence[Share] = ()
+        self._masks: dict[object, Tensor] = {}
+
+    @contextlib.contextmanager
+    def serving(self, shares: Sequence[Share], device: torch.device) -> Iterator[None]:
+        """Within this block, the projections give each run of tokens its adapter."""
+        names = [share.adapter for share in shares if share.adapter]
+        self._make_room(names)
+        self._shares, self.is_adapted, self.is_mixed = shares, bool(names), len(shares) > 1
+        is_gated = self.is_adapted and (self.is_mixed or len(self.adapters) > 1)
+        self.set_places(to_device(self.places_of("tokens"), device) if is_gated else None)
+        token = lean.set(self)
+        try:
+            with torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
+                yield
+        finally:
+            lean.reset(token)
+
+    def places_of(self, what: str) -> np.ndarray:
+        """Of each of the pass's `tokens` or `rows`."""
+        places = [self.adapters.index(share.adapter) if share.adapter else BASE for share in self._shares]
+        return np.repeat(places, [getattr(share, what) for share in self._shares])
+
+    def pass_kind(self) -> Hashable:
+        """Equal for passes that run the same operations on the same buffers."""
+        return (
+            self.is_adapted,
+            self.token_places is None,
+            self.is_bypassed and tuple(each.adapter for each in self._shares),
+        )
+
+    def set_places(self, places: Tensor | None) -> None:
+        self.token_places, self._masks = places, {}
+
+    def forget_factors(self) -> None:
+        """They may have been trained since they were copied. Each is copied again when a pass needs it."""
+        self.adapters = [None] * len(self.adapters)
+
+    def project(self, x: Tensor, modules: tuple[nn.Module, ...], norm: RMSNorm | None) -> Sequence[Tensor] | None:
+        if (key := (modules, x.dtype)) not in self._joined:
+            self._joined[key] = None if any(map(has_hooks, modules)) else self._join(modules, x)
+        joined = self._joined[key]
+        return joined and self._run(joined, x if norm is None else norm(x))
+
+    def forward(self, module: nn.Module, x: Tensor) -> Tensor | None:
+        """For a module that was called, and so has run its hooks."""
+        if (key := (module, x.dtype)) not in self._joined:
+            self._joined[key] = self._join([module], x)
+        joined = self._joined[key]
+        return joined and self._run(joined, x)[0]
+
+    def note_bypass(self) -> None:
+        """A layer is about to apply the active adapter by itself."""
+        if self.is_mixed:
+            raise CannotMixError
+        self.is_bypassed = True
+
+    def foreign_ranks(self, ranks: tuple[int, ...], low: Tensor) -> Tensor:
+        """For low [tokens or rows, projections * places * rank]: true in the places of other adapters."""
+        if (key := (ranks, len(low), low.device)) not in self._masks:
+            places = to_device(self._places_for(len(low)), low.device)[:, None]
+            columns = (torch.arange(len(self.adapters) * rank, device=low.device) // rank for rank in ranks if rank)
+            self._masks[key] = places != torch.cat(list(columns))
+        return self._masks[key]
+
+    def _places_for(self, count: int) -> Tensor:
+        assert self.token_places is not None
+        if not self.is_mixed:
+            return self.token_places[:1]
+        by_rows, by_tokens = self.places_of("rows"), self.places_of("tokens")
+        if count == len(self.token_places) and (len(by_rows) != count or np.array_equal(by_rows, by_tokens)):
+            return self.token_places
+        if count == len(by_rows) != len(self.token_places):
+            return torch.from_numpy(by_rows)
+        raise CannotMixError  # nothing says which adapter a row takes
+
+    def _run(self, joined: _Joined, x: Tensor) -> Sequence[Tensor]:
+        if x.dim() == 2:
+            return joined(x, self)
+        return [y.unflatten(0, x.shape[:-1]) for y in joined(x.reshape(-1, x.shape[-1]), self)]
+
+    def _join(self, modules: Sequence[nn.Module], x: Tensor) -> _Joined | None:
+        if any(_describe(module, name) is None for module, name in itertools.product(modules, self.adapters)):
+            return None
+        bases = [base for module in modules if (base := _describe(module, None))]
+        if len(bases) < len(modules):
+            return None
+        joined = _Joined(modules, bases, x, self._few_rows)
+        if self.adapters:
+            joined.hold(self.adapters, range(len(self.adapters)))
+        return joined
+
+    def _make_room(self, names: Sequence[str]) -> None:
+        if not (new := [name for name in names if name not in self.adapters]):
+            return
+        self.adapters += [None] * ((1 << (len(names) - 1).bit_length()) - len(self.adapters))
+        spare = sorted((name is not None, place) for place, name in enumerate(self.adapters) if name not in names)
+        changed = [place for _, place in spare[: len(new)]]
+        for place, name in zip(changed, new, strict=True):
+            self.adapters[place] = name
+        for joined in filter(None, self._joined.values()):
+            self.moves += joined.hold(self.adapters, changed)

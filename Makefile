@@ -8,7 +8,7 @@ KEYWORDS := $(wildcard core/src/*/keywords.py plugins/*/src/*/keywords.py)
 # Or each process that a test starts would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow lint format docs dist wheel-check demo bench gpu-check
+.PHONY: test test-slow test-newest lint format docs dist wheel-check demo bench gpu-check
 
 # pip brings PyTorch, so that its settings choose the build. uv brings the rest, several times as fast.
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
@@ -27,6 +27,14 @@ test: $(READY) .venv/triton
 
 test-slow: $(READY) .venv/triton
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+
+# On the newest release of everything, in an environment of its own. That is gigabytes.
+NEWEST ?= .venv/newest
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet uv
+	$(NEWEST)/bin/uv pip install --quiet --upgrade --python $(NEWEST)/bin/python -r requirements-dev.txt
+	$(NEWEST)/bin/pytest -q -n 2 --dist loadgroup -m 'not slow' $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -13,6 +13,7 @@ from lora_kit.settings import ModelSettings
 
 USUAL = ("dream", "llada2", "memory", "decoding", "encoding", "search")
 SLOW = (
+    "short",
     "growth",
     "estimate",
     "preparation",
@@ -63,6 +64,7 @@ def main() -> None:
             "graphs-dream": lambda: passes.graphs("dream", sized("dream"), dtype, device),
             "graphs-llada2": lambda: passes.graphs("llada2", sized("llada2"), dtype, device),
             "dream": lambda: training.speed(sized("dream"), ("mixed", "equal"), dtype, device, options.steps),
+            "short": lambda: training.speed(sized("dream"), ("short",), dtype, device, options.steps),
             "llada2": lambda: training.speed(sized("llada2"), ("equal",), dtype, device, options.steps),
             "dropout": lambda: training.dropout(sized("dream"), dtype, device, options.steps),
             "write-dream": lambda: sized("dream"),

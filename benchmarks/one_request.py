@@ -4,9 +4,9 @@ It uses only what every release has, so that it can time an older checkout too.
 """
 
 import json
-import resource
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,12 @@ def pass_seconds(model: lora_kit.Model, options: dict[str, Any]) -> list[float]:
     return np.diff(clock).tolist()
 
 
+def _peak_memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 def main() -> None:
     case = json.loads(sys.argv[1])
     torch.set_num_threads(case.get("threads") or torch.get_num_threads())
@@ -39,7 +45,7 @@ def main() -> None:
     print("{}", flush=True)
     for _ in sys.stdin:
         seconds = pass_seconds(model, case["options"])
-        print(json.dumps({"seconds": seconds, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss}), flush=True)
+        print(json.dumps({"seconds": seconds, "peak": _peak_memory(model.device)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import statistics
@@ -123,7 +124,7 @@ def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
         for x, weight in some:
             torch.mm(x, weight)
 
-    passes = [operands[start:stop] for start, stop in zip(ends, ends[1:], strict=False)]
+    passes = [operands[start:stop] for start, stop in itertools.pairwise(ends)]
     return lambda: [timed(model.device, functools.partial(multiply, each))[0] for each in passes]
 
 

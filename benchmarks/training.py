@@ -26,6 +26,7 @@ BATCH = 8
 EQUAL = (48, 144)  # prompt and answer: about the Alpaca file's means, and whole blocks of 32
 # The answer lengths at the deciles of the Alpaca file, under Dream's tokenizer and template.
 ALPACA_ANSWERS = (3, 16, 24, 38, 70, 111, 159, 216, 282, 353, 569)
+SHORT, _SPREAD, _TEMPLATE = (25, 55), 0.8, 19  # log-normal means and sigma, and what Dream's template adds
 
 
 def synthetic(lengths: Sequence[tuple[int, int]], rng: np.random.Generator) -> list[Example]:
@@ -36,6 +37,9 @@ def batch(kind: str, seed: int) -> list[Example]:
     rng = np.random.default_rng(seed)
     if kind == "equal":
         return synthetic([EQUAL] * BATCH, rng)
+    if kind == "short":
+        prompts, answers = (rng.lognormal(np.log(mean) - _SPREAD**2 / 2, _SPREAD, BATCH) for mean in SHORT)
+        return synthetic([(int(p) + _TEMPLATE, int(a) + 1) for p, a in zip(prompts, answers, strict=True)], rng)
     answers = np.interp(rng.random(BATCH), np.linspace(0, 1, len(ALPACA_ANSWERS)), ALPACA_ANSWERS)
     return synthetic([(int(rng.integers(28, 52)), int(answer)) for answer in answers], rng)
 
@@ -97,18 +101,20 @@ def speed(folder: Path, kinds: Sequence[str], dtype: torch.dtype, device: torch.
         raise SystemExit(f"The two sides do not compute the same loss: {theirs} and {ours}.")
     for kind in kinds:
         rates: dict[str, list[float]] = {name: [] for name in sides}
-        limits = []
+        limits, paddings = [], []
         for seed in range(steps):
             examples = batch(kind, seed)
             tokens = sum(map(len, examples))
             for name, side in sides.items():
                 rates[name].append(tokens / timed(device, functools.partial(side.step, examples, _noise(examples)))[0])
+            paddings.append(len(examples) * max(map(len, examples)) / tokens)
             limits.append(limit(sides["lora-kit"].model, tokens) if "dream" in folder.name else 0)
         theirs, ours, most = map(statistics.median, (*rates.values(), limits))
         share = f"; share of the limit ({most:,.0f}): {theirs / most:.0%} and {ours / most:.0%}" if most else ""
         print(
             f"{folder.name}, {kind} lengths, {dtype}: "
-            f"baseline {theirs:,.1f} tokens/s, lora-kit {ours:,.1f}, {ours / theirs:.2f}x{share}"
+            f"baseline {theirs:,.1f} tokens/s, lora-kit {ours:,.1f}, {ours / theirs:.2f}x, "
+            f"of which padding {statistics.median(paddings):.2f}x{share}"
         )
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from checked_passes import check_passes
 from look_alikes import write_look_alike
 from lora_kit.plugin.registry import registry
 from support import FAMILIES, NEWER, base, few_curves, shared
@@ -41,6 +42,11 @@ def native_bfloat16(request, monkeypatch):
     native = request.param == "bfloat16 products"
     monkeypatch.setenv("LORA_KIT_CPU_BF16", str(int(native)))
     return native
+
+
+@pytest.fixture
+def checked(monkeypatch):
+    return check_passes(monkeypatch)
 
 
 def pytest_runtest_setup(item):

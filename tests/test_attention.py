@@ -77,13 +77,13 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
 
 
-def segment(pattern, length):
+def segment(pattern, length, block=8):
     ids = np.arange(length)
     if pattern == "two-copies":
-        return _two_copies(ids, ids, ids[length // 3 :: 11], 8)
+        return _two_copies(ids, ids, ids[length // 3 :: 11], block)
     if pattern == "late-causal":
         return Segment(ids, ids, ids, (Span(range(1), (range(1),)), Span(range(1, length), (range(length),), True)))
-    return Segment(ids, ids, ids, pattern_spans(pattern, length, 8))
+    return Segment(ids, ids, ids, pattern_spans(pattern, length, block))
 
 
 def compare(kernel, shapes, device="cpu", dtype=torch.float32, tolerance=1e-5):
@@ -106,7 +106,11 @@ PATTERNS = ["full", "causal", "block-causal", "two-copies", "late-causal"]
 
 @pytest.mark.parametrize("kernel", ["sdpa", "flash2", "flash3", "flash4", "varlen"])
 @settings(max_examples=30)
-@given(shapes=st.lists(st.tuples(st.sampled_from(PATTERNS), st.integers(2, 100)), min_size=1, max_size=4))
+@given(
+    shapes=st.lists(
+        st.tuples(st.sampled_from(PATTERNS), st.integers(2, 100), st.sampled_from([4, 16])), min_size=1, max_size=4
+    )
+)
 def test_outputs_and_gradients(kernel, shapes, stand_ins):
     compare(kernel, shapes)
 
@@ -131,9 +135,9 @@ def test_open_blocks_with_a_window_and_a_scale(window, lengths):
 
 
 def test_variable_lengths_take_one_call_until_the_keys_to_copy_are_too_many(stand_ins, monkeypatch):
-    assert len(compare("flash2", [("two-copies", 90), ("two-copies", 40)])) == 1
+    assert len(compare("flash2", [("two-copies", 96, 16), ("two-copies", 48, 16)])) == 1
     monkeypatch.setattr(attention_calls, "GATHERED_KEYS", 100)
-    assert len(compare("flash2", [("two-copies", 90), ("two-copies", 40)])) > 3
+    assert len(compare("flash2", [("two-copies", 96, 16), ("two-copies", 48, 16)])) > 3
     assert len(compare("flash2", [("full", 90), ("full", 40), ("full", 7)])) == 1
 
 
@@ -145,6 +149,21 @@ def test_a_long_block_diffusion_example_is_not_gathered_block_by_block(kernel, s
     copied = sum(len(call.keys) for call in calls if not isinstance(call.keys, slice))
     assert copied < sum(span.key_count for span in spans) / 16 and len(calls) < 10
     compare(kernel, [("full", 9), ("two-copies", 600), ("two-copies", 30)])
+
+
+def test_small_blocks_are_not_sequences_of_a_variable_length_kernel(stand_ins):
+    ids = np.arange(120)
+    spans = pack([_two_copies(ids, ids, ids[30:], 4)] * 64).spans
+    calls = attention_calls.plan_calls(spans, "flash2", torch.device("meta"))
+    assert len(calls) <= 32 and all(isinstance(call, attention_calls.BandCall) for call in calls)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "flash2"])
+def test_planning_reads_each_span_a_few_times_however_many_there_are(kernel, stand_ins, monkeypatch):
+    spans, reads, count = pack([segment("late-causal", 3)] * 400).spans, [], Span.key_count.fget
+    monkeypatch.setattr(Span, "key_count", property(lambda span: reads.append(1) or count(span)))
+    attention_calls.plan_calls(spans, kernel, torch.device("meta"))
+    assert len(reads) < 8 * len(spans)
 
 
 def test_no_call_is_open_to_cudnn(monkeypatch):

@@ -19,10 +19,12 @@ from lora_kit.layers import (
     NF4Weight,
     buckets,
     elementwise,
-    factors,
     grouped_products,
     products,
 )
+from lora_kit.layers.dropout import dropout_mask, dropout_seed
+from lora_kit.layers.few_rows import FewRows
+from lora_kit.layers.lean import Lean, Share
 from lora_kit.network.network import Network
 from lora_kit.objectives import likelihood_draw, token_losses
 from lora_kit.parts import parts_of
@@ -177,7 +179,7 @@ def test_dropout_is_that_of_plain_layers_and_stores_no_more(checkpointing, monke
     assert stored == least and distance(fused[1], without[1]) > 0.05
 
     def plain(layer, x):
-        masks.append(factors.dropout_mask(x, 0.25, factors.dropout_seed()))
+        masks.append(dropout_mask(x, 0.25, dropout_seed()))
         a, b = layer.get("default")
         return layer.base_layer(x) + layer.scaling["default"] * (x * masks[-1] / 0.75) @ a.T @ b.T
 
@@ -191,11 +193,11 @@ def test_dropout_is_that_of_plain_layers_and_stores_no_more(checkpointing, monke
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_dropout_mask_has_its_rate_and_follows_its_seed(rate, dtype):
     x = torch.ones(333, 999, dtype=dtype)  # not a whole number of 64-bit draws
-    mask = factors.dropout_mask(x, rate, 1)
+    mask = dropout_mask(x, rate, 1)
     assert mask.dtype == dtype and set(mask.unique().tolist()) <= {0, 1}
     assert mask.float().mean() == pytest.approx(1 - rate, abs=4 * (rate * (1 - rate) / x.numel()) ** 0.5 + 2**-15)
-    assert torch.equal(mask, factors.dropout_mask(x, rate, 1))
-    assert torch.equal(mask, factors.dropout_mask(x, rate, 2)) == (rate == 0)
+    assert torch.equal(mask, dropout_mask(x, rate, 1))
+    assert torch.equal(mask, dropout_mask(x, rate, 2)) == (rate == 0)
 
 
 def test_nf4_without_bitsandbytes_is_an_error(monkeypatch):
@@ -294,7 +296,8 @@ def test_a_decoding_pass_makes_few_launches():
     model.module.to("meta")
     parts_of(model).network.kernels = elementwise.Kernels._make(map(fused, elementwise.EAGER))
     cache, segment = KeyValueCache(40), model.segment(np.arange(33))
-    with torch.no_grad(), keeping_stacks({}), pytest.MonkeyPatch.context() as patch:
+    serving = Lean(FewRows()).serving([Share("default", 33, 33)], model.device)
+    with torch.no_grad(), serving, pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "scaled_dot_product_attention", fused(F.scaled_dot_product_attention))
         model.states([segment], cache)
         launches.clear()

@@ -1,5 +1,6 @@
 """Which kernels a GPU gets, and `doctor`'s report of them."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -18,6 +19,7 @@ from lora_kit.parts import parts_of
 from support import cli, close, load, logits, slow
 
 TRITON = Path(sys.prefix) / "triton"  # where `make test` puts it
+TORCH_PRODUCT = grouped_products.TORCH.product
 
 
 @pytest.fixture
@@ -28,6 +30,8 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda step, **_: step)
     other = grouped_products.GroupedKernel(lambda *given: grouped_products.TORCH.product(*given))
     monkeypatch.setattr(grouped_products, "triton_kernel", lambda *_: other)
+    monkeypatch.setattr(grouped_products, "_SPEED_TRIAL", (2, 8, 8, 8))
+    monkeypatch.setattr(grouped_products, "best_seconds", lambda work, _: 1 + (work.func is not other.product))
 
 
 def chosen(model):
@@ -41,13 +45,33 @@ def test_kernels_that_pass_are_taken_and_announced(as_on_a_gpu, caplog):
     assert (chosen(model), chosen(plain)) == ((True, True), (False, False))
     assert caplog.text.count("fused kernels, Triton for the experts") == 1
     close(logits(model), logits(plain))
+    assert [parts_of(each).network.uses_graphs for each in (model, plain)] == [True, False]
+
+
+def test_a_triton_product_that_is_right_but_slow_is_left(as_on_a_gpu, monkeypatch, caplog):
+    caplog.set_level("INFO", "lora_kit")
+    monkeypatch.setattr(grouped_products, "best_seconds", lambda work, _: 1 + (work.func is not TORCH_PRODUCT))
+    model = load("llada2")
+    assert chosen(model) == (True, False) and "slower than PyTorch's" in caplog.text
+    assert not parts_of(model).network.uses_graphs  # PyTorch's waits for the device
+
+
+def test_each_device_has_its_own_limit_of_compiled_variants(monkeypatch):
+    built, compile_with = [], torch.compile
+    counting = {"backend": lambda graph, _: built.append(1) or graph.forward}
+    monkeypatch.setattr(torch, "compile", lambda step, **options: compile_with(step, **options | counting))
+    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
+    swiglu = elementwise.compiled.__wrapped__().swiglu
+    for device, dtype in itertools.product(("cpu", "meta"), (torch.float32, torch.bfloat16)):
+        swiglu(*torch.ones(2, 3, 4, device=device, dtype=dtype))
+    assert len(built) == 4
 
 
 @pytest.mark.parametrize("step", elementwise.Kernels._fields)
 def test_any_one_wrong_step_fails_the_trial(step, as_on_a_gpu, monkeypatch, caplog):
     def wrong(*given):
         result = getattr(elementwise.EAGER, step)(*given)
-        return (result[0], result[1] * 0.8) if isinstance(result, tuple) else result * 0.8
+        return (*result[:-1], result[-1] * 0.8) if isinstance(result, tuple) else result * 0.8
 
     assert elementwise.try_kernels(elementwise.compiled(), "cpu", torch.bfloat16) is None
     assert "was off" in elementwise.try_kernels(elementwise.EAGER._replace(**{step: wrong}), "cpu", torch.bfloat16)
@@ -66,6 +90,8 @@ def test_a_model_on_several_devices_gets_the_kernels_of_the_least_capable(monkey
     assert (least_capable([new, old]), least_capable([new, cpu, old]), least_capable([new])) == (old, cpu, new)
     monkeypatch.setattr("lora_kit.layers.loading.fill", lambda model, source, _: fill(model, source, lambda _: cpu))
     monkeypatch.setattr("lora_kit.model.loading.choose_device_map", lambda _: (new, cpu))
+    monkeypatch.setattr("lora_kit.model.loading.check_usable", lambda _: None)
+    monkeypatch.setattr("lora_kit.layers.loading.free_memory", lambda _: 1)
     model = load("llada2", device_map="cuda:0,cpu", dtype="bf16")
     assert (parts_of(model).network.loaded.attention, *chosen(model)) == ("sdpa", False, False)
 

@@ -25,7 +25,7 @@ class _PeftLayer(lora.LoraLayer):
     active_adapter: Sequence[str] = ()  # in place of PEFT's property, which its layers read
 
     def select(self, name: str | None) -> None:
-        vars(self)["active_adapter"] = [name] if name and name in self.r else []  # a module's setattr is slow
+        object.__setattr__(self, "active_adapter", [name] if name and name in self.r else [])  # a module's is slow
 
     def holds(self) -> set[str]:
         return set(self.r)

@@ -1,9 +1,7 @@
 """The `lora-kit` command. Nothing imported here loads torch."""
 
-import atexit
 import collections
 import contextlib
-import gc
 import io
 import logging
 import os
@@ -118,7 +116,6 @@ def _check_repeats(command: Any, words: list[str]) -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    atexit.register(gc.freeze)  # or Python spends seconds collecting what the system is about to free
     log.setLevel(logging.INFO)
     log.handlers = [_StandardError()]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import platform
+import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from lora_kit.common.errors import LoraKitError
+from lora_kit.common.logs import warn_once
 from lora_kit.common.ranks import local_count, local_rank
 
 
@@ -24,6 +26,8 @@ def choose_device(name: str | int) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if name == "auto":
         name = accelerator.type if accelerator else "cpu"
+        if not accelerator and (problem := unusable_gpu()):
+            warn_once(f"{problem} Everything runs on the CPU, which is far slower. --device cpu says that you mean to.")
     try:
         device = torch.device(f"cuda:{name}" if str(name).isdigit() else str(name).lower())
     except RuntimeError:
@@ -35,9 +39,38 @@ def choose_device(name: str | int) -> torch.device:
     if index >= count:
         raise LoraKitError(
             f"The device {device.type}:{index} is not available: PyTorch sees {count} of that kind. "
-            "Use --device auto, or check the driver and PyTorch's build."
+            + (unusable_gpu() or "Use --device auto, or check the driver and PyTorch's build.")
         )
     return torch.device(device.type, index)
+
+
+def unusable_gpu() -> str | None:
+    """Why PyTorch cannot use an NVIDIA GPU that this machine seems to have, and what to do."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or torch.cuda.is_available() or not shutil.which("nvidia-smi"):
+        return None
+    start = f"This machine has an NVIDIA driver, but PyTorch {torch.__version__}"
+    if not torch.version.cuda:
+        return f"{start} was built without CUDA. Install a CUDA build of it."
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        return (
+            f"{start} cannot use it ({cause}). Run nvidia-smi: this build needs a driver for CUDA {torch.version.cuda}."
+        )
+    return None
+
+
+def check_usable(device: torch.device) -> None:
+    """PyTorch lists a GPU that it has no kernels for, and would fail only once the weights were downloaded."""
+    try:
+        torch.ones(1, device=device).add_(1)
+    except RuntimeError as error:
+        raise LoraKitError(
+            f"PyTorch {torch.__version__} cannot run on {device} ({str(error).splitlines()[0]}). Free that device, "
+            "install a build of PyTorch for it, or pass --device cpu."
+        ) from error
 
 
 def choose_device_map(

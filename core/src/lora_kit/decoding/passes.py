@@ -10,6 +10,7 @@ from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.overlays import TokenRows
 from lora_kit.batch import KeyValueCache, Segment
 from lora_kit.layers.lean import CannotMixError, Lean, Share
+from lora_kit.layers.onednn import PackedParameter
 from lora_kit.layers.projection import has_hooks
 from lora_kit.network.graphs import Graphs
 from lora_kit.network.targets import TargetMap
@@ -28,7 +29,7 @@ class Passes:
 
     def __init__(self, parts: ModelParts) -> None:
         self._parts, self._paths = parts, dict[str | None, _Path]()  # the last used comes last
-        self._histories: list[object] = []
+        self._versions: Sequence[object] = []
         self._structure: list[object] = []
         self._mixable: set[str | None] = set()
         self._is_observed = False  # whether a user's code must see the modules run
@@ -48,6 +49,8 @@ class Passes:
         self, model: DecodingModel, shares: Sequence[Share], segments: Sequence[Segment], cache: KeyValueCache | None
     ) -> Tensor:
         """As `model.states`, with each run of tokens under its adapter. The first must be the active one."""
+        if packed := self._parts.network.few_rows.packed:
+            packed.count_pass()
         with self._serving(shares) as path:
             if not path or self._is_observed or not self._parts.network.runs_batches(cache):
                 return model.states(segments, cache)
@@ -76,15 +79,16 @@ class Passes:
 
     def _refresh(self) -> None:
         adapters, network = self._parts.adapters, self._parts.network
-        histories = list(adapters.histories.values())
-        if not self._may_have_changed and histories == self._histories:
+        versions = [*adapters.histories.values(), network.few_rows.version]
+        if not self._may_have_changed and versions == self._versions:
             return
         modules = list(network.module.modules())
         hooked = [module for module in modules if _is_observed(module)]
-        weights = {each.data_ptr(): each.requires_grad for each in network.module.parameters()}
-        structure = [modules, hooked, weights, network.few_rows.refresh(weights)]
-        if (histories, structure) != (self._histories, self._structure):
-            self._histories, self._structure, self._paths, self._is_observed = histories, structure, {}, bool(hooked)
+        parameters = (each for module in modules for each in vars(module)["_parameters"].values() if each is not None)
+        weights = [(isinstance(each, PackedParameter) or each.data_ptr(), each.requires_grad) for each in parameters]
+        structure = [modules, hooked, weights]
+        if (versions, structure) != (self._versions, self._structure):
+            self._versions, self._structure, self._paths, self._is_observed = versions, structure, {}, bool(hooked)
             plain = {name for name, layout in adapters.layouts.items() if _is_mixable(layout, network.targets)}
             self._mixable = {None, *plain}
         self._paths = {

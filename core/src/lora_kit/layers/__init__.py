@@ -1,6 +1,7 @@
 """The building blocks of the fast path, for plugins that write their own model."""
 
 from lora_kit.batch import Batch, KeyValueCache, Segment, Span, dense_mask, open_blocks, pack
+from lora_kit.common.devices import to_device
 from lora_kit.layers.attention import PackedAttention
 from lora_kit.layers.config import ConfigReader
 from lora_kit.layers.experts import Experts, FusedExperts
@@ -20,7 +21,7 @@ from lora_kit.layers.weights import check_tensor_problems
 __all__ = [
     "PackedModel", "Parts", "Shape", "LlamaModel", "LlamaBlock", "LlamaAttention", "LlamaShape", "SoftmaxMixture",
     "ConfigReader", "load_packed", "check_tensor_problems",
-    "Batch", "Segment", "Span", "KeyValueCache", "pack", "open_blocks", "dense_mask",
+    "Batch", "Segment", "Span", "KeyValueCache", "pack", "open_blocks", "dense_mask", "to_device",
     "PackedAttention", "Rotary", "RMSNorm", "bare_norm", "rms_norm", "Experts", "FusedExperts",
     "chunked_cross_entropy",
     "Linear", "NF4Linear", "NF4Weight", "Projection", "GatedMLP", "gated_mlp", "project",

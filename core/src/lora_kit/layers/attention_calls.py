@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ _PADDED_KEYS = 1 << 12  # the same for a padded call, which copies every head in
 _SPARE_SCORES = 1 << 13  # computing this many padded scores costs about as much as one more call
 _BAND_SPARE_SCORES = {True: 1 << 15, False: 1 << 19}  # the same for a band, by whether it runs on a CPU
 _FEW_QUERIES = 128  # for one sequence, as in decoding a block
+SMALLEST_BLOCK = 16  # for a variable-length kernel, whose backward pass keeps room for 128 queries of each sequence
 _FEW_KEYS = 1 << 14  # for one sequence. Up to this, a copy costs less than leaving a variable-length kernel
 
 
@@ -41,14 +42,18 @@ def plan_calls(spans: Sequence[Span], kernel: str, device: torch.device, window:
         return [VariableLengthCall(spans, kernel, device)]  # nothing to copy, so no limit
     sequences = [list(own) for _, own in itertools.groupby(spans, lambda span: span.keys[0].start)]
     calls: list[Call] = []
-    for in_bands, alike in itertools.groupby(sequences, lambda own: _shares_many_keys(own, kernel)):
+    for in_bands, alike in itertools.groupby(sequences, lambda own: _suits_bands(own, kernel)):
         some = list(itertools.chain(*alike))
         calls += _bands(some, device) if in_bands else _side_by_side(some, kernel, device)
     return calls
 
 
-def _shares_many_keys(spans: list[Span], kernel: str) -> bool:
-    return len(spans) > 2 and (kernel == "sdpa" or sum(span.key_count for span in spans) > _FEW_KEYS)
+def _suits_bands(spans: list[Span], kernel: str) -> bool:
+    """For one sequence's spans."""
+    if len(spans) <= 2 or kernel == "sdpa":
+        return len(spans) > 2
+    are_small = sum(len(span.queries) < SMALLEST_BLOCK for span in spans) > 2
+    return are_small or sum(span.key_count for span in spans) > _FEW_KEYS
 
 
 def _bands(spans: list[Span], device: torch.device) -> list[Call]:
@@ -77,14 +82,43 @@ def union(parts: list[range]) -> list[range]:
     return joined
 
 
+class _Totals(NamedTuple):
+    """Of the spans in one call."""
+
+    spans: int = 0
+    keys: int = 0
+    scores: int = 0
+    most_queries: int = 0
+    most_keys: int = 0
+
+    def plus(self, span: Span) -> "_Totals":
+        queries, keys = len(span.queries), span.key_count
+        most = max(self.most_queries, queries), max(self.most_keys, keys)
+        return _Totals(self.spans + 1, self.keys + keys, self.scores + queries * keys, *most)
+
+    @property
+    def gathers_well(self) -> bool:
+        return self.keys <= GATHERED_KEYS
+
+    @property
+    def pads_well(self) -> bool:
+        spare = self.spans * self.most_queries * self.most_keys - self.scores
+        return spare <= _SPARE_SCORES and self.spans * self.most_keys <= _PADDED_KEYS
+
+
 def _side_by_side(spans: list[Span], kernel: str, device: torch.device, window: int | None = None) -> list[Call]:
     """Each span with its own copy of its keys."""
-    groups = [[spans[0]]]
-    for span in spans[1:]:
-        if (_pads_well if kernel == "sdpa" else _gathers_well)([*groups[-1], span]):
+    groups: list[list[Span]] = []
+    totals = _Totals()
+    for span in spans:
+        totals = totals.plus(span)
+        if groups and (
+            totals.pads_well if kernel == "sdpa" else totals.gathers_well and span.causal == groups[-1][0].causal
+        ):
             groups[-1].append(span)
         else:
             groups.append([span])
+            totals = _Totals().plus(span)
     return [
         PaddedCall(group, device, window) if kernel == "sdpa" else VariableLengthCall(group, kernel, device)
         for group in groups
@@ -100,16 +134,6 @@ def _within(span: Span, window: int) -> Iterator[Span]:
         start, stop = before + first - (window - 1), before + min(first + step, count)
         keys = (part[max(start - at, 0) : max(stop - at, 0)] for part, at in zip(span.keys, offsets, strict=False))
         yield Span(span.queries[first : first + step], tuple(filter(None, keys)), span.causal)
-
-
-def _gathers_well(spans: list[Span]) -> bool:
-    return spans[0].causal == spans[-1].causal and sum(span.key_count for span in spans) <= GATHERED_KEYS
-
-
-def _pads_well(spans: list[Span]) -> bool:
-    queries, keys = [len(span.queries) for span in spans], [span.key_count for span in spans]
-    spare = len(spans) * max(queries) * max(keys) - sum(q * k for q, k in zip(queries, keys, strict=True))
-    return spare <= _SPARE_SCORES and len(spans) * max(keys) <= _PADDED_KEYS
 
 
 def _key_rows(span: Span) -> NDArray[np.int64]:
@@ -171,13 +195,12 @@ class BandCall:
         rows = np.concatenate([np.arange(p.start, p.stop) for p in union([p for span in spans for p in span.keys])])
         self.keys, self._columns = _selector(rows, device), to_device(rows.astype(np.int32), device)
         # Only the bounds are kept, since every band's mask together would be quadratic in the length.
-        bounds = np.zeros((2, max(len(span.keys) for span in spans), self.queries.stop - self.queries.start, 1))
-        for span in spans:
-            own = slice(span.queries.start - self.queries.start, span.queries.stop - self.queries.start)
-            seen = span.key_count - np.arange(len(span.queries))[::-1, None] * span.causal  # [queries, 1]
-            for at, part in enumerate(span.keys):
-                bounds[0, at, own], bounds[1, at, own] = part.start, part.start + seen.clip(0, len(part))
-                seen = seen - len(part)
+        parts, counts = max(len(span.keys) for span in spans), [len(span.queries) for span in spans]
+        runs = [[(run.start, len(run)) for run in span.keys] + [(0, 0)] * (parts - len(span.keys)) for span in spans]
+        starts, lengths = np.repeat(runs, counts, axis=0).T  # each [parts, queries]
+        stops, causal = np.repeat([(span.queries.stop, span.causal) for span in spans], counts, axis=0).T  # [queries]
+        seen = lengths.sum(0) - (stops - 1 - np.arange(self.queries.start, self.queries.stop)) * causal
+        bounds = np.stack([starts, starts + (seen - (lengths.cumsum(0) - lengths)).clip(0, lengths)])[..., None]
         self._bounds = to_device(bounds.astype(np.int32), device)  # [start and stop, parts, queries, 1]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

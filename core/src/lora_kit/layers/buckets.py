@@ -34,9 +34,9 @@ def pad_to_buckets(segments: Sequence[Segment], filler_id: int) -> list[Segment]
 def grouped_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """As `GroupedKernel.product`. A product runs on into the next groups' rows, which then overwrite theirs."""
     output, start, count = x.new_empty(len(x), matrices.shape[2]), 0, len(x)
-    for matrix, stop in zip(matrices.unbind(), ends.tolist(), strict=True):
+    for group, stop in enumerate(ends.tolist()):
         if start < stop:
             rows = slice(start, min(start + bucket_size(stop - start), count))
-            torch.mm(x[rows], matrix, out=output[rows])
+            torch.mm(x[rows], matrices[group], out=output[rows])
         start = stop
     return output

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -38,10 +39,11 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def swiglu_gradient(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of gate and up. Overwrites `grad`."""
-    grad_up = F.silu(gate).mul_(grad)
-    return torch.ops.aten.silu_backward(grad.mul_(up), gate), grad_up
+def swiglu_gradient(grad: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of gate and up, and the value again, which then costs no exponentials. Overwrites `grad`."""
+    activated = F.silu(gate)
+    value, grad_up = activated * up, activated.mul_(grad)
+    return torch.ops.aten.silu_backward(grad.mul_(up), gate), grad_up, value
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ class Kernels(NamedTuple):
     rms_norm: Callable[..., Tensor] = rms_norm
     rms_norm_gradient: Callable[..., Tensor] = rms_norm_gradient
     swiglu: Callable[..., Tensor] = swiglu
-    swiglu_gradient: Callable[..., tuple[Tensor, Tensor]] = swiglu_gradient
+    swiglu_gradient: Callable[..., tuple[Tensor, Tensor, Tensor]] = swiglu_gradient
     rotate: Callable[..., Tensor] = rotate
     loss_and_gradient: Callable[..., tuple[Tensor, Tensor]] = loss_and_gradient
 
@@ -108,12 +110,17 @@ def _loss_without_scatter(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tens
 
 
 def _compile(step: Callable[..., Any]) -> Callable[..., Any]:
-    built = torch.compile(step, dynamic=True)
+    @functools.cache
+    def built_for(device: torch.device) -> Callable[..., Any]:
+        # Dynamo gives up after eight variants of one code object, and each device needs several.
+        return torch.compile(types.FunctionType(step.__code__.replace(), step.__globals__), dynamic=True)
 
     def call(*given: Any) -> Any:
-        # Dynamo would build another variant for each pattern of `requires_grad`, and gives up after eight.
+        # It would also build another variant for each pattern of `requires_grad`.
         detach = not torch.is_grad_enabled()
-        return built(*(each.detach() if detach and isinstance(each, Tensor) else each for each in given))
+        return built_for(given[0].device)(
+            *(each.detach() if detach and isinstance(each, Tensor) else each for each in given)
+        )
 
     return call
 

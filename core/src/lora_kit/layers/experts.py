@@ -41,8 +41,8 @@ class _WeightedGate(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         gate, up, weight = ctx.saved_tensors
-        grad_weight = ctx.kernels.swiglu(gate, up).mul_(grad).sum(-1, keepdim=True, dtype=weight.dtype)
-        return *ctx.kernels.swiglu_gradient((grad * weight).to(grad.dtype), gate, up), grad_weight
+        grad_gate, grad_up, value = ctx.kernels.swiglu_gradient((grad * weight).to(grad.dtype), gate, up)
+        return grad_gate, grad_up, value.mul_(grad).sum(-1, keepdim=True, dtype=weight.dtype)
 
 
 class GroupedLinear(nn.Module):
@@ -59,6 +59,8 @@ class GroupedLinear(nn.Module):
 
     def forward(self, x: Tensor, ends: Tensor) -> Tensor:
         """x [rows, inputs], sorted by expert, and where each expert's rows end -> [rows, outputs]"""
+        if not torch.is_grad_enabled():
+            return multiply_frozen(x, self.weight, ends, True, self.kernel)
         return _FrozenGroupedProduct.apply(x, ends, self)
 
 
@@ -88,16 +90,20 @@ class Experts(nn.Module):
         experts, order = chosen.flatten().sort(stable=True)  # [tokens * k]
         # Not bincount, which would wait for the device to learn its output's size.
         ends = torch.searchsorted(experts, torch.arange(self.count, device=x.device), right=True, out_int32=True)
-        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+        inverse = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=x.device))
         routes = order // self.per_token, inverse.view(-1, self.per_token)
-        rows = _Route.apply(x, *routes, False)  # [tokens * k, width]
+        route = _Route.apply if torch.is_grad_enabled() else _route
+        rows = route(x, *routes, False)  # [tokens * k, width]
         # Weighting before the down projection is the same sum, and leaves nothing as wide as the model to store.
         inner = self._gated(rows, ends, weights.flatten()[order, None])
-        total = _Route.apply(self.down_proj(inner, ends), *routes, True)
+        total = route(self.down_proj(inner, ends), *routes, True)
         return split.summed(total) if split else total
 
     def _gated(self, rows: Tensor, ends: Tensor, weights: Tensor) -> Tensor:
-        return _WeightedGate.apply(self.gate_proj(rows, ends), self.up_proj(rows, ends), weights)
+        gate, up = self.gate_proj(rows, ends), self.up_proj(rows, ends)
+        if not torch.is_grad_enabled():
+            return elementwise.current.get().swiglu(gate, up).mul_(weights)
+        return _WeightedGate.apply(gate, up, weights)
 
 
 class FusedExperts(Experts):
@@ -122,6 +128,10 @@ class FusedExperts(Experts):
         return checkpoint(gated, *halves, weights, use_reentrant=False, preserve_rng_state=False)  # half the memory
 
 
+def _route(x: Tensor, token_of_row: Tensor, rows_of_token: Tensor, back: bool) -> Tensor:
+    return F.embedding_bag(rows_of_token, x, mode="sum") if back else x.index_select(0, token_of_row)
+
+
 class _Route(torch.autograd.Function):
     """Copies tokens to their experts' rows or, `back`, sums those rows for each token. Each is the other's gradient.
 
@@ -132,7 +142,7 @@ class _Route(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, token_of_row: Tensor, rows_of_token: Tensor, back: bool) -> Tensor:
         ctx.save_for_backward(token_of_row, rows_of_token)
         ctx.back = back
-        return F.embedding_bag(rows_of_token, x, mode="sum") if back else x.index_select(0, token_of_row)
+        return _route(x, token_of_row, rows_of_token, back)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -1,7 +1,7 @@
 """The fastest way that each device has to multiply few rows by a frozen weight."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lora_kit.layers.nf4 import BLOCK, NF4Weight
 from lora_kit.layers.onednn import PackedWeights
-from lora_kit.layers.products import FEW_ROWS, Weight, in_parts, multiply, multiply_in_parts
+from lora_kit.layers.products import FEW_ROWS, InParts, Weight, multiply
 from lora_kit.layers.trials import problem_with, random_inputs
 
 Products = Callable[[Tensor], Sequence[Tensor]]
@@ -21,24 +21,16 @@ class FewRows:
     def __init__(self) -> None:
         self.fuses_nf4 = False
         self.packed: PackedWeights | None = None
-        self._drops = 0
 
-    def refresh(self, addresses: Collection[int]) -> int:
-        """Given those of the parameters, drop packed weights that are out of date. Returns a count of all drops."""
-        self._drops += self.packed is not None and self.packed.keep_current(addresses)
-        return self._drops
-
-    def unpack(self, for_good: bool) -> None:
-        """Before other work reads the weights themselves, which would then be in memory twice."""
-        if self.packed:
-            self.packed.clear()
-            self._drops += 1
-        self.packed = None if for_good else self.packed
+    @property
+    def version(self) -> int | None:
+        """Whenever it changes, ask for the products again."""
+        return self.packed.version if self.packed else None
 
     def product(self, weights: Sequence[Weight], biases: Sequence[Tensor | None], dtype: torch.dtype) -> Products:
         """A function from x [tokens, inputs] in `dtype` to its product with each weight, plus that one's bias."""
         dense = [weight for weight in weights if isinstance(weight, Tensor) and weight.dtype == dtype]
-        if self.packed is not None and len(dense) == len(weights) and (joined := self.packed.product(dense, biases)):
+        if self.packed and len(dense) == len(weights) and (joined := self.packed.product(dense, biases)):
             return joined
         each = [self._alone(weight, bias, dtype) for weight, bias in zip(weights, biases, strict=True)]
         return lambda x: [product(x) for product in each]
@@ -48,14 +40,14 @@ class FewRows:
             return functools.partial(weight.multiply, bias=bias)
         if isinstance(weight, NF4Weight) or weight.dtype != dtype:
             return functools.partial(multiply, weight=weight, bias=bias)
-        if not weight.is_cpu or dtype != torch.float32:
+        if not weight.is_cpu or dtype != torch.float32 or torch.get_num_threads() == 1:
             return lambda x: F.linear(x, weight, bias)
-        parts = in_parts(weight)
+        in_parts = InParts(weight)
 
         def product(x: Tensor) -> Tensor:
-            if x.shape[0] > FEW_ROWS or parts.shape[0] == 1:
+            if x.shape[0] > FEW_ROWS:
                 return F.linear(x, weight, bias)
-            return multiply_in_parts(x, parts) if bias is None else multiply_in_parts(x, parts).add_(bias)
+            return in_parts(x) if bias is None else in_parts(x).add_(bias)
 
         return product
 

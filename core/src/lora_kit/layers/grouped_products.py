@@ -1,6 +1,7 @@
 """Products of groups of rows, each with its own matrix, and the choice of a kernel for them."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,11 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lora_kit.common.devices import product_dtype
+from lora_kit.common.devices import cast, product_dtype
 from lora_kit.layers import buckets
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.products import Weight, tiles
-from lora_kit.layers.trials import problem_with, random_inputs
+from lora_kit.layers.trials import best_seconds, problem_with, random_inputs
+
+_FEW_ROWS_EACH, _MANY_GROUPS = 2, 32  # as when decoding a block with many experts
+_SPEED_TRIAL = 32, 4096, 1024, 512  # groups, rows, inputs and outputs, about as in a training pass
 
 
 class GroupedKernel(NamedTuple):
@@ -36,10 +40,33 @@ class _ZeroGradientIfEmpty(torch.autograd.Function):
         return grad.masked_fill((ends == F.pad(ends[:-1], (1, 0)))[:, None, None], 0), None
 
 
+def _dot_products(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    """By weight [groups, outputs, inputs], in one call on all threads. A product for each group would run on one."""
+    rows, outputs, counting = len(x), weight.shape[1], torch.arange(len(x) + 1)
+    group_of_row = torch.searchsorted(ends, counting[:-1].int(), right=True)
+    columns = (group_of_row[:, None] * outputs + torch.arange(outputs)).flatten()
+    shape = rows, len(weight) * outputs
+    _silence_beta_warning()
+    wanted = torch.sparse_csr_tensor(
+        counting * outputs, columns, x.new_zeros(len(columns)), shape, check_invariants=False
+    )
+    return torch.sparse.sampled_addmm(wanted, x, weight.flatten(0, 1).T, beta=0).values().view(rows, outputs)
+
+
+@functools.cache
+def _silence_beta_warning() -> None:
+    """PyTorch gives it once, for the first sparse matrix."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.eye(1).to_sparse_csr()
+
+
 def _torch_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     inputs, outputs = matrices.shape[1:]
     if buckets.needs_shape_buckets(x) and not torch.is_grad_enabled():
         return buckets.grouped_product(x, matrices, ends)
+    is_sparse = x.is_cpu and x.dtype == torch.float32 and len(x) <= _FEW_ROWS_EACH * len(matrices)
+    if is_sparse and not torch.is_grad_enabled() and len(matrices) >= _MANY_GROUPS and matrices.mT.is_contiguous():
+        return _dot_products(x, matrices.mT, ends)
     matrices = _ZeroGradientIfEmpty.apply(matrices, ends) if matrices.requires_grad else matrices
     if inputs % 8 == 0 and outputs % 8 == 0:
         return F.grouped_mm(x, matrices, offs=ends)
@@ -84,12 +111,25 @@ def try_kernel(kernel: GroupedKernel, device: torch.device, dtype: torch.dtype, 
     )
 
 
+def is_faster(kernel: GroupedKernel, device: torch.device, dtype: torch.dtype) -> bool:
+    """Than PyTorch's product. Triton's is right on a T4, but uses no tensor cores there."""
+    groups, rows, inputs, outputs = _SPEED_TRIAL
+    x, matrices = (
+        torch.ones(shape, device=device, dtype=dtype) for shape in ((rows, inputs), (groups, outputs, inputs))
+    )
+    ends = torch.arange(1, groups + 1, device=device, dtype=torch.int32) * (rows // groups)
+    own, usual = (
+        best_seconds(functools.partial(each.product, x, matrices.mT, ends), device) for each in (kernel, TORCH)
+    )
+    return own < usual
+
+
 def multiply_frozen(x: Tensor, weight: Weight, ends: Tensor, transpose: bool, kernel: GroupedKernel) -> Tensor:
     """By a weight [experts, outputs, inputs], or by each matrix's transpose. Unchosen experts are not converted."""
     dtype = product_dtype(x)
     if not x.is_cpu or (isinstance(weight, Tensor) and weight.dtype == dtype):
-        whole = weight.to(dtype) if isinstance(weight, Tensor) else kernel.dequantize(weight, dtype, ends)
-        return kernel.product(x.to(dtype).contiguous(), whole.mT if transpose else whole, ends).to(x.dtype)
+        whole = cast(weight, dtype) if isinstance(weight, Tensor) else kernel.dequantize(weight, dtype, ends)
+        return cast(kernel.product(cast(x, dtype).contiguous(), whole.mT if transpose else whole, ends), x.dtype)
     bounds, parts = [0, *ends.tolist()], []  # a CPU has no device to wait for
     for experts, tile in tiles(weight, dtype, wanted=lambda expert: bounds[expert] < bounds[expert + 1]):
         start, stop = bounds[experts.start], bounds[experts.stop]

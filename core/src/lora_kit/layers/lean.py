@@ -128,9 +128,9 @@ class Lean:
     def serving(self, shares: Sequence[Share], device: torch.device) -> Iterator[None]:
         """Within this block, the projections give each run of tokens its adapter."""
         names = [share.adapter for share in shares if share.adapter]
-        self._make_room(names)
+        self._make_room(names, len(shares))
         self._shares, self.is_adapted, self.is_mixed = shares, bool(names), len(shares) > 1
-        is_gated = self.is_adapted and (self.is_mixed or len(self.adapters) > 1)
+        is_gated = self.is_adapted and len(self.adapters) > 1
         self.set_places(to_device(self.places_of("tokens"), device) if is_gated else None)
         token = lean.set(self)
         try:
@@ -148,6 +148,7 @@ class Lean:
         """Equal for passes that run the same operations on the same buffers."""
         return (
             self.is_adapted,
+            self.is_mixed,
             self.token_places is None,
             self.is_bypassed and tuple(each.adapter for each in self._shares),
         )
@@ -163,14 +164,14 @@ class Lean:
         if (key := (modules, x.dtype)) not in self._joined:
             self._joined[key] = None if any(map(has_hooks, modules)) else self._join(modules, x)
         joined = self._joined[key]
-        return joined and self._run(joined, x if norm is None else norm(x))
+        return self._run(joined, x if norm is None else norm(x)) if joined else None
 
     def forward(self, module: nn.Module, x: Tensor) -> Tensor | None:
         """For a module that was called, and so has run its hooks."""
         if (key := (module, x.dtype)) not in self._joined:
             self._joined[key] = self._join([module], x)
         joined = self._joined[key]
-        return joined and self._run(joined, x)[0]
+        return self._run(joined, x)[0] if joined else None
 
     def note_bypass(self) -> None:
         """A layer is about to apply the active adapter by itself."""
@@ -203,20 +204,21 @@ class Lean:
         return [y.unflatten(0, x.shape[:-1]) for y in joined(x.reshape(-1, x.shape[-1]), self)]
 
     def _join(self, modules: Sequence[nn.Module], x: Tensor) -> _Joined | None:
-        if any(_describe(module, name) is None for module, name in itertools.product(modules, self.adapters)):
-            return None
         bases = [base for module in modules if (base := _describe(module, None))]
-        if len(bases) < len(modules):
+        held = itertools.product(modules, filter(None, self.adapters))
+        if len(bases) < len(modules) or not all(itertools.starmap(_describe, held)):
             return None
         joined = _Joined(modules, bases, x, self._few_rows)
         if self.adapters:
             joined.hold(self.adapters, range(len(self.adapters)))
         return joined
 
-    def _make_room(self, names: Sequence[str]) -> None:
-        if not (new := [name for name in names if name not in self.adapters]):
+    def _make_room(self, names: Sequence[str], shares: int) -> None:
+        new = [name for name in names if name not in self.adapters]
+        lacking = (1 << (shares - 1).bit_length()) - len(self.adapters) if names else 0
+        if not new and lacking <= 0:
             return
-        self.adapters += [None] * ((1 << (len(names) - 1).bit_length()) - len(self.adapters))
+        self.adapters += [None] * lacking
         spare = sorted((name is not None, place) for place, name in enumerate(self.adapters) if name not in names)
         changed = [place for _, place in spare[: len(new)]]
         for place, name in zip(changed, new, strict=True):

@@ -1,13 +1,15 @@
 """Loads a `PackedModel`: its dtype, quantisation, attention kernel and devices."""
 
+import bisect
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import nn
 
 from lora_kit.common import LoraKitError, name_some
-from lora_kit.common.devices import least_capable
+from lora_kit.common.devices import free_memory, least_capable
 from lora_kit.layers.attention import PackedAttention
 from lora_kit.layers.attention_kernels import choose_kernel
 from lora_kit.layers.experts import GroupedLinear
@@ -60,7 +62,7 @@ def load_packed(
     if request.quantize:
         _quantize(blocks)
     if reads_weights:
-        fill(model, request.source, _placement(model, request))
+        fill(model, request.source, placement(model, request.device_map or (request.device,), request.device))
     for module in attention:
         module.kernel = kernel
     return Loaded(
@@ -84,12 +86,16 @@ def _quantize(blocks: nn.Module) -> None:
                 module.weight = quantized
 
 
-def _placement(model: PackedModel, request: LoadRequest) -> Callable[[str], torch.device]:
-    """Each module's device, by its name. The embedding, each block, the final norm and the head stay in one piece."""
+def placement(
+    model: PackedModel, wanted: Sequence[torch.device] | Mapping[str, torch.device], default: torch.device
+) -> Callable[[str], torch.device]:
+    """Each module's device, by its name. The embedding, each block, the final norm and the head stay in one piece.
+
+    Devices in a list take the pieces in order, each in proportion to its free memory.
+    """
     embedding, blocks, norm, head = model.parts()
     names = {module: name for name, module in model.named_modules()}
     pieces = [embedding, *blocks.children(), norm, head]
-    wanted = request.device_map or (request.device,)
     devices: dict[str, torch.device] = {}
     if isinstance(wanted, Mapping):
         for name in (names[piece] for piece in pieces):
@@ -103,9 +109,11 @@ def _placement(model: PackedModel, request: LoadRequest) -> Callable[[str], torc
             )
     else:
         sizes = [sum(tensor.nbytes for tensor in (*piece.parameters(), *piece.buffers())) for piece in pieces]
+        free = {device: free_memory(device) if len(set(wanted)) > 1 else 1 for device in wanted}
+        limits = list(itertools.accumulate(free[device] / wanted.count(device) for device in wanted))
         for index, piece in enumerate(pieces):
             middle = (sum(sizes[:index]) + sizes[index] / 2) / sum(sizes)
-            devices[names[piece]] = wanted[int(middle * len(wanted))]
+            devices[names[piece]] = wanted[bisect.bisect_left(limits, middle * limits[-1])]
     if model.shape.tied_head:
         devices[names[head]] = devices[names[embedding]]
-    return lambda name: next((d for piece, d in devices.items() if f"{name}.".startswith(f"{piece}.")), request.device)
+    return lambda name: next((d for piece, d in devices.items() if f"{name}.".startswith(f"{piece}.")), default)

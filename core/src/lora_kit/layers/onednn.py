@@ -1,77 +1,136 @@
 """Weights packed once into the layout of oneDNN's kernels, which a CPU otherwise does again in every product.
 
-A packed weight is a copy, so only weights that are mapped from their checkpoint get one. Their own pages go back to the
-system, which maps them again if anything reads them. The model's parameters are never touched.
+The packed copy takes the weight's place in memory. Its parameter stays in the model, and gets its values back as soon
+as anything else reads or writes it.
 """
 
-import ctypes
+import collections
 import functools
-import mmap
-import os
+import weakref
 from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from lora_kit.common.pages import release_mapped
 from lora_kit.layers.trials import problem_with, random_inputs
 
-_PAGE_MAP = Path("/proc/self/pagemap")  # 64 bits for each page
-_PRESENT, _SWAPPED, _OF_FILE = 1 << 63, 1 << 62, 1 << 61
 _LEAST_VALUES = 1 << 17  # below this, oneDNN's longer call costs more than packing gains
 _USUAL_ROWS = 32  # the layout is chosen for these, and serves any number
+_MOST_PACKINGS = 3  # of a weight that other work keeps taking back
+# float32 gains less, so it waits until a first answer has saved the time. In 16 bits, a change of kernel could change
+# an answer between two calls.
+_PASSES_BEFORE = {torch.float32: 64}
+_FACTS = ("shape", "dtype", "device", "ndim", "nbytes", "is_cpu", "is_cuda", "is_meta", "requires_grad", "grad")
+_NEED_NO_VALUES = {
+    *(getattr(Tensor, name).__get__ for name in _FACTS),
+    *(Tensor.__len__, Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.requires_grad_),
+}
 
 
-def can_pack(device: torch.device) -> bool:
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and os.access(_PAGE_MAP, os.R_OK)
+class PackedParameter(nn.Parameter):
+    """What a parameter is while it is packed. Like PyTorch's lazy parameters, it changes its class in place."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for each in () if function in _NEED_NO_VALUES else tree_leaves((args, kwargs)):
+            if isinstance(each, cls):
+                each.unpack()
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001 - as PyTorch documents it
+            return function(*args, **kwargs or {})
+
+    def unpack(self) -> None:
+        vars(self)["joined"].unpack()
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        self.unpack()
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        self.unpack()
+        return self.__reduce_ex__(protocol)
 
 
-class _Packed(NamedTuple):
-    weight: Tensor
-    sources: Sequence[Tensor]  # aliases, which keep their addresses from being used again
+class _JoinedWeights:
+    """Parameters [outputs, inputs], packed as one matrix."""
+
+    def __init__(self, weights: Sequence[Tensor], on_unpack: Callable[[], None]) -> None:
+        self.sizes, self._weights = [len(each) for each in weights], [weakref.ref(each) for each in weights]
+        self.ids, self._on_unpack = list(map(id, weights)), on_unpack
+        self.matrix = _reordered(torch.cat(list(weights)) if len(weights) > 1 else weights[0])
+
+    def take_over(self, weights: Sequence[Tensor]) -> bool:
+        """Not if a view of any is in use, whose writes would then miss the model."""
+        before = [(weakref.ref(each.untyped_storage()), each.storage_offset()) for each in weights]
+        for weight in weights:
+            release_mapped(weight.data_ptr(), weight.nbytes)
+            weight.data = weight.new_full((), torch.nan).expand(weight.shape)
+            weight.__class__, vars(weight)["joined"] = PackedParameter, self
+        viewed = [(storage(), offset) for storage, offset in before]
+        if not any(storage is not None for storage, _ in viewed):
+            return True
+        self.unpack()
+        for weight, (storage, offset) in zip(weights, viewed, strict=True):
+            if storage is not None:
+                weight.data = weight.new_empty(0).set_(storage, offset, weight.shape, weight.stride())
+        return False
+
+    def unpack(self) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            for reference, values in zip(self._weights, self.matrix.to_dense().split(self.sizes), strict=True):
+                if (weight := reference()) is not None:
+                    weight.__class__ = nn.Parameter
+                    weight.data = values.clone()
+                    del vars(weight)["joined"]
+        self._on_unpack()
 
 
 class PackedWeights:
-    def __init__(self) -> None:
-        self._packed: dict[tuple[int, ...], _Packed] = {}  # by the addresses of the weights that each joins
+    """Decides which of a model's weights are packed. Whenever `version` changes, ask for their products again."""
 
-    def __len__(self) -> int:
-        return len(self._packed)
+    def __init__(self, dtype: torch.dtype, tied: Collection[Tensor]) -> None:
+        self.version, self._passes_left = 0, _PASSES_BEFORE.get(dtype, 0)
+        self._packings = collections.Counter(dict.fromkeys(map(id, tied), _MOST_PACKINGS))  # an embedding reads those
 
-    def clear(self) -> None:
-        self._packed.clear()
-
-    def keep_current(self, addresses: Collection[int]) -> bool:
-        """Forget weights that are at none of these any longer, or were written to. Returns whether there were any."""
-        stale = [
-            key
-            for key, own in self._packed.items()
-            if any(each.data_ptr() not in addresses or _was_written(each) for each in own.sources)
-        ]
-        for key in stale:
-            del self._packed[key]
-        return bool(stale)
+    def count_pass(self) -> None:
+        self._passes_left -= 1
+        self.version += self._passes_left == 0
 
     def product(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
     ) -> Callable[[Tensor], Sequence[Tensor]] | None:
-        """One product for all the weights [outputs, inputs]. None if they cannot be packed, or it would not pay."""
-        if (key := tuple(weight.data_ptr() for weight in weights)) not in self._packed:
-            is_large = sum(weight.numel() for weight in weights) >= _LEAST_VALUES
-            if not (is_large and all(map(_is_mapped, weights)) and _works(weights[0].dtype)):
-                return None
-            self._packed[key] = _pack(weights)
-        packed, sizes, linear = self._packed[key].weight, [len(each) for each in weights], _linear()
+        """One product for all the weights. None if they are not to be packed."""
+        if not (joined := self._joined(weights)):
+            return None
+        matrix, sizes, linear = joined.matrix, joined.sizes, _linear()
 
         def product(x: Tensor) -> Sequence[Tensor]:
-            y = linear(x, packed, None, "none", [], "")
+            y = linear(x, matrix, None, "none", [], "")
             outputs = y.split_with_sizes(sizes, 1) if len(sizes) > 1 else (y,)
             return [own if bias is None else own.add_(bias) for own, bias in zip(outputs, biases, strict=True)]
 
         return product
+
+    def _joined(self, weights: Sequence[Tensor]) -> _JoinedWeights | None:
+        if (joined := vars(weights[0]).get("joined")) and joined.ids == list(map(id, weights)):
+            return joined
+        if self._passes_left > 0 or sum(each.numel() for each in weights) < _LEAST_VALUES:
+            return None
+        if not all(map(self._may_pack, weights)) or not _works(weights[0].dtype):
+            return None
+        self._packings.update(map(id, weights))
+        joined = _JoinedWeights(weights, self._note_change)
+        return joined if joined.take_over(weights) else None
+
+    def _may_pack(self, weight: Tensor) -> bool:
+        is_plain = type(weight) is nn.Parameter and weight.is_cpu and weight.is_contiguous() and not weight.is_shared()
+        return is_plain and self._packings[id(weight)] < _MOST_PACKINGS
+
+    def _note_change(self) -> None:
+        self.version += 1
 
 
 def _linear() -> Callable[..., Tensor]:
@@ -85,37 +144,11 @@ def _reordered(weight: Tensor) -> Tensor:
 @functools.cache
 def _works(dtype: torch.dtype) -> bool:
     """oneDNN has kernels for 16 bits only on some processors."""
-    inputs = random_inputs(torch.device("cpu"), dtype, (5, 128), (96, 128))
-    return not problem_with(
-        lambda x, weight: _linear()(x, _reordered(weight), None, "none", [], ""), F.linear, inputs, backward=False
-    )
 
+    def packed(x: Tensor, weight: Tensor) -> Tensor:
+        if not torch.equal((matrix := _reordered(weight)).to_dense(), weight):
+            raise ValueError("unpacking changes a weight")
+        return _linear()(x, matrix, None, "none", [], "")
 
-def _pack(weights: Sequence[Tensor]) -> _Packed:
-    packed = _reordered(torch.cat(list(weights)) if len(weights) > 1 else weights[0])
-    for weight in weights:
-        # Only pages that it alone has, since a neighbour may have been written to.
-        start, stop = -(-weight.data_ptr() // mmap.PAGESIZE), (weight.data_ptr() + weight.nbytes) // mmap.PAGESIZE
-        if start < stop:
-            place, size = ctypes.c_void_p(start * mmap.PAGESIZE), ctypes.c_size_t((stop - start) * mmap.PAGESIZE)
-            ctypes.CDLL(None).madvise(place, size, mmap.MADV_DONTNEED)
-    return _Packed(packed, [weight.detach() for weight in weights])
-
-
-def _is_mapped(weight: Tensor) -> bool:
-    """Whether a file holds all its values, and a write would go to a private copy."""
-    if not weight.is_cpu or not weight.is_contiguous() or weight.is_shared():
-        return False
-    weight.view(-1)[len(weight.view(-1)) // 2].item()  # a page shows its kind only once it has been read
-    return bool((_pages(weight) & _OF_FILE).any()) and not _was_written(weight)
-
-
-def _was_written(weight: Tensor) -> bool:
-    pages = _pages(weight)
-    return bool(((pages & (_PRESENT | _SWAPPED) != 0) & (pages & _OF_FILE == 0)).any())
-
-
-def _pages(weight: Tensor) -> np.ndarray:
-    first, last = weight.data_ptr() // mmap.PAGESIZE, (weight.data_ptr() + weight.nbytes - 1) // mmap.PAGESIZE
-    with _PAGE_MAP.open("rb", buffering=0) as page_map:
-        return np.frombuffer(os.pread(page_map.fileno(), 8 * (last - first + 1), 8 * first), np.uint64)
+    inputs = random_inputs(torch.device("cpu"), dtype, (5, 130), (97, 130))
+    return not problem_with(packed, F.linear, inputs, backward=False)

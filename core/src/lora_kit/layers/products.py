@@ -1,7 +1,6 @@
 """Products with a frozen weight, be it dense, quantised, or in a dtype that the device multiplies slowly."""
 
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -41,22 +40,27 @@ def multiply(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     output = x.new_empty(len(x), weight.shape[0])
     for rows, tile in tiles(weight, x.dtype):
         if len(x) <= FEW_ROWS and x.dtype == torch.float32:
-            output[:, rows] = multiply_in_parts(x, in_parts(tile))
+            output[:, rows] = InParts(tile)(x)
         else:
             torch.mm(x, tile.T, out=output[:, rows])
     return output if bias is None else output.add_(bias)
 
 
-def in_parts(weight: Tensor) -> Tensor:
-    """[outputs, inputs] -> a view [parts, inputs, outputs / parts], with about a part for each thread."""
-    return weight.unflatten(0, (math.gcd(len(weight), 1 << (torch.get_num_threads() - 1).bit_length()), -1)).mT
+class InParts:
+    """A weight as a part for each thread. A CPU's float32 product shares few rows badly, and one row not at all."""
 
+    def __init__(self, weight: Tensor) -> None:
+        outputs = len(weight)
+        self._count = min(torch.get_num_threads(), outputs)
+        even, self._rest = weight.split_with_sizes((outputs - outputs % self._count, outputs % self._count))
+        self._parts, self._is_even = even.unflatten(0, (self._count, -1)).mT, outputs % self._count == 0
 
-def multiply_in_parts(x: Tensor, parts: Tensor) -> Tensor:
-    """A CPU's float32 product shares few rows badly among threads, and runs one row on a single thread."""
-    count, _, outputs = parts.shape
-    y = torch.bmm(x.expand(count, -1, -1), parts)  # [parts, tokens, outputs / parts]
-    return y.view(1, -1) if (rows := x.shape[0]) == 1 else y.transpose(0, 1).reshape(rows, count * outputs)
+    def __call__(self, x: Tensor) -> Tensor:
+        """[tokens, inputs] -> [tokens, outputs]"""
+        y = torch.bmm(x.expand(self._count, -1, -1), self._parts)  # [parts, tokens, outputs / parts]
+        if x.shape[0] == 1 and self._is_even:
+            return y.view(1, -1)
+        return torch.cat(y.unbind() if self._is_even else (*y.unbind(), F.linear(x, self._rest)), 1)
 
 
 def multiply_back(grad: Tensor, weight: Weight, total: Tensor | None = None) -> Tensor:

@@ -49,6 +49,7 @@ lean: ContextVar[LeanPath | None] = ContextVar("lean", default=None)
 class _Prologue(NamedTuple):
     value: Callable[..., Tensor]
     gradient: Callable[..., Sequence[Tensor]]
+    gradient_gives_value: bool = False  # after its inputs' gradients
 
 
 _NOTHING = _Prologue(lambda x: x, lambda grad, x: [grad])
@@ -95,31 +96,33 @@ class _Project(torch.autograd.Function):
             if p.factors:
                 grad_lows.append((grad @ p.factors[1].to(dtype)).mul_(p.scale / (1 - p.dropout)))
                 grad_bs.append((next(lows).T @ grad).T.mul_(p.scale / (1 - p.dropout)))
-        grad_factors: list[Tensor] = []
-        if adapted:
-            grad_as = _back_through_a(ctx.prologue.value(*inputs).to(dtype), adapted, grad_lows, ctx.seeds, grad_x)
-            grad_factors = [grad for pair in zip(grad_as, grad_bs, strict=True) for grad in pair]
-        if grad_x is None:
-            return None, None, *[None] * len(inputs), *grad_factors
-        return None, None, *ctx.prologue.gradient(grad_x.to(grads[0].dtype), *inputs), *grad_factors
+        like_x = grad.new_empty(()).expand(len(grad), ctx.projections[0].weight.shape[1])
+        masks = [dropout_mask(like_x, p.dropout, seed) for p, seed in zip(adapted, ctx.seeds, strict=False)]
+        grad_inputs: Sequence[Tensor | None] = [None] * len(inputs)
+        x = None
+        if grad_x is not None:
+            _add_through_a(grad_x, adapted, grad_lows, masks)
+            grad_inputs = ctx.prologue.gradient(grad_x.to(grads[0].dtype), *inputs)
+            if ctx.prologue.gradient_gives_value:
+                *grad_inputs, x = grad_inputs
+        if not adapted:
+            return None, None, *grad_inputs
+        grad_as = _gradients_of_a((ctx.prologue.value(*inputs) if x is None else x).to(dtype), grad_lows, masks)
+        return None, None, *grad_inputs, *(grad for pair in zip(grad_as, grad_bs, strict=True) for grad in pair)
 
 
-def _back_through_a(
-    x: Tensor, adapted: list[Projection], grad_lows: list[Tensor], seeds: list[int], grad_x: Tensor | None
-) -> Sequence[Tensor]:
-    """Each A's gradient. Also adds their share to that of x [tokens, inputs], if it is wanted."""
-    if not seeds:
-        grad_low = torch.cat(grad_lows, dim=1)  # [tokens, all ranks]
-        if grad_x is not None:
-            grad_x.addmm_(grad_low, _stack_a(adapted, x.dtype))
-        return (grad_low.T @ x).split([len(p.factors[0]) for p in adapted])
-    grad_as = []
-    for p, grad_low, seed in zip(adapted, grad_lows, seeds, strict=True):
-        mask = dropout_mask(x, p.dropout, seed)
-        if grad_x is not None:
-            grad_x.addcmul_(grad_low @ _stack_a([p], x.dtype), mask)
-        grad_as.append(grad_low.T @ mask.mul_(x))
-    return grad_as
+def _add_through_a(grad_x: Tensor, adapted: list[Projection], grad_lows: list[Tensor], masks: list[Tensor]) -> None:
+    """The adapters' share of the gradient of x [tokens, inputs]. With dropout, each has a mask."""
+    if adapted and not masks:
+        grad_x.addmm_(torch.cat(grad_lows, dim=1), _stack_a(adapted, grad_x.dtype))
+    for p, grad_low, mask in zip(adapted, grad_lows, masks, strict=False):
+        grad_x.addcmul_(grad_low @ _stack_a([p], grad_x.dtype), mask)
+
+
+def _gradients_of_a(x: Tensor, grad_lows: list[Tensor], masks: list[Tensor]) -> Sequence[Tensor]:
+    if masks:
+        return [grad_low.T @ mask.mul_(x) for grad_low, mask in zip(grad_lows, masks, strict=True)]
+    return (torch.cat(grad_lows, dim=1).T @ x).split([grad_low.shape[1] for grad_low in grad_lows])
 
 
 def _stack_a(adapted: list[Projection], dtype: torch.dtype) -> Tensor:
@@ -184,5 +187,5 @@ def gated_mlp(x: Tensor, gate: nn.Module, up: nn.Module, down: nn.Module, norm: 
     if lean.get():
         return project(kernels.swiglu(gates, ups), down)[0]
     projections = _as_projections([down])
-    gating = _Prologue(kernels.swiglu, kernels.swiglu_gradient)
+    gating = _Prologue(kernels.swiglu, kernels.swiglu_gradient, gradient_gives_value=True)
     return down(F.silu(gates) * ups) if projections is None else _run(gating, projections, gates, ups)[0]

@@ -1,9 +1,13 @@
 """Tries a fast kernel on the device at hand. What is installed, and what a device claims, do not say that it works."""
 
+import itertools
+import time
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+
+from lora_kit.common.devices import synchronize
 
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.005}  # of a whole tensor's norm: a few roundings
 
@@ -12,6 +16,16 @@ def random_inputs(device: torch.device, dtype: torch.dtype, *shapes: tuple[int, 
     """Always the same, and with no effect on anyone's random state."""
     generator = torch.Generator().manual_seed(0)
     return [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+
+
+def best_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """Of a few calls, since the first builds its kernel."""
+    clock = []
+    for _ in range(6):
+        work()
+        synchronize(device)
+        clock.append(time.perf_counter())
+    return min(later - earlier for earlier, later in itertools.pairwise(clock))
 
 
 def summary_of(error: Exception) -> str:

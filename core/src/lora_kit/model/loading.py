@@ -13,6 +13,7 @@ import torch
 from lora_kit.adapters import AdapterRecord, Adapters, StoredAdapter, holds_adapter, read_record
 from lora_kit.common import Inputs, LoraKitError, WarnOnce, absolute, log, ranks
 from lora_kit.common.devices import (
+    check_usable,
     choose_device,
     choose_device_map,
     choose_dtype,
@@ -118,10 +119,12 @@ class ModelSpec:
         is_emulated = product_dtype(torch.empty(0, dtype=self.dtype)) != self.dtype
         if self.settings.quantize or is_emulated or ParallelDims.of(self.settings).shards > 1:
             favour_memory(self.devices[0])  # each of those options is chosen to save memory
-        log.info("Loading the weights ...")
+        for device in self.devices:
+            check_usable(device)
+        where = ", ".join(map(str, self.devices))
+        log.info(f"Loading the weights onto {where} ...")
         network = parts_of(model := self._build(self.devices[0], self.device_map, adapter_name)).network
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
-        where = ", ".join(map(str, self.devices))
         if (count := ranks.process_count()) > 1:
             where = f"{self.devices[0].type}, in {count} processes ({network.dims.mode})"
         fused = choose_kernels(network, self.settings, least_capable(self.devices))

@@ -1,11 +1,9 @@
-"""Captures passes as CUDA graphs and replays them, so that a pass is one launch.
+"""Decides which passes to replay as CUDA graphs, each of which is one launch.
 
 A size of pass is captured when it comes a second time. On its third, the replay is tried against the ordinary pass.
 """
 
-import contextlib
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +15,7 @@ from lora_kit.common.devices import to_device
 from lora_kit.layers.fixed_batch import FixedBatch, NotFixedError, Sizes
 from lora_kit.layers.lean import Lean
 from lora_kit.layers.trials import summary_of
+from lora_kit.network.capture import CudaCapture
 from lora_kit.network.network import Network
 
 _MOST_TOKENS = 512  # beyond this a GPU takes longer over a pass than its host does
@@ -25,47 +24,6 @@ _MOST_COPIED_KEYS = 1 << 15
 _MOST_GRAPHS = 64
 # Of a state's norm, for the median token. Rounding adds up over the layers, and can change a token's experts.
 _TOLERANCE = {torch.bfloat16: 0.1, torch.float16: 0.02, torch.float32: 0.005}
-
-
-class CudaCapture:
-    """Its graphs share their memory, so each one's output must be read before the next is replayed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
-
-    def __call__(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(usual)
-        try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                work()  # builds kernels and workspaces, which a capture cannot
-                with _refusing_waits():  # a wait would break the capture, which is hard to recover from
-                    work()
-                # Not `torch.cuda.graph`, which first empties the allocator's cache.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    output = work()
-                finally:
-                    graph.capture_end()
-        finally:
-            usual.wait_stream(self._stream)
-
-        def replay() -> Tensor:
-            graph.replay()
-            return output
-
-        return replay
-
-
-@contextlib.contextmanager
-def _refusing_waits() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
 
 
 @dataclass

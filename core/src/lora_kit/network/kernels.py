@@ -14,8 +14,11 @@ def choose_kernels(network: Network, settings: ModelSettings, device: torch.devi
     """Returns what to announce."""
     dtype, chosen = network.dtype, []
     is_wanted = settings.kernels == "auto" and is_gpu(device)
-    if settings.kernels == "auto" and onednn.can_pack(device):
-        network.few_rows.packed = onednn.PackedWeights()
+    if settings.kernels == "auto" and device.type == "cpu" and not settings.compile:
+        tied = [
+            parameter for name, parameter in network.module.named_parameters() if len(network.targets.tied_to(name)) > 1
+        ]
+        network.few_rows.packed = onednn.PackedWeights(dtype, tied)
     if is_wanted and settings.quantize and _passes("Fused NF4 products", try_fused_nf4(device, dtype)):
         network.few_rows.fuses_nf4 = True
         chosen.append("fused NF4 products")
@@ -30,18 +33,27 @@ def choose_kernels(network: Network, settings: ModelSettings, device: torch.devi
     if settings.compile or (is_wanted and _passes("Fused kernels", try_fused(device, dtype))):
         network.kernels = elementwise.compiled()
         chosen.append("fused kernels")
-    stacks = [module for module in network.module.modules() if isinstance(module, GroupedLinear)]
-    would_gain = settings.quantize or not grouped_products.has_native_kernel(device, dtype)
-    if (
-        stacks
-        and is_wanted
-        and would_gain
-        and _passes("Triton's grouped products", try_triton(device, dtype, bool(settings.quantize)))
-    ):
+    if is_wanted and (stacks := [each for each in network.module.modules() if isinstance(each, GroupedLinear)]):
+        kernel, is_native = grouped_products.TORCH, grouped_products.has_native_kernel(device, dtype)
+        is_quantized = bool(settings.quantize)
+        if (is_quantized or not is_native) and _passes(
+            "Triton's grouped products", try_triton(device, dtype, is_quantized)
+        ):
+            kernel = triton_if_faster(device, dtype, is_quantized)
         for stack in stacks:
-            stack.kernel = grouped_products.triton_kernel(device, dtype)
-        chosen.append("Triton for the experts")
+            stack.kernel = kernel
+        chosen += [] if kernel == grouped_products.TORCH else ["Triton for the experts"]
+        network.uses_graphs &= is_native or kernel.product is not grouped_products.TORCH.product  # which would wait
     return chosen
+
+
+def triton_if_faster(device: torch.device, dtype: torch.dtype, quantized: bool) -> grouped_products.GroupedKernel:
+    """Where its product is the slower, Triton still spares dequantising the experts that no token chose."""
+    kernel, usual = grouped_products.triton_kernel(device, dtype), grouped_products.TORCH
+    if kernel.product is usual.product or grouped_products.is_faster(kernel, device, dtype):
+        return kernel
+    log.info("Triton's product for experts is slower than PyTorch's on this GPU, so it is not used.")
+    return kernel._replace(product=usual.product) if quantized else usual
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -49,11 +61,7 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def try_fused(device: torch.device, dtype: torch.dtype) -> str | None:
-    try:
-        kernels = elementwise.compiled()
-    except RuntimeError as error:  # this Python is too new for it
-        return f"torch.compile cannot run ({error})"
-    return elementwise.try_kernels(kernels, device, dtype)
+    return elementwise.try_kernels(elementwise.compiled(), device, dtype)
 
 
 def try_triton(device: torch.device, dtype: torch.dtype, quantized: bool) -> str | None:

@@ -110,8 +110,7 @@ class Network:
                 f"The {self.backbone.name} backbone takes no `vectors`. Leave them out, or give it a packed model "
                 "whose `embed` reads them."
             )
-        if not (path := lean.get()):
-            self.few_rows.unpack(for_good=torch.is_grad_enabled())
+        path = lean.get()
         if cache and self.loaded.packed_attention:
             batch = pack(segments, cache).to(self.device)
             if self.loaded.packed_states and path and not path.is_observed:

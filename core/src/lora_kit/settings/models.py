@@ -107,7 +107,8 @@ class ModelSettings(SourceSettings):
         default="auto", description="Attention kernel. auto takes the first of these that passes a trial call."
     )
     kernels: Literal["auto", "plain"] = Field(
-        default="auto", description="auto: on a GPU, fused and grouped kernels that pass a trial call. plain: none."
+        default="auto",
+        description="auto: fused kernels and CUDA graphs on a GPU, and packed weights on a CPU, if they pass a trial. plain: none.",
     )
     compile: bool = Field(default=False, description="Use torch.compile.")
 

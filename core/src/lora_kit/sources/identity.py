@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from lora_kit.common import cached_folder, digest
+from lora_kit.common import cached_folder, digest, progress
 from lora_kit.sources.source import Source
 
 _BOOKKEEPING = {
@@ -41,7 +41,11 @@ def weights_digest(source: Source) -> str:
     files = [(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for path, stat in stats]
 
     def hash_tensors(folder: Path) -> None:
-        tensors = {name: (info.shape, _tensor_digest(source, name)) for name, info in source.tensors().items()}
+        tensors = {}
+        with progress("Hashing the weights, once", len(source.tensors())) as advance:
+            for name, info in source.tensors().items():
+                tensors[name] = info.shape, _tensor_digest(source, name)
+                advance()
         (folder / "weights").write_text(f"xxh3-128:{digest(tensors)}")
 
     return (cached_folder("identities", [files, source.interpretation], hash_tensors) / "weights").read_text()

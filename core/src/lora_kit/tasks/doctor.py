@@ -12,8 +12,9 @@ import torch
 
 from lora_kit.batch import Segment, dense_mask, pack, pattern_spans
 from lora_kit.common import size_text
-from lora_kit.common.devices import choose_device, choose_dtype, dtype_name, free_memory
+from lora_kit.common.devices import choose_device, choose_dtype, dtype_name, free_memory, unusable_gpu
 from lora_kit.layers import NF4Weight, PackedAttention, attention_kernels, grouped_products
+from lora_kit.layers.few_rows import try_fused_nf4
 from lora_kit.layers.products import multiply
 from lora_kit.layers.trials import problem_with, random_inputs
 from lora_kit.network import kernels
@@ -41,12 +42,13 @@ def diagnose(device_name: str = "auto", dtype_choice: str = "auto") -> dict[str,
     installed = {each.name.replace("_", "-").lower(): each.version for each in metadata.distributions() if each.name}
     versions = {"python": platform.python_version(), "system": platform.platform()}
     versions |= {name: installed[name] for name in _PACKAGES if name in installed}
+    versions["torch"] = str(torch.__version__)  # with its build, which its package may leave out
     plugins = {each.package for each in registry().plugins} - {"lora-kit"}
     builds = {"cuda": torch.version.cuda, "rocm": torch.version.hip}
     return {
         "versions": versions | {name: version for name, version in builds.items() if version},
         "plugins": {name: installed.get(name.replace("_", "-").lower()) for name in sorted(plugins)},
-        "problems": list(registry().problems),
+        "problems": [*registry().problems, *filter(None, [unusable_gpu()])],
         "devices": _devices(),
         "device": str(device),
         "dtype": dtype_name(dtype),
@@ -118,12 +120,18 @@ def _others(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
     fused = None if no_triton else kernels.try_fused(device, dtype)
     triton = None if no_triton else kernels.try_triton(device, dtype, quantized=not (no_nf4 or nf4))
     takes_triton = not (no_triton or triton or grouped_products.has_native_kernel(device, dtype))
+    takes_triton = takes_triton and grouped_products.is_faster(
+        grouped_products.triton_kernel(device, dtype), device, dtype
+    )
+    no_fused_nf4 = no_nf4 or no_gpu
+    fused_nf4 = None if no_fused_nf4 else nf4 or try_fused_nf4(device, dtype)
     own = grouped_products.try_kernel(grouped_products.TORCH, device, dtype, quantized=False)
     return [
         _row("fused kernels", no_triton, fused, not (no_triton or fused)),
         _row("experts: Triton", no_triton, triton, takes_triton),
         _row("experts: PyTorch", None, own, not takes_triton),
         _row("nf4", no_nf4, nf4, not no_nf4),
+        _row("nf4: fused products", no_fused_nf4, fused_nf4, not (no_fused_nf4 or fused_nf4)),
     ]
 
 

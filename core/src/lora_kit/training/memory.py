@@ -11,7 +11,7 @@ import torch
 from lora_kit.adapters import AdapterLayout
 from lora_kit.data.store import ExampleStore
 from lora_kit.layers import Experts, RMSNorm, Shape
-from lora_kit.layers.attention_calls import GATHERED_KEYS
+from lora_kit.layers.attention_calls import GATHERED_KEYS, SMALLEST_BLOCK
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.nf4 import BYTES_PER_WEIGHT
 from lora_kit.network.network import Network
@@ -122,9 +122,19 @@ class Workload:
         if self.layout.dora:  # the weight, the update and their sum in float32, for a norm
             kinds.append(3 * 4 * max(math.prod(module.shape) for module in self.layout.modules.values()))
         if network.has_blocks and isinstance(shape := getattr(network.module, "shape", None), Shape):
-            keys = min(self.pass_tokens * self.longest / 2 / network.block_size, GATHERED_KEYS)  # of short examples
-            kinds.append(2 * keys * shape.key_heads * shape.head_size * (2 * size + 4))  # with their gradients
+            kinds.append(self._block_attention(shape))
         return max(kinds)
+
+    def _block_attention(self, shape: Shape) -> float:
+        """Bytes, where each block of a short example gets a copy of its keys."""
+        block, size = self.network.block_size, self.dtype.itemsize
+        keys = min(self.pass_tokens * self.longest / 2 / block, GATHERED_KEYS)
+        copies = 2 * keys * shape.key_heads * shape.head_size * (2 * size + 4)  # with their gradients
+        if self.device.type != "cuda" or block < SMALLEST_BLOCK:
+            return copies
+        # flash-attn's backward pass: float32 sums with 128 spare queries a block, and key gradients for every head.
+        queries = self.pass_tokens * (1 + 128 / block)
+        return copies + (4 * queries + 2 * keys * size) * shape.heads * shape.head_size
 
     def _kept_per_token(self, block: str) -> float:
         """Values that a block stores for the backward pass."""

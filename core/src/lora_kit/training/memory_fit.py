@@ -1,5 +1,6 @@
 """Fits a run into the free memory: chooses its token budget and checkpointing, or stops it if it cannot fit."""
 
+import collections
 import dataclasses
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 
 from lora_kit.common import LoraKitError, log, size_text
 from lora_kit.common.devices import free_memory
-from lora_kit.layers import Experts
+from lora_kit.layers import Experts, PackedModel
+from lora_kit.layers.loading import placement
 from lora_kit.model import Model
 from lora_kit.processes import gather, on_main_process
 from lora_kit.settings import TrainSettings
@@ -67,9 +69,11 @@ def check_fit(spec: RunSpec, workload: Workload) -> None:
         if _needs(spec, remedied) <= free:
             advice = f"With {' '.join(taken)} it would need about {size_text(_needs(spec, remedied))}."
             break
+    device, share = _tightest(spec)
+    own = f", {size_text(needs * share)} of it on {device}" if share < 1 else ""
     raise LoraKitError(
-        f"This run needs about {size_text(needs)} of memory, and {size_text(free)} is free on "
-        f"{', '.join(map(str, _devices(spec)))}. {advice} --skip-memory-check starts it anyway."
+        f"This run needs about {size_text(needs)} of memory{own}, and {size_text(free * share)} is free on "
+        f"{device}. {advice} --skip-memory-check starts it anyway."
     )
 
 
@@ -79,9 +83,29 @@ def _needs(spec: RunSpec, workload: Workload) -> float:
     return sum(size for part, size in workload.parts().items() if part not in taken)
 
 
-def _devices(spec: RunSpec) -> list[torch.device]:
-    return spec.model_spec.devices if spec.model_spec else list({p.device for p in spec.model.module.parameters()})
+def _shares(spec: RunSpec) -> dict[torch.device, float]:
+    """Each device's share of the weights, which is taken for its share of all that the run needs."""
+    module, to_load = spec.model.module, spec.model_spec
+    sizes: dict[torch.device, float] = collections.defaultdict(float)
+    tensors = *module.named_parameters(), *module.named_buffers()
+    if not to_load:
+        for _, tensor in tensors:
+            sizes[tensor.device] += tensor.nbytes
+    elif to_load.device_map and isinstance(module, PackedModel):
+        device_of = placement(module, to_load.device_map, to_load.devices[0])
+        for name, tensor in tensors:
+            sizes[device_of(name)] += tensor.nbytes
+    else:
+        sizes |= {device: max(free_memory(device), 1) for device in to_load.devices}  # as transformers spreads them
+    return {device: size / sum(sizes.values()) for device, size in sizes.items() if size}
 
 
-def _free(spec: RunSpec) -> int:
-    return sum(map(free_memory, _devices(spec)))
+def _tightest(spec: RunSpec) -> tuple[torch.device, float]:
+    """The device that fills first, and its share."""
+    return min(_shares(spec).items(), key=lambda pair: free_memory(pair[0]) / pair[1])
+
+
+def _free(spec: RunSpec) -> float:
+    """Bytes that the run can take on all its devices before one of them is full."""
+    device, share = _tightest(spec)
+    return free_memory(device) / share

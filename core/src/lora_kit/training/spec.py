@@ -73,7 +73,7 @@ class RunSpec:
         """The model with its weights, and with the adapter that the run starts from."""
         name = self.objective.adapter_name
         model = self.model_spec.load(name) if self.model_spec else self.model
-        parts_of(model).network.few_rows.unpack(for_good=True)  # so that a resumed run's rollouts round alike
+        parts_of(model).network.few_rows.packed = None  # so that a resumed run's rollouts round alike
         if self.plan and not model.active_adapter:
             model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
         self.objective.prepare(model)

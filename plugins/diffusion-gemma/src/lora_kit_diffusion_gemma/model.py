@@ -24,6 +24,7 @@ from lora_kit.layers import (
     Rotary,
     bare_norm,
     project,
+    to_device,
 )
 from lora_kit_diffusion_gemma.shape import GemmaShape
 
@@ -36,7 +37,7 @@ def in_canvas(batch: Batch) -> Tensor:
     """[tokens, 1]: true for the tokens in the decoder's role, which are those that attend both ways."""
     if in_canvas not in batch.memo:
         flags = np.repeat([not span.causal for span in batch.spans], [len(span.queries) for span in batch.spans])
-        batch.memo[in_canvas] = torch.from_numpy(flags)[:, None].to(batch.ids.device, non_blocking=True)
+        batch.memo[in_canvas] = to_device(flags[:, None], batch.ids.device)
     return batch.memo[in_canvas]
 
 

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lora_kit import Model
 from lora_kit.commands import DecodeSettings
+from lora_kit.layers import to_device
 from lora_kit.objectives import Scored, token_losses, with_shared_prefix
 
 _LOGITS_AT_ONCE = 1 << 25
@@ -80,4 +81,4 @@ def joined(parts: Sequence[NDArray]) -> NDArray:
 def to_device_of(tensor: Tensor, values: ArrayLike | Tensor) -> Tensor:
     """The values on that tensor's device, without waiting for it. Floats become float32."""
     made = torch.as_tensor(values)
-    return (made.float() if made.is_floating_point() else made).to(tensor.device, non_blocking=True)
+    return to_device(made.float() if made.is_floating_point() else made, tensor.device)

@@ -1,0 +1,70 @@
+"""Records the kernels that some work launches as a CUDA graph."""
+
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+
+class CudaCapture:
+    """Its graphs share their memory, so each one's output must be read before the next is replayed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._stream, self._pool = device, _capture_stream(device), torch.cuda.graph_pool_handle()
+
+    def __call__(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(usual)
+        try:
+            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+                work()  # builds kernels and workspaces, which a capture cannot
+                with _refusing_waits():  # a wait would break the capture, which is hard to recover from
+                    work()
+                # Not `torch.cuda.graph`, which first empties the allocator's cache.
+                with _without_collecting():
+                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                    try:
+                        output = work()
+                    finally:
+                        graph.capture_end()
+        finally:
+            usual.wait_stream(self._stream)
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each stream that it has ever seen."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Freeing an earlier engine's graphs would break a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
+def _refusing_waits() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that it is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

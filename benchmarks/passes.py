@@ -27,7 +27,7 @@ from lora_kit.parts import parts_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OPTIONS = {"dream": {"steps": 32, "block_length": 32, "cache": "dual"}, "llada2": {"steps": 32, "threshold": 1.0}}
-_ROUNDS = int(os.environ.get("R", 5))
+_ROUNDS = 5
 
 
 def cases(models: Path, dtype: torch.dtype, device: torch.device) -> dict[str, Callable[[], dict[str, Any]]]:
@@ -96,7 +96,7 @@ def _worker(case: dict[str, Any], checkout: Path, scratch: Path) -> Iterator[Cal
 def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
     """Times `torch.mm` on the base's weights that each pass uses, with the projections of one input joined."""
     model, calls, real = one_request.load(case), list[tuple[Tensor, int]](), FewRows.product
-    ends = [0]  # of each pass's calls
+    parts_of(model).network.few_rows.packed, ends = None, [0]  # of each pass's calls
 
     def recording(self: FewRows, weights: Sequence[Tensor], *others: Any) -> Callable[[Tensor], Sequence[Tensor]]:
         product, joined = real(self, weights, *others), torch.cat(list(weights))
@@ -132,12 +132,13 @@ def graphs(family: str, folder: Path, dtype: torch.dtype, device: torch.device) 
     """One request with and without CUDA graphs, in turns. Each makes a new engine, so capturing is counted."""
     model = one_request.load({"model": folder, "loading": {"dtype": dtype, "device": device}})
     network, seconds = parts_of(model).network, dict[bool, list[list[float]]]()
-    if device.type == "cuda" and not network.uses_graphs:
+    capture = network.capture
+    if device.type == "cuda" and not capture:
         raise SystemExit(f"{folder.name} was not given CUDA graphs.")
-    for uses_graphs in sorted({False, network.uses_graphs}) * (1 + _ROUNDS):
-        network.uses_graphs = uses_graphs
+    for uses_graphs in sorted({False, bool(capture)}) * (1 + _ROUNDS):
+        network.capture = capture if uses_graphs else None
         seconds.setdefault(uses_graphs, []).append(one_request.pass_seconds(model, OPTIONS[family]))
-        if uses_graphs and not (network.uses_graphs and network.has_replayed):
+        if uses_graphs and not (network.capture and network.has_replayed):
             raise SystemExit(f"No graph of {folder.name} passed its trial.")
     for uses_graphs, (first, *later) in seconds.items():
         a_pass, request = (1e3 * statistics.median(map(measure, later)) for measure in (statistics.median, sum))

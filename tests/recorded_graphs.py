@@ -34,7 +34,11 @@ class RecordedGraph(TorchDispatchMode):
             self.steps.append((operation, args, kwargs or {}, result))
         return result
 
+    def pool(self):
+        return self._pool
+
     def capture_begin(self, pool, capture_error_mode):
+        self._pool = pool or object()
         self.__enter__()
 
     def capture_end(self):
@@ -58,7 +62,7 @@ def install(monkeypatch):
     made, stream = [], SimpleNamespace(wait_stream=lambda _: None)
     stand_ins = {"CUDAGraph": lambda: made.append(RecordedGraph()) or made[-1], "current_stream": lambda _: stream}
     stand_ins |= dict.fromkeys(("device", "stream"), lambda _: contextlib.nullcontext())
-    stand_ins |= dict.fromkeys(("graph_pool_handle", "get_sync_debug_mode", "set_sync_debug_mode"), lambda *_: None)
+    stand_ins |= dict.fromkeys(("empty_cache", "get_sync_debug_mode", "set_sync_debug_mode"), lambda *_: None)
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr("lora_kit.network.capture._capture_stream", lambda _: stream)

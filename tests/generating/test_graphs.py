@@ -13,6 +13,7 @@ from generating.test_engine import alone, with_adapters
 from lora_kit import Engine
 from lora_kit.layers import PackedAttention, RMSNorm, pack
 from lora_kit.layers.fixed_batch import FixedBatch, Sizes
+from lora_kit.network.capture import CudaCapture
 from lora_kit.parts import parts_of
 from support import close, load, slow
 from test_attention import PATTERNS, segment
@@ -21,16 +22,17 @@ from test_attention import PATTERNS, segment
 @pytest.fixture
 def graphs(monkeypatch, caplog):
     caplog.set_level("INFO", "lora_kit")
+    monkeypatch.setattr("lora_kit.network.graphs._PASSES_BEFORE", 2)
     return recorded_graphs.install(monkeypatch)
 
 
 def as_on_a_gpu(model):
-    parts_of(model).network.uses_graphs = True
+    parts_of(model).network.capture = CudaCapture(model.device)
     return model
 
 
 def assert_replayed(model, graphs, caplog):
-    assert parts_of(model).network.uses_graphs, caplog.text
+    assert parts_of(model).network.capture, caplog.text
     assert caplog.text.count("Decoding with CUDA graphs") == 1
     assert sum(max(each.replays - 1, 0) for each in graphs) >= 8  # beyond the trials, whose results are not used
 
@@ -111,6 +113,19 @@ def test_a_pass_that_cannot_be_replayed_is_left_with_a_warning(fault, graphs, ch
     traffic(Engine(model), [None], 3)
     reason = "could not be captured" if fault == "a wait" else "was off by"
     assert caplog.text.count("CUDA graphs are not used") == 1 and reason in caplog.text
+
+
+def test_engines_share_one_pool_and_a_lack_of_memory_only_puts_a_capture_off(graphs, monkeypatch):
+    def no_memory(*_, **__):
+        raise torch.OutOfMemoryError
+
+    model = as_on_a_gpu(load())
+    with monkeypatch.context() as patch:
+        patch.setattr(recorded_graphs.RecordedGraph, "capture_begin", no_memory)
+        traffic(Engine(model), [None], 1)
+    for _ in range(3):
+        traffic(Engine(model), [None], 1)
+    assert [each.replays for each in graphs] == [0, 6, 6, 6] and len({each.pool() for each in graphs[1:]}) == 1
 
 
 def test_hooks_keep_running(graphs):

@@ -1,20 +1,25 @@
 """The lean path against the path that training takes, pass by pass."""
 
+import contextlib
 import copy
 import pickle
 import sys
+import weakref
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.modules.module import register_module_forward_hook
 
 import lora_kit
 from checked_passes import PLANS, traffic
 from generating.test_engine import alone, with_adapters
 from lora_kit import Engine
 from lora_kit.common.pages import release_mapped
-from lora_kit.layers import NF4Weight, few_rows, grouped_products, onednn, products
+from lora_kit.layers import NF4Weight, Rotary, few_rows, grouped_products, onednn, products
+from lora_kit.layers.stand_in import StandIn
 from lora_kit.parts import parts_of
 from support import close, load, logits, slow, toy_data
 
@@ -40,6 +45,28 @@ def test_a_causal_checkpoint_leaves_transformers_blocks_aside_unless_they_have_h
     assert not calls
     with block.mlp.register_forward_hook(lambda _, __, output: -output):
         assert alone(model, [5, 6, 7], max_new_tokens=6, end_penalty=99).ids != plain and calls
+
+
+@pytest.mark.parametrize("change", ["a subclass", "a wrapper", "the head's forward", "a global hook", "a late hook"])
+def test_a_users_own_code_in_a_model_is_run(change, toys):
+    model, calls = load(toys("llama")), []
+    block, head, engine = model.module.model.layers[1], model.module.lm_head, Engine(model)
+    mlp, forward = block.mlp, type(block.mlp).forward
+    made = engine.add([5, 6, 7], max_new_tokens=4, end_penalty=99)
+    with contextlib.ExitStack() as stack:
+        if change == "a subclass":
+            mlp.__class__ = type("Own", (type(mlp),), {"forward": lambda *given: calls.append(1) or forward(*given)})
+        elif change == "a wrapper":
+            block.mlp = type("Own", (torch.nn.Module,), {"forward": lambda _, x: calls.append(1) or mlp(x)})()
+        elif change == "the head's forward":
+            head.forward = lambda x: calls.append(1) or x @ head.weight.T
+        elif change == "a global hook":
+            stack.enter_context(register_module_forward_hook(lambda own, *_: calls.append(1) if own is mlp else None))
+        else:
+            calls.append(engine.step())
+            mlp.register_forward_hook(lambda *_: calls.append(1))
+        list(engine.run())
+    assert len(calls) == made.passes == 4
 
 
 def test_an_idle_engine_notices_training_hooks_and_merging(checked):
@@ -99,7 +126,7 @@ def answer(model):
 
 
 def count_packed(model):
-    return sum(isinstance(each, onednn.PackedParameter) for each in model.module.parameters())
+    return sum(isinstance(each, StandIn) for each in model.module.parameters())
 
 
 @packs
@@ -112,6 +139,7 @@ def test_packed_weights_give_the_same_answers_and_come_back_whole(family, count,
 
 
 @packs
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize(
     "read",
     [
@@ -120,6 +148,8 @@ def test_packed_weights_give_the_same_answers_and_come_back_whole(family, count,
         lambda layer: pickle.loads(pickle.dumps(layer.weight)),
         lambda layer: torch.cat(tensors=[layer.weight]),
         lambda layer: torch.from_numpy(layer.weight.numpy()),
+        lambda layer: torch.tensor(layer.weight) + 0 * layer.weight,
+        lambda layer: torch.as_tensor(layer.weight, dtype=torch.float64).float() + 0 * layer.weight,
         lambda layer: layer.double().weight.float(),
     ],
 )
@@ -139,6 +169,33 @@ def test_a_write_reaches_the_next_pass(through_a_view, eager_to_pack):
     for each in (written, twin):
         each.data.mul_(-8)
     assert answer(model) == answer(plain) != before
+
+
+@packs
+def test_an_interrupted_unpacking_loses_nothing_and_a_finished_one_frees_the_copy(eager_to_pack, monkeypatch):
+    engine = Engine(model := load())
+    weight = model.module.model["layers"][0].mlp.down_proj.weight
+    values = weight.clone()
+    traffic(engine, [None], 1)
+    packed = weakref.ref(weight.values_of.matrix.packed)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch, "split_with_sizes_copy", mock.Mock(side_effect=KeyboardInterrupt))
+        weight.sum()
+    assert torch.equal(weight, values) and packed() is None
+
+
+@packs
+def test_packing_under_inference_mode_leaves_the_model_trainable_and_outputs_contiguous(eager_to_pack, monkeypatch):
+    model, layouts = load(), set()
+    _view, rotate = model.module.model["layers"][0].mlp.up_proj.weight.detach(), Rotary.__call__
+    monkeypatch.setattr(
+        Rotary, "__call__", lambda self, x, batch: layouts.add(x.is_contiguous()) or rotate(self, x, batch)
+    )
+    with torch.inference_mode():
+        answer(model)
+        assert count_packed(model) == 13 and layouts == {True}
+        logits(model)
+    assert not any(each.is_inference() for each in model.module.parameters())
 
 
 @packs

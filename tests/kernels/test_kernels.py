@@ -45,7 +45,7 @@ def test_kernels_that_pass_are_taken_and_announced(as_on_a_gpu, caplog):
     assert (chosen(model), chosen(plain)) == ((True, True), (False, False))
     assert caplog.text.count("fused kernels, Triton for the experts") == 1
     close(logits(model), logits(plain))
-    assert [parts_of(each).network.uses_graphs for each in (model, plain)] == [True, False]
+    assert [bool(parts_of(each).network.capture) for each in (model, plain)] == [True, False]
 
 
 def test_a_triton_product_that_is_right_but_slow_is_left(as_on_a_gpu, monkeypatch, caplog):
@@ -53,7 +53,7 @@ def test_a_triton_product_that_is_right_but_slow_is_left(as_on_a_gpu, monkeypatc
     monkeypatch.setattr(grouped_products, "best_seconds", lambda work, _: 1 + (work.func is not TORCH_PRODUCT))
     model = load("llada2")
     assert chosen(model) == (True, False) and "slower than PyTorch's" in caplog.text
-    assert not parts_of(model).network.uses_graphs  # PyTorch's waits for the device
+    assert not parts_of(model).network.capture  # PyTorch's waits for the device
 
 
 def test_each_device_has_its_own_limit_of_compiled_variants(monkeypatch):

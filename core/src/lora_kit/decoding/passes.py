@@ -5,35 +5,36 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.overlays import TokenRows
 from lora_kit.batch import KeyValueCache, Segment
 from lora_kit.layers.lean import CannotMixError, Lean, Share
-from lora_kit.layers.onednn import PackedParameter
-from lora_kit.layers.projection import has_hooks
+from lora_kit.layers.projection import has_global_hooks, has_hooks
+from lora_kit.layers.stand_in import StandIn
 from lora_kit.network.graphs import Graphs
 from lora_kit.network.targets import TargetMap
 from lora_kit.parts import DecodingModel, ModelParts
 
-_KEPT = 4  # paths, and places for adapters in each, that an idle engine keeps
+_KEPT = 4  # routes, and places for adapters in each, that an idle engine keeps
 
 
-class _Path(NamedTuple):
+class _Route(NamedTuple):
     lean: Lean
     graphs: Graphs
 
 
 class Passes:
-    """Plain LoRA adapters and the base have one path in common. Any other adapter has its own."""
+    """Plain LoRA adapters and the base have one route in common. Any other adapter has its own."""
 
     def __init__(self, parts: ModelParts) -> None:
-        self._parts, self._paths = parts, dict[str | None, _Path]()  # the last used comes last
+        self._parts, self._routes = parts, dict[str | None, _Route]()  # the last used comes last
         self._versions: Sequence[object] = []
         self._structure: list[object] = []
         self._mixable: set[str | None] = set()
         self._is_observed = False  # whether a user's code must see the modules run
-        self._may_have_changed = True
+        self._may_have_changed, self._hooks_made = True, 0
 
     def expect_changes(self) -> None:
         """While an engine is idle, its model may be trained, moved or given hooks."""
@@ -51,52 +52,60 @@ class Passes:
         """As `model.states`, with each run of tokens under its adapter. The first must be the active one."""
         if packed := self._parts.network.few_rows.packed:
             packed.count_pass()
-        with self._serving(shares) as path:
-            if not path or self._is_observed or not self._parts.network.runs_batches(cache):
+        with self._serving(shares) as route:
+            if not route or self._is_observed or not self._parts.network.runs_batches(cache):
                 return model.states(segments, cache)
-            return path.graphs.states(segments, cache, lambda: model.states(segments, cache))
+            return route.graphs.states(segments, cache, lambda: model.states(segments, cache))
 
     def logits(self, model: DecodingModel, share: Share, states: Tensor) -> Tensor:
         with self._serving([share]):
             return model.head(states)
 
     @contextlib.contextmanager
-    def _serving(self, shares: Sequence[Share]) -> Iterator[_Path | None]:
+    def _serving(self, shares: Sequence[Share]) -> Iterator[_Route | None]:
         network = self._parts.network
         if network.dims.mode == "fsdp":  # its weights exist only while their block runs
             yield None
             return
         key = None if self.can_mix(shares[0].adapter) else shares[0].adapter
-        if not (path := self._paths.pop(key, None)):
-            path = _Path(lean := Lean(network.few_rows, self._is_observed), Graphs(network, lean))
-        self._paths[key] = path
+        if not (route := self._routes.pop(key, None)):
+            route = _Route(lean := Lean(network.few_rows, self._is_observed), Graphs(network, lean))
+        self._routes[key] = route
         try:
-            with path.lean.serving(shares, network.device):
-                yield path
+            with route.lean.serving(shares, network.device):
+                yield route
         except CannotMixError:
             self._mixable.clear()
             raise
+        finally:
+            self._hooks_made = RemovableHandle.next_id  # a pass may use hooks of its own
 
     def _refresh(self) -> None:
+        """Drop the routes unless the model is as it was. A pass alone costs only a look at some counters."""
         adapters, network = self._parts.adapters, self._parts.network
         versions = [*adapters.histories.values(), network.few_rows.version]
-        if not self._may_have_changed and versions == self._versions:
+        has_new_hooks = RemovableHandle.next_id != self._hooks_made
+        if not self._may_have_changed and not has_new_hooks and versions == self._versions:
             return
         modules = list(network.module.modules())
-        hooked = [module for module in modules if _is_observed(module)]
-        parameters = (each for module in modules for each in vars(module)["_parameters"].values() if each is not None)
-        weights = [(isinstance(each, PackedParameter) or each.data_ptr(), each.requires_grad) for each in parameters]
-        structure = [modules, hooked, weights]
+        with_own_code = [module for module in modules if _has_own_code(module)]
+        is_observed = bool(with_own_code) or has_global_hooks() or not network.has_its_loaded_layers()
+        structure = [modules, with_own_code, is_observed, _weights_of(modules)]
         if (versions, structure) != (self._versions, self._structure):
-            self._versions, self._structure, self._paths, self._is_observed = versions, structure, {}, bool(hooked)
+            self._versions, self._structure, self._routes, self._is_observed = versions, structure, {}, is_observed
             plain = {name for name, layout in adapters.layouts.items() if _is_mixable(layout, network.targets)}
             self._mixable = {None, *plain}
-        self._paths = {
-            key: path for key, path in list(self._paths.items())[-_KEPT:] if len(path.lean.adapters) <= _KEPT
-        }
-        for path in self._paths.values():
-            path.lean.forget_factors()
-        self._may_have_changed = False
+        recent = list(self._routes.items())[-_KEPT:]
+        self._routes = {key: route for key, route in recent if len(route.lean.adapters) <= _KEPT}
+        for route in self._routes.values():
+            route.lean.forget_factors()
+        self._may_have_changed, self._hooks_made = False, RemovableHandle.next_id
+
+
+def _weights_of(modules: Sequence[nn.Module]) -> list[tuple[int | None, bool]]:
+    """Where each lies, and whether it is trained."""
+    parameters = (each for module in modules for each in vars(module)["_parameters"].values() if each is not None)
+    return [(None if isinstance(each, StandIn) else each.data_ptr(), each.requires_grad) for each in parameters]
 
 
 def _is_mixable(layout: AdapterLayout, targets: TargetMap) -> bool:
@@ -106,7 +115,7 @@ def _is_mixable(layout: AdapterLayout, targets: TargetMap) -> bool:
     )
 
 
-def _is_observed(module: nn.Module) -> bool:
-    """Whether it has code of its own besides its class's. Ours for new tokens needs only tensors."""
-    ours = isinstance(vars(module)["_modules"].get("token_rows"), TokenRows)
+def _has_own_code(module: nn.Module) -> bool:
+    """Besides its class's. Our hook for new tokens needs only tensors, and does not count."""
+    ours = 1 if isinstance(vars(module)["_modules"].get("token_rows"), TokenRows) else 0
     return "forward" in vars(module) or has_hooks(module, beyond=ours)

@@ -112,9 +112,8 @@ def _side_by_side(spans: list[Span], kernel: str, device: torch.device, window: 
     totals = _Totals()
     for span in spans:
         totals = totals.plus(span)
-        if groups and (
-            totals.pads_well if kernel == "sdpa" else totals.gathers_well and span.causal == groups[-1][0].causal
-        ):
+        is_alike = bool(groups) and (kernel == "sdpa" or span.causal == groups[-1][0].causal)
+        if is_alike and (totals.pads_well if kernel == "sdpa" else totals.gathers_well):
             groups[-1].append(span)
         else:
             groups.append([span])

@@ -131,7 +131,7 @@ class Lean:
         self._make_room(names, len(shares))
         self._shares, self.is_adapted, self.is_mixed = shares, bool(names), len(shares) > 1
         is_gated = self.is_adapted and len(self.adapters) > 1
-        self.set_places(to_device(self.places_of("tokens"), device) if is_gated else None)
+        self.set_places(to_device(self.places_by_token(), device) if is_gated else None)
         token = lean.set(self)
         try:
             with torch.autocast("cuda" if device.type == "cuda" else "cpu", enabled=False):
@@ -139,19 +139,13 @@ class Lean:
         finally:
             lean.reset(token)
 
-    def places_of(self, what: str) -> np.ndarray:
-        """Of each of the pass's `tokens` or `rows`."""
-        places = [self.adapters.index(share.adapter) if share.adapter else BASE for share in self._shares]
-        return np.repeat(places, [getattr(share, what) for share in self._shares])
+    def places_by_token(self) -> np.ndarray:
+        return np.repeat(self._places(), [share.tokens for share in self._shares])
 
     def pass_kind(self) -> Hashable:
         """Equal for passes that run the same operations on the same buffers."""
-        return (
-            self.is_adapted,
-            self.is_mixed,
-            self.token_places is None,
-            self.is_bypassed and tuple(each.adapter for each in self._shares),
-        )
+        applied_by_layers = [share.adapter for share in self._shares] if self.is_bypassed else []
+        return self.is_adapted, self.is_mixed, self.token_places is None, *applied_by_layers
 
     def set_places(self, places: Tensor | None) -> None:
         self.token_places, self._masks = places, {}
@@ -187,16 +181,21 @@ class Lean:
             self._masks[key] = places != torch.cat(list(columns))
         return self._masks[key]
 
+    def _places(self) -> list[int]:
+        return [self.adapters.index(share.adapter) if share.adapter else BASE for share in self._shares]
+
     def _places_for(self, count: int) -> Tensor:
+        """For a layer's input of this many rows: one for each token or, in a last block, for each scored row."""
         assert self.token_places is not None
         if not self.is_mixed:
             return self.token_places[:1]
-        by_rows, by_tokens = self.places_of("rows"), self.places_of("tokens")
-        if count == len(self.token_places) and (len(by_rows) != count or np.array_equal(by_rows, by_tokens)):
+        by_row = np.repeat(self._places(), [share.rows for share in self._shares])
+        is_tokens, is_rows = count == len(self.token_places), count == len(by_row)
+        if is_tokens and (not is_rows or np.array_equal(by_row, self.places_by_token())):
             return self.token_places
-        if count == len(by_rows) != len(self.token_places):
-            return torch.from_numpy(by_rows)
-        raise CannotMixError  # nothing says which adapter a row takes
+        if is_rows and not is_tokens:
+            return torch.from_numpy(by_row)
+        raise CannotMixError  # it is neither, or could be both
 
     def _run(self, joined: _Joined, x: Tensor) -> Sequence[Tensor]:
         if x.dim() == 2:

@@ -28,7 +28,9 @@ class Projection(NamedTuple):
     factors: tuple[Tensor, ...] = ()  # A [rank, inputs] and B [outputs, rank], or none
     scale: float = 1.0
     split: Split | None = None  # if the weight and the factors are one process's parts
-    add_updates: Callable[[Tensor, Tensor], None] | None = None  # given x and y, adds to y in place; without gradients
+    add_updates: Callable[[Tensor, Tensor], None] | None = (
+        None  # a plugin's: given x and y, adds to y, without gradients
+    )
     dropout: float = 0.0  # of x, before A
 
 
@@ -148,6 +150,11 @@ def apply_projection(projection: Projection, x: Tensor) -> Tensor:
 def has_hooks(module: nn.Module, beyond: int = 0) -> bool:
     """Whether the module has hooks, and so must really be called."""
     return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks) > beyond  # noqa: SLF001
+
+
+def has_global_hooks() -> bool:
+    hooks = nn.modules.module
+    return bool(hooks._global_forward_hooks or hooks._global_forward_pre_hooks)  # noqa: SLF001
 
 
 def _as_projections(modules: Sequence[nn.Module]) -> list[Projection] | None:

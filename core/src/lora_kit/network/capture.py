@@ -11,28 +11,32 @@ from torch import Tensor
 
 
 class CudaCapture:
-    """Its graphs share their memory, so each one's output must be read before the next is replayed."""
+    """Its graphs share one pool of memory, so each one's output must be read before the next is replayed."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._stream, self._pool = device, _capture_stream(device), torch.cuda.graph_pool_handle()
+        self._device = device
+        # Never replayed once its engine is gone. It keeps the pool in use: a dead one's memory is not used again.
+        self._first: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, work: Callable[[], Tensor]) -> Callable[[], Tensor]:
         graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(usual)
+        stream = _capture_stream(self._device)
+        stream.wait_stream(usual)
         try:
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            with torch.cuda.device(self._device), torch.cuda.stream(stream):
                 work()  # builds kernels and workspaces, which a capture cannot
                 with _refusing_waits():  # a wait would break the capture, which is hard to recover from
                     work()
                 # Not `torch.cuda.graph`, which first empties the allocator's cache.
                 with _without_collecting():
-                    graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                    graph.capture_begin(self._first.pool() if self._first else None, capture_error_mode="thread_local")
                     try:
                         output = work()
                     finally:
                         graph.capture_end()
         finally:
-            usual.wait_stream(self._stream)
+            usual.wait_stream(stream)
+        self._first = self._first or graph
 
         def replay() -> Tensor:
             graph.replay()

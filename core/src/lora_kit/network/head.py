@@ -22,11 +22,11 @@ _EMBEDDING_ROWS = 1 << 14  # that `soft_embeddings` copies at a time
 def all_logits(network: Network, states: Tensor) -> Tensor:
     """[rows, width] -> [rows, vocabulary]"""
     head, count = network.module.get_submodule(network.targets.head), len(states)
-    states, call = states.to(_device(network)), (lambda x: project(x, head)[0]) if lean.get() else head
+    states, path = states.to(_device(network)), lean.get()
     if network.needs_shape_buckets and states.dim() == 2 and (spare := bucket_size(count) - count):
-        logits = call(F.pad(states, (0, 0, 0, spare)))[:count]
-    else:
-        logits = call(states)
+        states = F.pad(states, (0, 0, 0, spare))
+    logits = project(states, head)[0] if path and not path.is_observed else head(states)
+    logits = logits if len(logits) == count else logits[:count]
     return network.loaded.adjust_logits(logits) if network.loaded.adjust_logits else logits
 
 

@@ -6,6 +6,7 @@ from lora_kit.common import log
 from lora_kit.layers import elementwise, grouped_products, onednn
 from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.few_rows import try_fused_nf4
+from lora_kit.network.capture import CudaCapture
 from lora_kit.network.network import Network
 from lora_kit.settings import ModelSettings
 
@@ -23,7 +24,7 @@ def choose_kernels(network: Network, settings: ModelSettings, device: torch.devi
         network.few_rows.fuses_nf4 = True
         chosen.append("fused NF4 products")
     is_on_one_device = len({each.device for each in network.module.parameters()}) == 1 and not network.targets.split
-    network.uses_graphs = is_wanted and is_on_one_device
+    network.capture = CudaCapture(device) if is_wanted and is_on_one_device else None
     if not network.is_packed:
         for block in network.targets.blocks if settings.compile else ():
             network.module.get_submodule(block).compile(dynamic=True)
@@ -43,7 +44,8 @@ def choose_kernels(network: Network, settings: ModelSettings, device: torch.devi
         for stack in stacks:
             stack.kernel = kernel
         chosen += [] if kernel == grouped_products.TORCH else ["Triton for the experts"]
-        network.uses_graphs &= is_native or kernel.product is not grouped_products.TORCH.product  # which would wait
+        if not is_native and kernel.product is grouped_products.TORCH.product:  # which waits for the device
+            network.capture = None
     return chosen
 
 

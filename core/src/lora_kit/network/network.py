@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from lora_kit.batch import Batch, KeyValueCache, Segment, pack, pattern_spans
 from lora_kit.common import LoraKitError, WarnOnce, check_choice
@@ -18,6 +19,7 @@ from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.products import FEW_ROWS
 from lora_kit.layers.projection import lean
 from lora_kit.network import hook_defaults
+from lora_kit.network.capture import CudaCapture
 from lora_kit.network.padding import group_by_budget, padded_inputs
 from lora_kit.network.split_head import SplitHead
 from lora_kit.network.targets import TargetMap
@@ -44,7 +46,9 @@ class Network:
         self.targets = TargetMap(self.module, self.ask("lora_config"), self.backbone.defaults, warn_once)
         self.targets.unused = loaded.fillable.unused if loaded.fillable else ()
         self.dims, self.kernels = ParallelDims.of(settings), elementwise.EAGER
-        self.few_rows, self.uses_graphs, self.has_replayed = FewRows(), False, False
+        self.few_rows, self.has_replayed = FewRows(), False
+        self.capture: CudaCapture | None = None  # while passes may be replayed as graphs
+        self._loaded_layers = self._layer_classes()
         self.dtype, self.width = self.weight_of(self.targets.embedding).dtype, self.targets[self.targets.head].shape[1]
         self._is_checkpointed, self.deals = False, 0
         self._split_head: SplitHead | None = None
@@ -126,6 +130,15 @@ class Network:
             states = self._to_head(**self.inputs(segments, tokens, cache))  # [batch, length, width]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
         return states.flatten(0, 1)[to_device(rows, states.device)]
+
+    def has_its_loaded_layers(self) -> bool:
+        """`packed_states` does their work without calling them, and would miss one that a user has replaced."""
+        return self._loaded_layers.items() <= self._layer_classes().items()
+
+    def _layer_classes(self) -> dict[str, type]:
+        """But for the projections and tables, which adapters wrap."""
+        modules = self.module.named_modules() if self.loaded.packed_states else ()
+        return {name: type_before_parametrizations(each) for name, each in modules if name not in self.targets.modules}
 
     def runs_batches(self, cache: KeyValueCache | None) -> bool:
         """Whether a lean pass is one call of `run_batch`."""

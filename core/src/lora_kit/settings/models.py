@@ -108,7 +108,7 @@ class ModelSettings(SourceSettings):
     )
     kernels: Literal["auto", "plain"] = Field(
         default="auto",
-        description="auto: fused kernels and CUDA graphs on a GPU, and packed weights on a CPU, if they pass a trial. plain: none.",
+        description="auto: fused kernels, CUDA graphs and packed weights, if they pass a trial. plain: none.",
     )
     compile: bool = Field(default=False, description="Use torch.compile.")
 

@@ -54,8 +54,8 @@ def against_commit(name: str, case: dict[str, Any], commit: str, scratch: Path) 
         subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
     products = None if case["threads"] else _products_alone(case)
     with _worker(case, old, scratch / f"old-{name}") as before, _worker(case, ROOT, scratch / f"new-{name}") as now:
-        rounds = [(before(), now(), products and products()) for _ in range(1 + _ROUNDS)]
-    (first_old, first_new, _), *later = rounds
+        (first_old, first_new), _ = [(before(), now()) for _ in range(2)]  # weights may be packed in the second
+        later = [(before(), now(), products and products()) for _ in range(_ROUNDS)]
 
     def compared(measure: Callable[[list[float]], float]) -> str:
         old, new = ([measure(each[side]["seconds"]) for each in later] for side in (0, 1))

@@ -8,10 +8,9 @@ import transformers
 
 import lora_kit
 from lora_kit import LoraKitError
-from lora_kit.layers.loading import _placement
+from lora_kit.layers.loading import placement
 from lora_kit.model.loading import resolve
 from lora_kit.parts import parts_of
-from lora_kit.plugin.records import LoadRequest
 from lora_kit.settings import ModelSettings
 from lora_kit.sources import hub
 from model_variants import write_variant
@@ -287,17 +286,17 @@ def test_llama_and_qwen_run_as_dream(kind, options, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_device_maps(family):
+def test_device_maps(family, monkeypatch):
+    monkeypatch.setattr("lora_kit.layers.loading.free_memory", lambda _: 1 << 30)
     model = load(family)
     close(logits(load(family, device_map="cpu,cpu")), logits(model), 0)
     first, second = torch.device("cuda:0"), torch.device("cuda:1")
     blocks = list(parts_of(model).network.targets.blocks)
 
     def places(device_map):
-        request = LoadRequest(source=model.source, dtype=model.dtype, device=first, device_map=device_map)
         return list(
             map(
-                _placement(model.module, request),
+                placement(model.module, device_map, first),
                 [
                     parts_of(model).network.targets.embedding,
                     blocks[0],

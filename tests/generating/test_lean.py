@@ -118,7 +118,7 @@ packs = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="nee
 @pytest.fixture
 def eager_to_pack(monkeypatch):
     monkeypatch.setattr(onednn, "_LEAST_VALUES", 1)
-    monkeypatch.setattr(onednn, "_PASSES_BEFORE", {})
+    monkeypatch.setattr(onednn, "_PASSES_BEFORE", 0)
 
 
 def answer(model):
@@ -215,6 +215,15 @@ def test_float32_packs_once_that_has_been_earned_and_never_in_training(monkeypat
     assert not count_packed(model) and alone(model, [5, 6], **options).ids == first and count_packed(model) == 15
     lora_kit.train(model, toy_data(tmp_path / "rows.jsonl"), tmp_path / "run", steps=1)
     assert answer(model) and not count_packed(model)
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [(torch.float32, [None, 64]), (torch.bfloat16, [1, 32])])
+def test_when_packing_begins_for_passes_of_one_token_and_of_eight(dtype, passes):
+    def passes_until_packed(tokens):
+        packed = onednn.PackedWeights(dtype, ())
+        return next((count for count in range(1, 200) if packed.count_pass(tokens) or packed.version), None)
+
+    assert [passes_until_packed(1), passes_until_packed(8)] == passes
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")

@@ -51,7 +51,7 @@ class Passes:
     ) -> Tensor:
         """As `model.states`, with each run of tokens under its adapter. The first must be the active one."""
         if packed := self._parts.network.few_rows.packed:
-            packed.count_pass()
+            packed.count_pass(sum(share.tokens for share in shares))
         with self._serving(shares) as route:
             if not route or self._is_observed or not self._parts.network.runs_batches(cache):
                 return model.states(segments, cache)

@@ -12,15 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lora_kit.common.pages import release_freed
 from lora_kit.layers.stand_in import restore, stand_in_for
 from lora_kit.layers.trials import problem_with, random_inputs
 
 _LEAST_VALUES = 1 << 17  # below this, oneDNN's longer call costs more than packing gains
 _USUAL_ROWS = 32  # the layout is chosen for these, and serves any number
+_MOST_FREED = 64 << 20  # bytes that may wait in the heap for the next matrix
 _MOST_PACKINGS = 3  # of a weight that other work keeps taking back
-# float32 gains less, so it waits until a first answer has saved the time. In 16 bits, a change of kernel could change
-# an answer between two calls.
-_PASSES_BEFORE = {torch.float32: 64}
+_PASSES_BEFORE = 16  # for each byte of a value. By then the lean path has saved a first answer the time to pack
 
 
 class _Matrix:
@@ -52,12 +52,15 @@ class PackedWeights:
     """Decides which of a model's weights are packed. Whenever `version` changes, ask for their products again."""
 
     def __init__(self, dtype: torch.dtype, tied: Collection[Tensor]) -> None:
-        self.version, self._passes_left = 0, _PASSES_BEFORE.get(dtype, 0)
+        self.version, self._passes_left, self._dtype = 0, _PASSES_BEFORE * dtype.itemsize, dtype
+        self._freed = 0
         self._packings = collections.Counter(dict.fromkeys(map(id, tied), _MOST_PACKINGS))  # an embedding reads those
 
-    def count_pass(self) -> None:
-        self._passes_left -= 1
-        self.version += self._passes_left == 0
+    def count_pass(self, tokens: int) -> None:
+        """A single token gains nothing in float32. In 16 bits it gains at once, and would round otherwise unpacked."""
+        if self._passes_left and (tokens > 1 or self._dtype != torch.float32):
+            self._passes_left = self._passes_left - 1 if tokens > 1 else 0
+            self.version += self._passes_left == 0
 
     def product(
         self, weights: Sequence[Tensor], biases: Sequence[Tensor | None]
@@ -87,6 +90,10 @@ class PackedWeights:
         self._packings.update(map(id, weights))
         matrix = _Matrix(weights, self._note_change)
         if all(stand_in_for(weight, _Part(matrix, place)) for place, weight in enumerate(weights)):
+            self._freed += sum(each.nbytes for each in weights)
+            if self._freed > _MOST_FREED:
+                self._freed = 0
+                release_freed()
             return matrix
         self._packings.update(dict.fromkeys(map(id, weights), _MOST_PACKINGS))
         for weight in weights:

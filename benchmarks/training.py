@@ -27,6 +27,7 @@ EQUAL = (48, 144)  # prompt and answer: about the Alpaca file's means, and whole
 # The answer lengths at the deciles of the Alpaca file, under Dream's tokenizer and template.
 ALPACA_ANSWERS = (3, 16, 24, 38, 70, 111, 159, 216, 282, 353, 569)
 SHORT, _SPREAD, _TEMPLATE = (25, 55), 0.8, 19  # log-normal means and sigma, and what Dream's template adds
+_LONGEST_SHORT = 256  # or the baseline's padded batch can take over 24 GiB in float32
 
 
 def synthetic(lengths: Sequence[tuple[int, int]], rng: np.random.Generator) -> list[Example]:
@@ -39,6 +40,7 @@ def batch(kind: str, seed: int) -> list[Example]:
         return synthetic([EQUAL] * BATCH, rng)
     if kind == "short":
         prompts, answers = (rng.lognormal(np.log(mean) - _SPREAD**2 / 2, _SPREAD, BATCH) for mean in SHORT)
+        answers = np.minimum(answers, _LONGEST_SHORT)
         return synthetic([(int(p) + _TEMPLATE, int(a) + 1) for p, a in zip(prompts, answers, strict=True)], rng)
     answers = np.interp(rng.random(BATCH), np.linspace(0, 1, len(ALPACA_ANSWERS)), ALPACA_ANSWERS)
     return synthetic([(int(rng.integers(28, 52)), int(answer)) for answer in answers], rng)

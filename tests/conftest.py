@@ -28,6 +28,8 @@ def _same_on_every_machine(tmp_path_factory):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     gc.freeze()  # or every full collection walks all that has been imported
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

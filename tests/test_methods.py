@@ -50,7 +50,7 @@ def test_its_options_are_flags(uniform, tmp_path):
 
     def run(*arguments):
         done = subprocess.run([*COMMAND, *map(str, arguments)], env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        assert done.returncode == 0 and "leaked" not in done.stderr, done.stderr  # as Triton says at an unclean exit
         return done.stdout
 
     assert "--least-noise" in run("train", "--help") and "--keep-above" in run("spin", "--help")

@@ -60,10 +60,10 @@ def test_each_device_has_its_own_limit_of_compiled_variants(monkeypatch):
     built, compile_with = [], torch.compile
     counting = {"backend": lambda graph, _: built.append(1) or graph.forward}
     monkeypatch.setattr(torch, "compile", lambda step, **options: compile_with(step, **options | counting))
-    monkeypatch.setattr(torch._dynamo.config, "recompile_limit", 2)
     swiglu = elementwise.compiled.__wrapped__().swiglu
     for device, dtype in itertools.product(("cpu", "meta"), (torch.float32, torch.bfloat16)):
-        swiglu(*torch.ones(2, 3, 4, device=device, dtype=dtype))
+        with torch._dynamo.config.patch(recompile_limit=2):
+            swiglu(*torch.ones(2, 3, 4, device=device, dtype=dtype))
     assert len(built) == 4
 
 

@@ -162,8 +162,8 @@ class LoadOptions(TypedDict, total=False):
     flash2, varlen, sdpa. Default: auto.
     """
     kernels: Literal["auto", "plain"] | None
-    """auto: fused kernels and CUDA graphs on a GPU, and packed weights on a CPU, if they pass a trial. plain:
-    none. One of: auto, plain. Default: auto.
+    """auto: fused kernels, CUDA graphs and packed weights, if they pass a trial. plain: none. One of: auto, plain.
+    Default: auto.
     """
     compile: bool | None
     """Use torch.compile."""

@@ -6,7 +6,7 @@ The packed copy takes the weight's place in memory, and leaves a `StandIn` in th
 import collections
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -35,12 +35,13 @@ class _Matrix:
         if self.packed is not None:
             self._on_unpack()
             with torch.inference_mode(False):
-                self._unpacked = torch.split_with_sizes_copy(self.packed.to_dense(), self.sizes)
+                self._unpacked = _split_into_copies(self.packed.to_dense(), self.sizes)
             self.packed = None
         return self._unpacked
 
 
-class _Part(NamedTuple):
+@dataclass(frozen=True)
+class _Part:
     matrix: _Matrix
     place: int
 
@@ -74,7 +75,7 @@ class PackedWeights:
             if matrix.packed is None:  # something in this very pass has read one of them
                 return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
             y = linear(x, matrix.packed, None, "none", [], "")
-            outputs = torch.split_with_sizes_copy(y, matrix.sizes, 1) if len(weights) > 1 else (y,)
+            outputs = _split_into_copies(y, matrix.sizes, 1) if len(weights) > 1 else (y,)
             for own, bias in zip(outputs, biases, strict=True):
                 if bias is not None:
                     own.add_(bias)
@@ -113,7 +114,11 @@ def _packed_already(weights: Sequence[Tensor]) -> _Matrix | None:
     parts = [vars(each).get("values_of") for each in weights]
     if not isinstance(parts[0], _Part) or (matrix := parts[0].matrix).packed is None:
         return None
-    return matrix if parts == [(matrix, place) for place in range(len(matrix.sizes))] else None
+    return matrix if parts == [_Part(matrix, place) for place in range(len(matrix.sizes))] else None
+
+
+def _split_into_copies(whole: Tensor, sizes: list[int], dim: int = 0) -> Sequence[Tensor]:
+    return torch.split_with_sizes_copy(whole, sizes, dim)  # type: ignore[func-returns-value,return-value]
 
 
 def _linear() -> Callable[..., Tensor]:

@@ -33,7 +33,7 @@ class StandIn(nn.Parameter):
             return function(*args, **kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operation: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """For the few functions that skip the above, such as `torch.tensor`."""
         args, kwargs = tree_map_only(cls, lambda each: each.values_of(), (args, kwargs or {}))
         return operation(*args, **kwargs)

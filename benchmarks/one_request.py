@@ -1,18 +1,18 @@
 """python -m benchmarks.one_request CASE: serves one request for each line of input, and prints its passes' times.
 
-It uses only what every release has, so that it can time an older checkout too.
+It and `measure` use only what 0.2.0 has, so that it can time an older checkout too.
 """
 
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 import lora_kit
+from benchmarks.measure import peak_memory
 
 
 def load(case: dict[str, Any]) -> lora_kit.Model:
@@ -32,12 +32,6 @@ def pass_seconds(model: lora_kit.Model, options: dict[str, Any]) -> list[float]:
     return np.diff(clock).tolist()
 
 
-def _peak_memory(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-
-
 def main() -> None:
     case = json.loads(sys.argv[1])
     torch.set_num_threads(case.get("threads") or torch.get_num_threads())
@@ -45,7 +39,7 @@ def main() -> None:
     print("{}", flush=True)
     for _ in sys.stdin:
         seconds = pass_seconds(model, case["options"])
-        print(json.dumps({"seconds": seconds, "peak": _peak_memory(model.device)}), flush=True)
+        print(json.dumps({"seconds": seconds, "peak": peak_memory(model.device)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from peft.utils.other import get_pattern_key
 
 from lora_kit.adapters.layout import AdaptedModule, AdapterLayout, scaling
 from lora_kit.common import LoraKitError
+from lora_kit.common.errors import one_line
 from lora_kit.network.targets import TargetMap
 
 _MATCHING = (
@@ -117,7 +118,7 @@ def from_peft_config(
     try:
         layout = _layout(config, targets, keys, prefix)
     except (TypeError, KeyError, AttributeError, ZeroDivisionError, re.error, pydantic.ValidationError) as error:
-        reason = " ".join(str(error).split())[:200]
+        reason = one_line(error)[:200]
         raise LoraKitError(
             f"The adapter_config.json of {where} is damaged ({reason}). Restore it from a copy."
         ) from error

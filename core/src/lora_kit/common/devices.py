@@ -13,7 +13,7 @@ import psutil
 import torch
 from numpy.typing import NDArray
 
-from lora_kit.common.errors import LoraKitError
+from lora_kit.common.errors import LoraKitError, one_line
 from lora_kit.common.logs import warn_once
 from lora_kit.common.ranks import local_count, local_rank
 
@@ -55,7 +55,7 @@ def unusable_gpu() -> str | None:
     try:
         torch.cuda.init()
     except RuntimeError as error:
-        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        cause = one_line(error).partition(". ")[0].rstrip(".")
         return (
             f"{start} cannot use it ({cause}). Run nvidia-smi: this build needs a driver for CUDA {torch.version.cuda}."
         )

@@ -67,3 +67,8 @@ def import_extra(module: str, purpose: str, package: str | None = None) -> Modul
         raise LoraKitError(
             f"{purpose} needs {module}, which could not be imported ({error}). Run: pip install {package or module}"
         ) from error
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, to quote within one of ours."""
+    return " ".join(str(error).split())

@@ -63,7 +63,7 @@ def _bands(spans: list[Span], device: torch.device) -> list[Call]:
     queries = wanted = 0
     for span in spans:
         own = len(span.queries) * span.key_count
-        keys, queries, wanted = union([*keys, *span.keys]), queries + len(span.queries), wanted + own
+        keys, queries, wanted = _union([*keys, *span.keys]), queries + len(span.queries), wanted + own
         if bands and queries * sum(map(len, keys)) - wanted <= _BAND_SPARE_SCORES[device.type == "cpu"]:
             bands[-1].append(span)
         else:
@@ -72,7 +72,7 @@ def _bands(spans: list[Span], device: torch.device) -> list[Call]:
     return [BandCall(band, device) for band in bands]
 
 
-def union(parts: list[range]) -> list[range]:
+def _union(parts: list[range]) -> list[range]:
     joined: list[range] = []
     for part in sorted(filter(None, parts), key=lambda part: part.start):
         if joined and part.start <= joined[-1].stop:
@@ -135,8 +135,13 @@ def _within(span: Span, window: int) -> Iterator[Span]:
         yield Span(span.queries[first : first + step], tuple(filter(None, keys)), span.causal)
 
 
-def _key_rows(span: Span) -> NDArray[np.int64]:
-    return np.concatenate([np.arange(part.start, part.stop) for part in span.keys])
+def key_runs(spans: Sequence[Span]) -> list[range]:
+    """The keys that any of them sees, in order and each once."""
+    return _union([run for span in spans for run in span.keys])
+
+
+def key_rows(runs: Sequence[range]) -> NDArray[np.int64]:
+    return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
 def _selector(rows: NDArray[np.int64], device: torch.device) -> slice | Tensor:
@@ -147,7 +152,7 @@ def _selector(rows: NDArray[np.int64], device: torch.device) -> slice | Tensor:
 class VariableLengthCall:
     def __init__(self, spans: Sequence[Span], kernel: str, device: torch.device) -> None:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
-        self.keys = _selector(np.concatenate([_key_rows(span) for span in spans]), device)
+        self.keys = _selector(np.concatenate([key_rows(span.keys) for span in spans]), device)
         counts = [len(span.queries) for span in spans], [span.key_count for span in spans]
         starts = (to_device(np.cumsum([0, *each], dtype=np.int32), device) for each in counts)
         self._bounds = Bounds(next(starts), next(starts), max(counts[0]), max(counts[1]))
@@ -165,7 +170,7 @@ class PaddedCall:
         self._count = len(spans)
         queries, keys = torch.tensor([[len(span.queries), span.key_count] for span in spans]).T[..., None, None]
         rows, columns = torch.arange(int(queries.max()))[:, None], torch.arange(int(keys.max()))
-        padded = [np.pad(_key_rows(span), (0, len(columns) - span.key_count), mode="edge") for span in spans]
+        padded = [np.pad(key_rows(span.keys), (0, len(columns) - span.key_count), mode="edge") for span in spans]
         self.keys = _selector(np.concatenate(padded), device)
         self._pad = self._unpad = self._mask = None
         if (queries < len(rows)).any():
@@ -191,7 +196,7 @@ class BandCall:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
-        rows = np.concatenate([np.arange(p.start, p.stop) for p in union([p for span in spans for p in span.keys])])
+        rows = key_rows(key_runs(spans))
         self.keys, self._columns = _selector(rows, device), to_device(rows.astype(np.int32), device)
         # Only the bounds are kept, since every band's mask together would be quadratic in the length.
         parts, counts = max(len(span.keys) for span in spans), [len(span.queries) for span in spans]
@@ -215,9 +220,8 @@ def attend_padded(
     group, length = heads // key_heads, tokens // count
     # The heads that share keys become more queries of one head, so that the keys are read once.
     folds = group > 1 and not is_causal and (mask is None or mask.shape[2] == 1) and length <= _FEW_QUERIES
-    if (
-        group > 1 and not folds and not query.is_cpu
-    ):  # there, grouped heads can select the kernel that stores all scores
+    # On a GPU, grouped heads can select the kernel that stores every score.
+    if group > 1 and not folds and not query.is_cpu:
         key, value = (t.repeat_interleave(group, dim=1) for t in (key, value))
     key, value = (t.view(count, -1, *t.shape[1:]).transpose(1, 2) for t in (key, value))  # [count, heads, keys, size]
     query = query.view(count, length, heads, size).transpose(1, 2)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_kit.batch import Batch, KeyValueCache, Segment
-from lora_kit.layers.attention_calls import attend_padded, union
+from lora_kit.layers.attention_calls import attend_padded, key_rows, key_runs
 from lora_kit.layers.attention_kernels import KERNELS
 
 _LEAST_KEYS = 256
@@ -37,7 +37,7 @@ class Sizes(NamedTuple):
     def of(cls, segments: Sequence[Segment]) -> "Sizes":
         """The smallest that hold the segments."""
         lengths = [len(segment.ids) for segment in segments]
-        keys = max(sum(map(len, _key_runs(segment))) for segment in segments)
+        keys = max(sum(map(len, key_runs(segment.spans))) for segment in segments)
         return cls(
             _next_size(sum(lengths)), _next_size(len(lengths)), _next_size(max(lengths)), _next_size(keys, _LEAST_KEYS)
         )
@@ -47,10 +47,6 @@ def _next_size(count: int, least: int = 1) -> int:
     """Two sizes to each doubling: 1, 2, 3, 4, 6, 8, 12 and so on."""
     step = 1 << max(0, (count - 1).bit_length() - 2)
     return max(least, math.ceil(count / step) * step)
-
-
-def _key_runs(segment: Segment) -> list[range]:
-    return union([run for span in segment.spans for run in span.keys])
 
 
 class FixedBatch:
@@ -78,17 +74,17 @@ class FixedBatch:
         """Take a pass's segments, and each token's adapter as its place. Returns the rows that they want."""
         tokens, sequences, queries, keys = self.sizes
         starts = np.cumsum([0, *(len(segment.ids) for segment in segments)])
-        pad, key_rows = np.zeros((sequences, queries), np.int64), np.zeros((sequences, keys), np.int64)
+        pad, gathered = np.zeros((sequences, queries), np.int64), np.zeros((sequences, keys), np.int64)
         seen, by_token = np.zeros((sequences, queries, keys), np.bool_), []
         seen[..., 0] = True  # a spare query must see something
         for at, (segment, start) in enumerate(zip(segments, starts, strict=False)):
             own, columns = np.arange(len(segment.ids)), _mark(segment, seen[at])
             columns += segment.cache_start if self._cache else start
-            pad[at, : len(own)], key_rows[at], key_rows[at, : len(columns)] = start + own, columns[0], columns
+            pad[at, : len(own)], gathered[at], gathered[at, : len(columns)] = start + own, columns[0], columns
             slots = segment.positions + segment.cache_start
             by_token.append(np.stack([segment.ids, segment.positions, slots, places[start + own], at * queries + own]))
         numbers = np.concatenate(by_token, axis=1)[:, np.pad(np.arange(starts[-1]), (0, tokens - starts[-1]))]
-        flat = np.concatenate([numbers.ravel(), pad.ravel(), key_rows.ravel()], dtype=np.int64)
+        flat = np.concatenate([numbers.ravel(), pad.ravel(), gathered.ravel()], dtype=np.int64)
         self._numbers.copy_(torch.from_numpy(flat), non_blocking=True)
         self._seen.copy_(torch.from_numpy(seen)[:, None], non_blocking=True)
         return np.concatenate([segment.rows + start for segment, start in zip(segments, starts, strict=False)])
@@ -108,10 +104,10 @@ class FixedBatch:
 
 def _mark(segment: Segment, seen: NDArray[np.bool_]) -> NDArray[np.int64]:
     """Returns the keys that any of its queries sees, and marks in seen [queries, keys] which each one does."""
-    columns = np.concatenate([np.arange(run.start, run.stop) for run in _key_runs(segment)])
+    columns = key_rows(key_runs(segment.spans))
     seen[: len(segment.ids)] = False
     for span in segment.spans:
-        own = np.searchsorted(columns, np.concatenate([np.arange(run.start, run.stop) for run in span.keys]))
+        own = np.searchsorted(columns, key_rows(span.keys))
         visible = np.tri(len(span.queries), len(own), len(own) - len(span.queries), np.bool_) if span.causal else True
         seen[span.queries.start : span.queries.stop, own] = visible
     return columns

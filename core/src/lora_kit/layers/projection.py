@@ -28,9 +28,7 @@ class Projection(NamedTuple):
     factors: tuple[Tensor, ...] = ()  # A [rank, inputs] and B [outputs, rank], or none
     scale: float = 1.0
     split: Split | None = None  # if the weight and the factors are one process's parts
-    add_updates: Callable[[Tensor, Tensor], None] | None = (
-        None  # a plugin's: given x and y, adds to y, without gradients
-    )
+    add_updates: Callable[[Tensor, Tensor], None] | None = None  # given x and y, adds to y in place; without gradients
     dropout: float = 0.0  # of x, before A
 
 
@@ -98,33 +96,31 @@ class _Project(torch.autograd.Function):
             if p.factors:
                 grad_lows.append((grad @ p.factors[1].to(dtype)).mul_(p.scale / (1 - p.dropout)))
                 grad_bs.append((next(lows).T @ grad).T.mul_(p.scale / (1 - p.dropout)))
-        like_x = grad.new_empty(()).expand(len(grad), ctx.projections[0].weight.shape[1])
-        masks = [dropout_mask(like_x, p.dropout, seed) for p, seed in zip(adapted, ctx.seeds, strict=False)]
+        grad_low = torch.cat(grad_lows, dim=1) if adapted else None  # [tokens, all ranks]
+        masks = [_mask_again(p, grad, seed) for p, seed in zip(adapted, ctx.seeds, strict=False)]
         grad_inputs: Sequence[Tensor | None] = [None] * len(inputs)
         x = None
         if grad_x is not None:
-            _add_through_a(grad_x, adapted, grad_lows, masks)
+            if grad_low is not None and not masks:
+                grad_x.addmm_(grad_low, _stack_a(adapted, dtype))
+            for p, own, mask in zip(adapted, grad_lows, masks, strict=False):
+                grad_x.addcmul_(own @ _stack_a([p], dtype), mask)
             grad_inputs = ctx.prologue.gradient(grad_x.to(grads[0].dtype), *inputs)
             if ctx.prologue.gradient_gives_value:
                 *grad_inputs, x = grad_inputs
-        if not adapted:
+        if grad_low is None:
             return None, None, *grad_inputs
-        grad_as = _gradients_of_a((ctx.prologue.value(*inputs) if x is None else x).to(dtype), grad_lows, masks)
+        x = (ctx.prologue.value(*inputs) if x is None else x).to(dtype)
+        if masks:
+            grad_as = [own.T @ mask.mul_(x) for own, mask in zip(grad_lows, masks, strict=True)]
+        else:
+            grad_as = (grad_low.T @ x).split([len(p.factors[0]) for p in adapted])
         return None, None, *grad_inputs, *(grad for pair in zip(grad_as, grad_bs, strict=True) for grad in pair)
 
 
-def _add_through_a(grad_x: Tensor, adapted: list[Projection], grad_lows: list[Tensor], masks: list[Tensor]) -> None:
-    """The adapters' share of the gradient of x [tokens, inputs]. With dropout, each has a mask."""
-    if adapted and not masks:
-        grad_x.addmm_(torch.cat(grad_lows, dim=1), _stack_a(adapted, grad_x.dtype))
-    for p, grad_low, mask in zip(adapted, grad_lows, masks, strict=False):
-        grad_x.addcmul_(grad_low @ _stack_a([p], grad_x.dtype), mask)
-
-
-def _gradients_of_a(x: Tensor, grad_lows: list[Tensor], masks: list[Tensor]) -> Sequence[Tensor]:
-    if masks:
-        return [grad_low.T @ mask.mul_(x) for grad_low, mask in zip(grad_lows, masks, strict=True)]
-    return (torch.cat(grad_lows, dim=1).T @ x).split([grad_low.shape[1] for grad_low in grad_lows])
+def _mask_again(p: Projection, grad: Tensor, seed: int) -> Tensor:
+    """The dropout mask of the forward pass, [tokens, inputs]."""
+    return dropout_mask(grad.new_empty(()).expand(len(grad), p.weight.shape[1]), p.dropout, seed)
 
 
 def _stack_a(adapted: list[Projection], dtype: torch.dtype) -> Tensor:

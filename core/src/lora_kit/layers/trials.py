@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lora_kit.common.devices import synchronize
+from lora_kit.common.errors import one_line
 
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.005}  # of a whole tensor's norm: a few roundings
 
@@ -29,7 +30,7 @@ def best_seconds(work: Callable[[], object], device: torch.device) -> float:
 
 
 def summary_of(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+    return f"{type(error).__name__}: {one_line(error)[:200]}"
 
 
 def problem_with(

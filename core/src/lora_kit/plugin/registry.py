@@ -13,6 +13,7 @@ import pluggy
 from packaging.requirements import Requirement
 
 from lora_kit.common import LoraKitError, suggest
+from lora_kit.common.errors import one_line
 from lora_kit.plugin import hookspecs
 from lora_kit.plugin.records import Backbone, Command
 
@@ -55,7 +56,7 @@ class Registry:
             manager.register(plugin)
             manager.check_pending()
         except pluggy.PluginValidationError as error:
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
             raise LoraKitError(f"{name} was written for another version of lora-kit: {reason}") from error
         hooks = manager.hook
         declared = [backbone for answer in hooks.backbones() for backbone in answer]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_kit.common import LoraKitError, log, name_some
+from lora_kit.common.errors import one_line
 from lora_kit.common.files import note_local_owner, suggest_path
 from lora_kit.common.outputs import check_name
 from lora_kit.sources.tokenizer import is_tokenizer_file
@@ -110,7 +111,7 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
         wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
         return Path(snapshot_download(name, revision=revision, tqdm_class=LateBar, **wanted))
     except Exception as error:  # the client's errors share no base class
-        reason = " ".join(str(error).split())[:300]
+        reason = one_line(error)[:300]
         raise LoraKitError(
             f"{name} is not a local folder, and the Hub did not supply it ({reason}). "
             "Check the name and revision, the connection and, for a gated model, `hf auth login`."

@@ -13,6 +13,7 @@ import torch
 from lora_kit.batch import Segment, dense_mask, pack, pattern_spans
 from lora_kit.common import size_text
 from lora_kit.common.devices import choose_device, choose_dtype, dtype_name, free_memory, unusable_gpu
+from lora_kit.common.errors import one_line
 from lora_kit.layers import NF4Weight, PackedAttention, attention_kernels, grouped_products
 from lora_kit.layers.few_rows import try_fused_nf4
 from lora_kit.layers.products import multiply
@@ -82,7 +83,7 @@ def _kernels(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
 
 
 def _brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:200]
+    return one_line(error)[:200]
 
 
 def _attention(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:

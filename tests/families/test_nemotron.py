@@ -5,18 +5,22 @@ import json
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.layers import KeyValueCache, open_blocks
 from lora_kit.objectives import Example, masked, token_losses
 from lora_kit_nemotron.joint_loss import JointLoss
 from lora_kit_nemotron.model import YarnRotary
 from lora_kit_nemotron.options import JointOptions
+from lora_kit_nemotron.speculation import SelfSpeculation
 from support import (
     REFERENCE,
     base,
     cli,
     close,
+    copy,
     example,
     expected,
     gradients,
@@ -163,3 +167,70 @@ def test_the_real_config(capsys):
     assert (described["backbone"], described["layers"]) == ("nemotron", 34)
     assert described["parameters"] == 2 * 131072 * 4096 + 4096 + 34 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336 + 2)
     assert "does not read" not in capsys.readouterr().err
+
+
+def with_drafter(folder):
+    """The checkpoint with a `linear_spec_lora` as its makers save theirs."""
+    (own := copy(MODEL, folder) / "linear_spec_lora").mkdir()
+    config = {"peft_type": "LORA", "r": 4, "lora_alpha": 16, "target_modules": ["o_proj"]}
+    (own / "adapter_config.json").write_text(json.dumps(config))
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, weight in load_file(MODEL / "model.safetensors").items():
+        for factor, shape in {"A": (4, weight.shape[-1]), "B": (len(weight), 4)}.items() if "o_proj" in name else ():
+            key = f"base_model.model.{name.removesuffix('weight')}lora_{factor}.weight"
+            tensors[key] = 0.1 * torch.randn(shape, generator=generator)
+    save_file(tensors, own / "adapter_model.safetensors")
+    return folder
+
+
+@torch.no_grad()
+def speculated(model, drafter, prompt, length, size):
+    """The makers' steps with no cache of ours across them: the answer, and each block of drafts."""
+
+    def next_tokens(ids, rows):
+        states = model.states([model.segment(ids, rows, pattern="causal")], cache)
+        return model.head(states).masked_fill(~model.allowed_tokens, -torch.inf).argmax(-1).tolist()
+
+    cache, drafts = KeyValueCache(99), []
+    ids = prompt + next_tokens(prompt, [len(prompt) - 1])
+    while len(ids) - len(prompt) < length:
+        last = len(ids) - 1
+        block = {last: np.array([ids[-1]] + [model.mask_id] * (size - 1))}
+        with model.using_adapter(drafter):
+            states = model.states(
+                [open_blocks(np.array(ids[:-1]), block, open_rows=range(last + 1, last + size), cached=last)], cache
+            )
+        drafts.append(model.head(states).masked_fill(~model.allowed_tokens, -torch.inf).argmax(-1).tolist())
+        for chosen, draft in zip(
+            next_tokens(ids + drafts[-1], range(last, last + size)), [*drafts[-1], None], strict=True
+        ):
+            ids.append(chosen)
+            if chosen != draft:
+                break
+    return ids[len(prompt) :][:length], drafts
+
+
+@pytest.mark.parametrize("has_drafter", [True, False])
+def test_self_speculation_follows_the_makers_steps(has_drafter, tmp_path, monkeypatch, caplog):
+    folder = with_drafter(tmp_path / "model") if has_drafter else copy(MODEL, tmp_path / "model")
+    model, other, drafts, update = load(folder), load(folder), [], SelfSpeculation.update
+    for each in (model, other):  # with three tokens to choose from, drafts are often right
+        each.allowed_tokens = torch.isin(torch.arange(320), torch.tensor([5, 6, 7]))
+
+    def note(self, choice):
+        drafts.extend([choice.tokens.tolist()] * (len(choice) == 1))
+        update(self, choice)
+
+    monkeypatch.setattr(SelfSpeculation, "update", note)
+    options = {"decoder": "self-speculation", "max_new_tokens": 24, "end_penalty": 99}
+    (found,) = model.generate_ids([SEQUENCES[0][:9]], block_length=6, **options)
+    assert ("has no linear_spec_lora" in caplog.text) != has_drafter and "could not be verified" not in caplog.text
+    if has_drafter:
+        other.load_adapter(folder / "linear_spec_lora")
+        other.set_adapter(None)
+    wanted, blocks = speculated(other, "default" if has_drafter else None, SEQUENCES[0][:9], 24, 6)
+    assert found == wanted and drafts == blocks[: len(drafts)] and len(blocks) - 1 <= len(drafts) < 20
+    sampled = [
+        model.generate_ids([[5, 9], [8] * 20], block_length=size, temperature=1, **options) for size in (1, 5, 10**9)
+    ]
+    assert sampled[0] == sampled[1] == sampled[2]

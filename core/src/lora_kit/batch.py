@@ -46,15 +46,23 @@ class Segment:
     source: NDArray[np.int64] | None = None  # an encoder's input
     cache_start: int = 0  # with a cache, keys are positions, and position p lives in slot cache_start + p
     vectors: Tensor | None = None  # [n, width]: a further input for each of its last n tokens, if the model takes one
+    slots: NDArray[np.int64] | None = None  # [length]: in place of positions for the cache, if several tokens share one
+    adapter: str | None = None  # a stacked adapter, which its tokens take on top of the one that all tokens take
 
     def __len__(self) -> int:
         return len(self.ids) + (0 if self.source is None else len(self.source))
 
     @property
+    def cache_slots(self) -> NDArray[np.int64]:
+        """[length]: where a cache keeps each token."""
+        return self.cache_start + (self.positions if self.slots is None else self.slots)
+
+    @property
     def input_key(self) -> Hashable:
         """Equal for segments that get the same states without a cache, whichever `rows` each wants."""
         arrays = (self.ids, self.positions, () if self.source is None else self.source)
-        return *(np.asarray(each, dtype=np.int64).tobytes() for each in arrays), tuple(self.spans), id(self.vectors)
+        others = tuple(self.spans), id(self.vectors), self.adapter
+        return *(np.asarray(each, dtype=np.int64).tobytes() for each in arrays), *others
 
 
 def block_spans(start: int, stop: int, block_size: int) -> tuple[Span, ...]:
@@ -102,7 +110,7 @@ def pattern_spans(pattern: str, length: int, block_size: int) -> tuple[Span, ...
 
 
 class KeyValueCache:
-    """Every layer's keys and values, in slots. For decoding: no gradient flows through it."""
+    """Every layer's keys and values, in slots. A gradient reaches those of its own pass, and no earlier ones."""
 
     def __init__(self, slots: int) -> None:
         self.slots = slots  # can be raised between passes
@@ -111,8 +119,11 @@ class KeyValueCache:
     def update(self, layer: object, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store key and value [tokens, heads, size]; return all of the layer's, [slots, heads, size]."""
         if layer not in self._layers:
-            self._layers[layer] = key[:0], value[:0]
+            self._layers[layer] = key[:0].detach(), value[:0].detach()
         keys, values = self._grown(layer)
+        if key.requires_grad or value.requires_grad:
+            keys = keys.index_copy_(0, slots, key.detach()).clone()
+            values = values.index_copy_(0, slots, value.detach()).clone()
         return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
 
     def copy(self, source: int, target: int, count: int) -> None:
@@ -163,7 +174,7 @@ def pack(segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Bat
             for segment, start in placed
             for span in segment.spans
         ),
-        slots=_join([segment.positions + segment.cache_start for segment in segments]),
+        slots=_join([segment.cache_slots for segment in segments]),
         cache=cache,
         vectors=_join_vectors(segments),
     )

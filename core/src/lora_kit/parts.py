@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lora_kit.adapters import Adapters
+from lora_kit.adapters import AdapterInfo, Adapters
 from lora_kit.batch import KeyValueCache, Segment
 from lora_kit.data.examples import Encoder
 from lora_kit.data.legacy import LegacyEncoder
@@ -62,7 +63,10 @@ class ModelParts:
 class DecodingModel(Protocol):
     """`lora_kit.Model` is one, and documents these members."""
 
+    source: Source
     backbone: Backbone
+    device: torch.device
+    dtype: torch.dtype
     pattern: Pattern
     block_size: int
     mask_id: int | None
@@ -70,11 +74,13 @@ class DecodingModel(Protocol):
     supports_cache: bool
     stop_ids: frozenset[int]
     allowed_tokens: Tensor
+    adapter_info: dict[str | None, AdapterInfo]
 
     def segment(self, ids: ArrayLike, rows: ArrayLike | None = None, *, source: ArrayLike | None = None) -> Segment: ...
     def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor: ...
     def head(self, states: Tensor) -> Tensor: ...
     def soft_embeddings(self, probabilities: Tensor) -> Tensor: ...
+    def stack_adapter(self, source: str) -> str: ...
 
 
 def parts_of(model: Any) -> ModelParts:

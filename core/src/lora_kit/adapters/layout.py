@@ -111,6 +111,18 @@ class AdapterLayout(Frozen):
         others |= {self.copy_key(name, targets) for name in self.base_copies}
         return sum(math.prod(shape) for key, (shape, _) in self.tensors(targets).items() if key not in others)
 
+    def is_plain(self, targets: TargetMap) -> bool:
+        """Whether it only adds B A to linear layers, so that each token of a pass can take it or not."""
+        is_linear = all(targets[name].kind == "linear" and targets[name].expert is None for name in self.modules)
+        return is_linear and not (self.dora or self.whole_modules or self.base_copies or self.token_rows)
+
+    def check_stackable(self, targets: TargetMap) -> None:
+        if not self.is_plain(targets) or any(targets[name].layer is None for name in self.modules):
+            raise LoraKitError(
+                "An adapter for some tokens only must be plain LoRA on the blocks' linear layers: no DoRA, experts, "
+                "embedding, head or whole modules. Train it without them, as with --targets attention."
+            )
+
     def check(self, targets: TargetMap) -> None:
         """Refuse what cannot be built on this model."""
         if self.dora and (unfit := [name for name in self.modules if targets[name].kind != "linear"]):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from lora_kit.adapters.layout import AdaptedModule, AdapterLayout
 from lora_kit.adapters.modules import LoraExperts, with_lora
 from lora_kit.adapters.overlays import Change, Changes, Overlay, TokenRows
-from lora_kit.adapters.record import AdapterRecord, TrainedPrompts
-from lora_kit.common import LoraKitError, named_seed
+from lora_kit.adapters.record import AdapterRecord, Beneath, TrainedPrompts
+from lora_kit.common import LoraKitError, content_digest, named_seed
 from lora_kit.layers import elementwise
 from lora_kit.network.network import Network
 from lora_kit.network.targets import TargetMap
@@ -23,11 +23,15 @@ from lora_kit.network.targets import TargetMap
 
 @dataclass(eq=False)
 class AdapterInfo:
-    """What an adapter's record says of it: its `decoding` defaults, its `training` settings, and its `folder`."""
+    """What an adapter's record says of it: its `decoding` defaults, its `training` settings, and its `folder`.
+
+    One with `stacked_on` is never active: only a `Segment` that names it takes it.
+    """
 
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
+    stacked_on: Beneath | None = None
 
 
 @dataclass(eq=False)
@@ -37,6 +41,8 @@ class History:
     prompts: TrainedPrompts = field(default_factory=TrainedPrompts)
     run: Path | None = None  # the last to train it in this process
     starts: dict[Path, str | None] = field(default_factory=dict)  # its digest as that run, and each round, began
+    saved: int | None = None  # if it is stacked: when its folder was written
+    compared: set[object] = field(default_factory=set)  # and the histories of those that have lain beneath it
 
 
 class Adapters:
@@ -72,22 +78,22 @@ class Adapters:
         return self.histories[None].prompts | self.histories[name].prompts
 
     def recompute_options(self) -> dict[str, Any]:
-        """For `torch.utils.checkpoint`: recompute with the adapter and the kernels that the forward pass used."""
+        """For `torch.utils.checkpoint`: recompute with the adapters and the kernels that the forward pass used."""
 
         @contextlib.contextmanager
-        def as_before(name: str | None, dropout: bool) -> Iterator[None]:
-            with self.using(name, dropout), elementwise.using(self._network.kernels):
+        def as_before(name: str | None, dropout: bool, as_in_pass: Callable[[], Any]) -> Iterator[None]:
+            with self.using(name, dropout), elementwise.using(self._network.kernels), as_in_pass():
                 yield
 
         def contexts() -> tuple[Any, Any]:
-            return contextlib.nullcontext(), as_before(self.active, self.dropout_on)
+            return contextlib.nullcontext(), as_before(self.active, self.dropout_on, self._network.as_in_this_pass)
 
         return {"use_reentrant": False, "context_fn": contexts}
 
     def copy(self, source: str, name: str) -> None:
         self.attach(name, self.layouts[self.named(source)], self.tensors(source), trainable=False)
         info = self.infos[source]
-        self.infos[name] = AdapterInfo(copy.deepcopy(info.decoding), copy.deepcopy(info.training), info.folder)
+        self.infos[name] = AdapterInfo(*copy.deepcopy((info.decoding, info.training)), info.folder, info.stacked_on)
         self.histories[name] = copy.deepcopy(self.histories[source])
 
     def attach(self, name: str, layout: AdapterLayout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
@@ -138,9 +144,25 @@ class Adapters:
             raise LoraKitError(f"There is no adapter '{name}'. The model has: {', '.join(self.layouts) or 'none'}.")
         return name
 
+    def ordinary(self, name: str) -> str:
+        """The name, if it is that of an adapter that all tokens can take."""
+        if self.infos[self.named(name)].stacked_on:
+            raise LoraKitError(f"'{name}' is a stacked adapter, for some tokens only. Give it as a Segment's adapter.")
+        return name
+
+    def stacked(self) -> list[str]:
+        return [name for name in self.layouts if self.infos[name].stacked_on]
+
+    def as_beneath(self) -> Beneath:
+        """The active adapter, for the record of one that is stacked on it."""
+        if self.active is None:
+            return Beneath()
+        folder = self.infos[self.active].folder
+        return Beneath(source=str(folder) if folder else None, digest=content_digest(self.tensors(self.active)))
+
     def select(self, name: str | None) -> None:
         if name != self.active:
-            self.active = None if name is None else self.named(name)
+            self.active = None if name is None else self.ordinary(name)
             for wrapper in self._wrappers.values():
                 wrapper.select(self.active)
 

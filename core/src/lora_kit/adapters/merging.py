@@ -137,7 +137,7 @@ def merge_in_place(adapters: Adapters, name: str) -> None:
     targets, info = adapters.targets, adapters.infos[name]
     if targets.split:
         raise LoraKitError("This model is split over processes. Merge with `lora-kit merge`, in one process.")
-    if others := [other for other in adapters.layouts if other != name]:
+    if others := [other for other in adapters.layouts if other not in (name, *adapters.stacked())]:
         raise LoraKitError(f"Merging would change the base under {name_some(others)}. Remove the other adapters first.")
     merger = Merger(adapters.layouts[name], adapters.tensors(name), targets)
     unties = merger.unties
@@ -153,7 +153,8 @@ def merge_in_place(adapters: Adapters, name: str) -> None:
     merger.report_drift()
     adapters.infos[None] = AdapterInfo(adapters.decoding(name), info.training, info.folder)
     adapters.histories[None], adapters.has_merged = History(adapters.trained_prompts(name)), True
-    adapters.remove(name)
+    for each in (name, *adapters.stacked()):
+        adapters.remove(each)
     for parameter in sorted(merger.changed):
         merged = merger.merged(parameter, old := base(parameter), old.dtype)
         if not isinstance(old, nn.Parameter):  # a view of a stack of experts

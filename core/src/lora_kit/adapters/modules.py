@@ -1,4 +1,7 @@
-"""The modules that carry adapters. Each can hold several, and applies the one that `select` names."""
+"""The modules that carry adapters. Each can hold several, and applies the one that `select` names.
+
+A linear layer also applies the pass's stacked adapters, each to its own tokens.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,6 +20,7 @@ from lora_kit.layers import Projection
 from lora_kit.layers.experts import GroupedLinear
 from lora_kit.layers.linear import SplitLinear, frozen_projection
 from lora_kit.layers.projection import apply_projection, has_hooks, lean
+from lora_kit.layers.stacking import current_stack
 
 
 class _PeftLayer(lora.LoraLayer):
@@ -52,6 +56,17 @@ class LoraLinear(_PeftLayer, lora.Linear):
     def projection(self) -> Projection | None:
         if path := lean.get():
             path.note_bypass()
+        own, stack = self._with_active(), current_stack.get()
+        if own is None or stack is None or self.r.keys().isdisjoint(stack.names):
+            return own
+        if not stack.is_whole or own.dropout or not (top := self.projection_with(stack.names[0])):
+            return None
+        if not own.factors:
+            return top
+        a, b = [p.factors[0] for p in (own, top)], [p.factors[1] * p.scale for p in (own, top)]
+        return own._replace(factors=(torch.cat(a), torch.cat(b, dim=1)), scale=1.0)
+
+    def _with_active(self) -> Projection | None:
         return self.projection_with(self.active_adapter[0] if self.active_adapter else None)
 
     def projection_with(self, name: str | None) -> Projection | None:
@@ -70,12 +85,25 @@ class LoraLinear(_PeftLayer, lora.Linear):
             return output
         if projection := self.projection():
             return apply_projection(projection, x)
-        if not isinstance(self.base_layer, SplitLinear) or not self.active_adapter:
-            return lora.Linear.forward(self, x)
-        (name,), split = self.active_adapter, self.base_layer.split
-        a, b = split.factors(*self.get(name))
-        update = self.lora_dropout[name](split.enter(x).to(a.dtype)) @ a.T @ b.T * self.scaling[name]
-        return self.base_layer(x) + split.leave(update.to(x.dtype))
+        if projection := self._with_active():
+            output = apply_projection(projection, x)
+        elif isinstance(self.base_layer, SplitLinear) and self.active_adapter:
+            output = self.base_layer(x) + self._update(self.active_adapter[0], x)
+        else:
+            output = lora.Linear.forward(self, x)
+        if stack := current_stack.get():
+            rows = x.reshape(-1, x.shape[-1])
+            for name in (name for name in stack.names if name in self.r):
+                output = output + self._update(name, rows, stack.without(name, rows)).view(output.shape)
+        return output
+
+    def _update(self, name: str, x: Tensor, left_out: Tensor | None = None) -> Tensor:
+        """What an adapter adds for x [tokens, inputs], with zeros for the tokens that are `left_out`."""
+        split = self.base_layer.split if isinstance(self.base_layer, SplitLinear) else None
+        a, b = split.factors(*self.get(name)) if split else self.get(name)
+        low = self.lora_dropout[name]((split.enter(x) if split else x).to(a.dtype)) @ a.T
+        update = ((low if left_out is None else low.masked_fill(left_out, 0)) @ b.T * self.scaling[name]).to(x.dtype)
+        return split.leave(update) if split else update
 
 
 class LoraEmbedding(_PeftLayer, lora.Embedding):

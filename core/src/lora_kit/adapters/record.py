@@ -28,6 +28,16 @@ class BaseRecord(Frozen):
     supplied: dict[str, str] = pydantic.Field(default={})  # where any --model-config and --tokenizer were
 
 
+class Beneath(Frozen):
+    """What a stacked adapter was trained on top of, besides the base."""
+
+    source: str | None = None  # the adapter's folder, if it had one
+    digest: str | None = None  # of its values, or None for the bare base
+
+    def __str__(self) -> str:
+        return "the bare base" if self.digest is None else self.source or "another adapter"
+
+
 class AdapterRecord(Frozen):
     """A merged model's record has no base, adapter or checksum."""
 
@@ -44,7 +54,8 @@ class AdapterRecord(Frozen):
     # In base64, a hash of 6 bytes for each prompt in the training data, earlier runs' too.
     trained_prompts: str | None = pydantic.Field(default=None, pattern=r"^(?:[A-Za-z0-9+/]{8})+$")
     has_unlisted_prompts: bool = False
-    _later_fields = ("vocabulary_size", "eos_token", "trained_prompts", "has_unlisted_prompts")
+    stacked_on: Beneath | None = None
+    _later_fields = ("vocabulary_size", "eos_token", "trained_prompts", "has_unlisted_prompts", "stacked_on")
 
     @pydantic.model_validator(mode="after")
     def _is_whole(self) -> "AdapterRecord":

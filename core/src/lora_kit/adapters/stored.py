@@ -48,6 +48,16 @@ class StoredAdapter:
             return self.record.base.source, self.record.base.revision
         return self.config.get("base_model_name_or_path"), self.config.get("revision")
 
+    def ordinary(self) -> "StoredAdapter":
+        """Itself, if all tokens can take it."""
+        if self.record and self.record.stacked_on:
+            raise LoraKitError(
+                f"{self.name} is a drafter: an adapter for draft tokens only, which would ruin the model's answers if "
+                f"it were loaded or merged as others are. Give it as --drafter, with "
+                f"{self.record.stacked_on.source or self.base[0]} as MODEL."
+            )
+        return self
+
     @property
     def has_tokenizer(self) -> bool:
         """Whether a tokenizer, or some part of one such as a template, was saved beside it."""

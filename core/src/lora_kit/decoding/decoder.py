@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_kit.common import LoraKitError
-from lora_kit.decoding.sampler import TokenSampler, sampling_of
+from lora_kit.decoding.sampler import TokenSampler
 from lora_kit.layers import Segment
 from lora_kit.parts import DecodingModel, ModelParts
 from lora_kit.settings import DecodeSettings
@@ -76,18 +76,25 @@ class Decoder(ABC):
     """Whether it takes a request with a `canvas`."""
     cache_length = 0
     """If the model `supports_cache`: how many positions' keys and values to keep between passes. Above 0, the keys in
-    a segment's spans are positions, and each token that is run overwrites its position's.
+    a segment's spans are positions, and each token that is run overwrites its position's. A segment's
+    `slots` take the place of its positions in both.
     """
     cached_ids: NDArray[np.int64] = np.empty(0, dtype=np.int64)
     """The first tokens, as far as their cached keys are final and depend on no later token. Other requests copy those
     keys. The engine sets it at the start, within `reusable`, and `update` keeps it current.
     """
+    concurrency = 1
+    """How many requests are in progress, this one included. The engine sets it before each call of `segments`."""
     answer: list[int] | None = None
     """Set it to end the request. The engine cuts it after its first end token."""
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         self.model, self.request = model, request
         self.sampler = TokenSampler(model, request.settings, request.rng, request.canvas is None, request.barred)
+
+    @classmethod  # noqa: B027
+    def check(cls, model: DecodingModel, settings: Any) -> None:
+        """Refuse a model or settings that it cannot serve. It may be called before the weights are loaded."""
 
     @abstractmethod
     def segments(self) -> Sequence[Segment]:
@@ -101,8 +108,10 @@ class Decoder(ABC):
         return self.sampler(logits)
 
     def shared_sampling(self) -> Any:
-        """For the engine to sample for several requests in one call. None with your own `choose` or sampler."""
-        return sampling_of(self.sampler) if self.choose == MethodType(Decoder.choose, self) else None
+        """For the engine to sample for several requests in one call. With your own `choose` it is None, and you
+        may return `self.sampler.shared()` for a pass in which that would only call the sampler.
+        """
+        return self.sampler.shared() if self.choose == MethodType(Decoder.choose, self) else None
 
     @abstractmethod
     def update(self, choice: Any) -> None:

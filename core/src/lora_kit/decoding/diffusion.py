@@ -11,7 +11,7 @@ from torch import Tensor
 from lora_kit.batch import Segment, Span, block_spans
 from lora_kit.common import LoraKitError
 from lora_kit.decoding.decoder import Decoder, Request
-from lora_kit.decoding.sampler import Choice, sampling_of
+from lora_kit.decoding.sampler import Choice
 from lora_kit.parts import DecodingModel
 from lora_kit.settings import DecodeSettings
 
@@ -88,7 +88,7 @@ class CanvasDecoder(Decoder):
 
     def shared_sampling(self) -> Any:
         is_plain = self.choose == MethodType(CanvasDecoder.choose, self) and not self.request.settings.guidance
-        return sampling_of(self.sampler) if is_plain else None
+        return self.sampler.shared() if is_plain else None
 
     def fill(self, choice: Choice) -> bool:
         """Write some of the tokens that were chosen for `predicted` into `ids`. Returns whether the block is done."""

@@ -138,7 +138,7 @@ class Engine:
         self, adapter: str | EllipsisType | None, settings: DecodeSettings | None, options: Mapping[str, Any]
     ) -> tuple[str | None, DecodeSettings]:
         adapters = self._parts.adapters
-        name = adapters.active if adapter is ... else None if adapter is None else adapters.named(adapter)
+        name = adapters.active if adapter is ... else None if adapter is None else adapters.ordinary(adapter)
         if (settings and options) or options.keys() & {"samples", "batch_size", "token_budget"}:
             raise LoraKitError(
                 "`add` takes settings or options, for one answer. Batch size and budget are the engine's."
@@ -150,7 +150,9 @@ class Engine:
         if request.canvas is not None and not kind.fills_gaps:
             problem = f"The decoder '{request.settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone."
             raise LoraKitError(problem, option="decoder")
-        job = Job(kind(self.model, request), name, history, to_text, to_settled or to_text)
+        with self._parts.adapters.using(name):
+            kind.check(self.model, request.settings)
+            job = Job(kind(self.model, request), name, history, to_text, to_settled or to_text)
         if not self:
             self._passes.expect_changes()
         self._waiting.append(job)
@@ -185,6 +187,7 @@ class Engine:
                 if parts.adapters.histories.get(job.adapter) is not job.history:
                     changed = f"The adapter '{job.adapter}' was removed" if job.adapter else "The base was merged into"
                     raise LoraKitError(f"{changed} while this request used it. Send the request again.")
+                job.decoder.concurrency = len(self._running)
                 job.plan_pass()
                 own = self._pass_kind(job)
                 sizes = tokens + job.tokens, sequences + len(job.segments), max(longest, *map(len, job.segments))

@@ -53,7 +53,7 @@ class Job(Generation):
         segments = [dataclasses.replace(each, cache_start=start + each.cache_start) for each in self.decoder.segments()]
         if not any(len(segment.rows) for segment in segments):
             raise LoraKitError(f"{name} asked for a pass with no rows. Its plugin must ask for one.")
-        if self.region and any(each.cache_start + each.positions.max() >= self.region.stop for each in segments):
+        if self.region and any(each.cache_slots.max() >= self.region.stop for each in segments):
             raise LoraKitError(f"{name} runs positions beyond its cache_length. Fix its plugin.")
         self.segments = segments
 

@@ -16,7 +16,7 @@ def resolve_decoding(parts: ModelParts, adapter: str | None, options: Mapping[st
     given = split_options(options, decoding_options())[0].given()
     replaced = DecodeSettings.rules_replaced_by(given) - {"steps"}
     defaults = {option: value for option, value in _defaults(parts, adapter).items() if option not in replaced}
-    method = _method(parts, given.get("decoder") or defaults.get("decoder"))
+    method = _method(parts, given.get("decoder") or _implied(parts, given) or defaults.get("decoder"))
     group, unsupported = imported(method.options or DecodeSettings), _unsupported(imported(method.target))
     for option, value in given.items():
         if option not in group.options():
@@ -50,6 +50,11 @@ def _method(parts: ModelParts, name: str | None) -> Method:
         f"For {parts.network.backbone.name}, --decoder", name := name or next(iter(methods)), methods, "decoder"
     )
     return methods[name]
+
+
+def _implied(parts: ModelParts, given: Mapping[str, Any]) -> str | None:
+    methods = decoders_of(parts.network.installed, parts.source, parts.network.pattern)
+    return next((name for name, method in methods.items() if method.chosen_by in given), None)
 
 
 def _unsupported(kind: type[Decoder]) -> list[str]:

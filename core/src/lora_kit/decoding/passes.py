@@ -7,14 +7,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.overlays import TokenRows
 from lora_kit.batch import KeyValueCache, Segment
 from lora_kit.layers.lean import CannotMixError, Lean, Share
 from lora_kit.layers.projection import has_global_hooks, has_hooks
+from lora_kit.layers.stacking import stacked_names
 from lora_kit.layers.stand_in import StandIn
 from lora_kit.network.graphs import Graphs
-from lora_kit.network.targets import TargetMap
 from lora_kit.parts import DecodingModel, ModelParts
 
 _KEPT = 4  # routes, and places for adapters in each, that an idle engine keeps
@@ -52,7 +51,7 @@ class Passes:
         """As `model.states`, with each run of tokens under its adapter. The first must be the active one."""
         if packed := self._parts.network.few_rows.packed:
             packed.count_pass(sum(share.tokens for share in shares))
-        with self._serving(shares) as route:
+        with self._serving(shares, stacked_names(segments)) as route:
             if not route or self._is_observed or not self._parts.network.runs_batches(cache):
                 return model.states(segments, cache)
             return route.graphs.states(segments, cache, lambda: model.states(segments, cache))
@@ -62,7 +61,7 @@ class Passes:
             return model.head(states)
 
     @contextlib.contextmanager
-    def _serving(self, shares: Sequence[Share]) -> Iterator[_Route | None]:
+    def _serving(self, shares: Sequence[Share], stacked: Sequence[str] = ()) -> Iterator[_Route | None]:
         network = self._parts.network
         if network.dims.mode == "fsdp":  # its weights exist only while their block runs
             yield None
@@ -72,7 +71,7 @@ class Passes:
             route = _Route(lean := Lean(network.few_rows, self._is_observed), Graphs(network, lean))
         self._routes[key] = route
         try:
-            with route.lean.serving(shares, network.device):
+            with route.lean.serving(shares, network.device, stacked):
                 yield route
         except CannotMixError:
             self._mixable.clear()
@@ -93,8 +92,8 @@ class Passes:
         structure = [modules, with_own_code, is_observed, _weights_of(modules)]
         if (versions, structure) != (self._versions, self._structure):
             self._versions, self._structure, self._routes, self._is_observed = versions, structure, {}, is_observed
-            plain = {name for name, layout in adapters.layouts.items() if _is_mixable(layout, network.targets)}
-            self._mixable = {None, *plain}
+            plain = {name for name, layout in adapters.layouts.items() if layout.is_plain(network.targets)}
+            self._mixable = {None} if network.targets.split else {None, *plain}
         recent = list(self._routes.items())[-_KEPT:]
         self._routes = {key: route for key, route in recent if len(route.lean.adapters) <= _KEPT}
         for route in self._routes.values():
@@ -106,13 +105,6 @@ def _weights_of(modules: Sequence[nn.Module]) -> list[tuple[int | None, bool]]:
     """Where each lies, and whether it is trained."""
     parameters = (each for module in modules for each in vars(module)["_parameters"].values() if each is not None)
     return [(None if isinstance(each, StandIn) else each.data_ptr(), each.requires_grad) for each in parameters]
-
-
-def _is_mixable(layout: AdapterLayout, targets: TargetMap) -> bool:
-    is_plain = all(targets[name].kind == "linear" and targets[name].expert is None for name in layout.modules)
-    return is_plain and not (
-        layout.dora or layout.whole_modules or layout.base_copies or layout.token_rows or targets.split
-    )
 
 
 def _has_own_code(module: nn.Module) -> bool:

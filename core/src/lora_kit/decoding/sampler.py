@@ -1,7 +1,7 @@
 """Chooses tokens from logits, and says how sure each choice is. Nothing here waits for the device, or sorts."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,17 +42,28 @@ class TokenSampler:
         needs_entropy = settings.confidence == "entropy" or settings.entropy_threshold is not None
         options = settings.temperature, settings.top_k, settings.top_p, settings.confidence
         end_bias = -settings.end_penalty if may_end else -np.inf
-        self._sampling = Sampling(model, end_bias, frozenset(barred), needs_entropy, *options), rng
+        self._sampling = Sampling(model, end_bias, frozenset(barred), needs_entropy, *options)
+        self._rng, self._numbers, self._expected = rng, list[int](), list[int]()
 
     def __call__(self, logits: Tensor) -> Choice:
         """logits [rows, vocabulary]"""
-        sampling, rng = self._sampling
-        return sampling.choose(logits, [rng], [len(logits)])[0]
+        return self._sampling.choose(logits, [self._draw], [len(logits)])[0]
 
+    def expect(self, places: Sequence[int]) -> None:
+        """Say in `segments`, for every pass, which token of the answer each row chooses, counted from 0.
 
-def sampling_of(sampler: TokenSampler) -> "tuple[Sampling, np.random.Generator] | None":
-    """All that a sampler does, unless a plugin has changed what it does."""
-    return sampler._sampling if type(sampler) is TokenSampler else None  # noqa: SLF001
+        Each place has one random number, so the answer is the one that a token a pass would give.
+        """
+        if self._sampling.temperature:
+            self._numbers += self._rng.integers(2**31, size=max(0, max(places) + 1 - len(self._numbers))).tolist()
+            self._expected = [self._numbers[place] for place in places]
+
+    def shared(self) -> Any:
+        """For `Decoder.shared_sampling`: all that it does. None for a subclass, which may do more."""
+        return (self._sampling, self._draw) if type(self) is TokenSampler else None
+
+    def _draw(self, rows: int) -> Any:
+        return self._expected or self._rng.integers(2**31, size=rows)
 
 
 class Sampling(NamedTuple):
@@ -65,12 +76,12 @@ class Sampling(NamedTuple):
     top_p: float | None
     confidence: str
 
-    def choose(self, logits: Tensor, rngs: Sequence[np.random.Generator], rows: list[int]) -> list[Choice]:
+    def choose(self, logits: Tensor, draws: Sequence[Callable[[int], Any]], rows: list[int]) -> list[Choice]:
         """For several requests, from the logits of all their rows. Each draws its own random numbers."""
         uniform, allowed = logits[:, 0], self.model.allowed_tokens.cpu().numpy().tobytes()
         if self.temperature:
-            draws = np.concatenate([rng.integers(2**31, size=count) for rng, count in zip(rngs, rows, strict=True)])
-            uniform = to_device(draws, logits.device)  # in 2^-31
+            numbers = np.concatenate([draw(count) for draw, count in zip(draws, rows, strict=True)])
+            uniform = to_device(numbers, logits.device)  # in 2^-31
         bias = _bias(allowed, frozenset(self.model.stop_ids), self.end_bias, self.barred, logits.device)
         size = max(1, _CPU_VALUES // logits.shape[1]) * torch.get_num_threads() if logits.is_cpu else _ROWS
         parts = [self._choose(own + bias, at) for own, at in zip(logits.split(size), uniform.split(size), strict=True)]

@@ -12,6 +12,7 @@ from torch import Tensor
 from lora_kit.batch import Batch, KeyValueCache, Segment
 from lora_kit.layers.attention_calls import attend_padded, key_rows, key_runs
 from lora_kit.layers.attention_kernels import KERNELS
+from lora_kit.layers.stacking import stacked_places
 
 _LEAST_KEYS = 256
 
@@ -54,11 +55,10 @@ class FixedBatch:
 
     def __init__(self, sizes: Sizes, cache: KeyValueCache | None, device: torch.device) -> None:
         tokens, sequences, queries, keys = self.sizes = sizes
-        self._cache, self._lengths = cache, [tokens] * 5 + [sequences * queries, sequences * keys]
+        self._cache, self._lengths = cache, [tokens] * 6 + [sequences * queries, sequences * keys]
         self._numbers = torch.zeros(sum(self._lengths), dtype=torch.int64, device=device)  # one copy fills them all
-        self._ids, self._positions, self._slots, self.places, self._unpad, self._pad, self.keys = self._numbers.split(
-            self._lengths
-        )
+        *by_token, self._pad, self.keys = self._numbers.split(self._lengths)
+        self._ids, self._positions, self._slots, self.places, self.stacked, self._unpad = by_token
         self._seen = torch.zeros(sequences, 1, queries, keys, dtype=torch.bool, device=device)
         self._rows, self.queries = torch.arange(tokens, device=device), slice(0, tokens)
         self._masks: dict[int, Tensor] = {}
@@ -77,12 +77,12 @@ class FixedBatch:
         pad, gathered = np.zeros((sequences, queries), np.int64), np.zeros((sequences, keys), np.int64)
         seen, by_token = np.zeros((sequences, queries, keys), np.bool_), []
         seen[..., 0] = True  # a spare query must see something
-        for at, (segment, start) in enumerate(zip(segments, starts, strict=False)):
+        for at, (segment, start, stacked) in enumerate(zip(segments, starts, stacked_places(segments), strict=False)):
             own, columns = np.arange(len(segment.ids)), _mark(segment, seen[at])
             columns += segment.cache_start if self._cache else start
             pad[at, : len(own)], gathered[at], gathered[at, : len(columns)] = start + own, columns[0], columns
-            slots = segment.positions + segment.cache_start
-            by_token.append(np.stack([segment.ids, segment.positions, slots, places[start + own], at * queries + own]))
+            adapters = places[start + own], np.full(len(own), stacked)
+            by_token.append([segment.ids, segment.positions, segment.cache_slots, *adapters, at * queries + own])
         numbers = np.concatenate(by_token, axis=1)[:, np.pad(np.arange(starts[-1]), (0, tokens - starts[-1]))]
         flat = np.concatenate([numbers.ravel(), pad.ravel(), gathered.ravel()], dtype=np.int64)
         self._numbers.copy_(torch.from_numpy(flat), non_blocking=True)

@@ -1,9 +1,11 @@
 """The lean path: projections for passes without gradients, with all that does not change worked out once.
 
 Adapters' factors are copied into places in buffers that never move. So another adapter can take a place under a
-captured pass, and several share a pass: each token keeps only the ranks of its own adapter's place.
+captured pass, and several share a pass: each token keeps only the ranks of its own adapter's place. A stacked
+adapter has buffers of its own, so that a pass without it pays nothing for it.
 """
 
+import collections
 import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
@@ -19,6 +21,7 @@ from lora_kit.layers.few_rows import FewRows
 from lora_kit.layers.linear import Linear, frozen_projection
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.projection import Projection, has_hooks, lean
+from lora_kit.layers.stacking import current_stack
 
 BASE = -1  # the place of a token that takes no adapter
 
@@ -58,22 +61,19 @@ def _copy_factors(projection: Projection | None, a: Tensor, b: Tensor, is_shared
             b.nan_to_num_(0, 0, 0)
 
 
-class _Joined:
-    """The projections of one input. Their A factors are one product."""
+class _Factors:
+    """Some adapters' factors for the projections of one input. Their A factors are one product."""
 
-    def __init__(self, modules: Sequence[nn.Module], bases: list[Projection], x: Tensor, few_rows: FewRows) -> None:
-        self._modules, self._dtype, self._device = modules, product_dtype(x), x.device
-        self._multiply = few_rows.product([p.weight for p in bases], [p.bias for p in bases], self._dtype)
-        self._shapes, self._splits = [p.weight.shape for p in bases], [p.split for p in bases]
-        self._is_plain = self._dtype == x.dtype and not any(self._splits)
-        self._places, self._ranks = 0, (0,) * len(modules)
+    def __init__(self, modules: Sequence[nn.Module], shapes: list[torch.Size], like: Tensor) -> None:
+        self._modules, self._shapes, self._like = modules, shapes, like
+        self._places, self.ranks = 0, (0,) * len(modules)
 
     def hold(self, adapters: Sequence[str | None], changed: Sequence[int]) -> bool:
         """Copy in the factors of the places that changed. Returns whether that took new buffers."""
         found = {place: [_describe(module, adapters[place]) for module in self._modules] for place in changed}
         needed = ([len(p.factors[0]) if p and p.factors else 0 for p in each] for each in found.values())
-        ranks = tuple(map(max, zip(self._ranks, *needed, strict=True)))
-        if has_moved := (len(adapters), ranks) != (self._places, self._ranks):
+        ranks = tuple(map(max, zip(self.ranks, *needed, strict=True)))
+        if has_moved := (len(adapters), ranks) != (self._places, self.ranks):
             if len(changed) < len(adapters):
                 return self.hold(adapters, range(len(adapters)))
             self._allocate(len(adapters), ranks)
@@ -85,25 +85,43 @@ class _Joined:
         return has_moved
 
     def _allocate(self, places: int, ranks: tuple[int, ...]) -> None:
-        def empty(rows: int, columns: int) -> Tensor:
-            return torch.empty(rows, columns, dtype=self._dtype, device=self._device)
-
-        self._places, self._ranks, self._widths = places, ranks, [places * rank for rank in ranks]
+        empty = self._like.new_empty
+        self._places, self.ranks, self._widths = places, ranks, [places * rank for rank in ranks]
         self._a = empty(sum(self._widths), self._shapes[0][1]).T  # [inputs, projections * places * rank]
         self._bs = [empty(width, shape[0]) for width, shape in zip(self._widths, self._shapes, strict=True)]
+
+    def add(self, x: Tensor, outputs: Sequence[Tensor], left_out: Tensor | None) -> None:
+        """Add the updates to the outputs, but for the tokens' ranks that are `left_out`."""
+        low = torch.mm(x, self._a)
+        if left_out is not None:
+            low.masked_fill_(left_out, 0)
+        lows = low.split_with_sizes(self._widths, 1) if len(outputs) > 1 else (low,)
+        for y, own, b, rank in zip(outputs, lows, self._bs, self.ranks, strict=True):
+            if rank:
+                y.addmm_(own, b)
+
+
+class _Joined:
+    """The projections of one input."""
+
+    def __init__(self, modules: Sequence[nn.Module], bases: list[Projection], x: Tensor, few_rows: FewRows) -> None:
+        self._dtype, self._splits = product_dtype(x), [p.split for p in bases]
+        self._multiply = few_rows.product([p.weight for p in bases], [p.bias for p in bases], self._dtype)
+        self._is_plain = self._dtype == x.dtype and not any(self._splits)
+        shapes, like = [p.weight.shape for p in bases], x.new_empty(0, dtype=self._dtype)
+        self.factors = _Factors(modules, shapes, like)
+        self.stacked = collections.defaultdict[str, _Factors](lambda: _Factors(modules, shapes, like))
 
     def __call__(self, x: Tensor, path: "Lean") -> Sequence[Tensor]:
         """x [tokens, inputs] -> [tokens, outputs] for each"""
         inputs = x if self._is_plain else cast(x, self._dtype)
         outputs = self._multiply(inputs)
-        if path.is_adapted and any(self._ranks):
-            low = torch.mm(inputs, self._a)
-            if path.token_places is not None:
-                low.masked_fill_(path.foreign_ranks(self._ranks, low), 0)
-            lows = low.split_with_sizes(self._widths, 1) if len(outputs) > 1 else (low,)
-            for y, own, b, rank in zip(outputs, lows, self._bs, self._ranks, strict=True):
-                if rank:
-                    y.addmm_(own, b)
+        if path.is_adapted and any(ranks := self.factors.ranks):
+            self.factors.add(inputs, outputs, None if path.token_places is None else path.foreign_ranks(ranks, x))
+        if stack := current_stack.get():
+            for name in stack.names:
+                if any(self.stacked[name].ranks):
+                    self.stacked[name].add(inputs, outputs, stack.without(name, x))
         if self._is_plain:
             return outputs
         stored = (cast(y, x.dtype) for y in outputs)
@@ -122,13 +140,17 @@ class Lean:
         self.token_places: Tensor | None = None  # [tokens], unless all take the only place there is
         self._few_rows, self._joined = few_rows, dict[object, _Joined | None]()
         self._shares: Sequence[Share] = ()
+        self._stacked: set[str] = set()  # those whose factors are copied
         self._masks: dict[object, Tensor] = {}
 
     @contextlib.contextmanager
-    def serving(self, shares: Sequence[Share], device: torch.device) -> Iterator[None]:
-        """Within this block, the projections give each run of tokens its adapter."""
+    def serving(self, shares: Sequence[Share], device: torch.device, stacked: Sequence[str] = ()) -> Iterator[None]:
+        """Within this block, the projections give each run of tokens its adapter, and are ready for `stacked`."""
         names = [share.adapter for share in shares if share.adapter]
         self._make_room(names, len(shares))
+        for name in set(stacked) - self._stacked:
+            self.moves += sum(each.stacked[name].hold([name], [0]) for each in self._joined.values() if each)
+            self._stacked.add(name)
         self._shares, self.is_adapted, self.is_mixed = shares, bool(names), len(shares) > 1
         is_gated = self.is_adapted and len(self.adapters) > 1
         self.set_places(to_device(self.places_by_token(), device) if is_gated else None)
@@ -152,7 +174,7 @@ class Lean:
 
     def forget_factors(self) -> None:
         """They may have been trained since they were copied. Each is copied again when a pass needs it."""
-        self.adapters = [None] * len(self.adapters)
+        self.adapters, self._stacked = [None] * len(self.adapters), set()
 
     def project(self, x: Tensor, modules: tuple[nn.Module, ...], norm: RMSNorm | None) -> Sequence[Tensor] | None:
         if (key := (modules, x.dtype)) not in self._joined:
@@ -173,11 +195,11 @@ class Lean:
             raise CannotMixError
         self.is_bypassed = True
 
-    def foreign_ranks(self, ranks: tuple[int, ...], low: Tensor) -> Tensor:
-        """For low [tokens or rows, projections * places * rank]: true in the places of other adapters."""
-        if (key := (ranks, len(low), low.device)) not in self._masks:
-            places = to_device(self._places_for(len(low)), low.device)[:, None]
-            columns = (torch.arange(len(self.adapters) * rank, device=low.device) // rank for rank in ranks if rank)
+    def foreign_ranks(self, ranks: tuple[int, ...], x: Tensor) -> Tensor:
+        """For x [tokens or rows, inputs]: [as many, projections * places * rank], true in other adapters' places."""
+        if (key := (ranks, len(x), x.device)) not in self._masks:
+            places = to_device(self._places_for(len(x)), x.device)[:, None]
+            columns = (torch.arange(len(self.adapters) * rank, device=x.device) // rank for rank in ranks if rank)
             self._masks[key] = places != torch.cat(list(columns))
         return self._masks[key]
 
@@ -209,7 +231,9 @@ class Lean:
             return None
         joined = _Joined(modules, bases, x, self._few_rows)
         if self.adapters:
-            joined.hold(self.adapters, range(len(self.adapters)))
+            joined.factors.hold(self.adapters, range(len(self.adapters)))
+        for name in self._stacked:
+            joined.stacked[name].hold([name], [0])
         return joined
 
     def _make_room(self, names: Sequence[str], shares: int) -> None:
@@ -223,4 +247,4 @@ class Lean:
         for place, name in zip(changed, new, strict=True):
             self.adapters[place] = name
         for joined in filter(None, self._joined.values()):
-            self.moves += joined.hold(self.adapters, changed)
+            self.moves += joined.factors.hold(self.adapters, changed)

@@ -31,7 +31,7 @@ def write_combined(
     rank: int | None = None,
 ) -> float:
     """Fill an empty folder with the adapter that `combine` describes. Returns the share that the cut to `rank` lost."""
-    stored = [StoredAdapter(locate(each)) for each in adapters]
+    stored = [StoredAdapter(locate(each)).ordinary() for each in adapters]
     parts = parts_of(resolve(base or adapters[0], settings).meta_model())
     common, targets = _common_base(parts, stored, bool(base)), parts.network.targets
     _check_usage(stored)

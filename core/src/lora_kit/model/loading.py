@@ -256,12 +256,12 @@ def resolve(
     if isinstance(place, Repository) and holds_adapter(place):
         is_only_adapter = not (place.folder / CONFIG).exists()
         if is_only_adapter or not (settings.adapter or settings.no_adapter):
-            inside = StoredAdapter(place)
+            inside = StoredAdapter(place).ordinary()
         if inside and is_only_adapter:
             place = _locate_base(inside)
         elif inside:
             log.warning(f"{name} also holds an adapter, which is loaded. --no-adapter leaves it off.")
-    adapter = StoredAdapter(locate(settings.adapter)) if settings.adapter else inside
+    adapter = StoredAdapter(locate(settings.adapter)).ordinary() if settings.adapter else inside
     if adapter:
         settings = settings.with_defaults(_supplied_by(adapter, place, settings))
     settings = settings.replace(**{name: absolute(value) for name, value in settings.supplied().items()})

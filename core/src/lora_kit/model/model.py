@@ -18,11 +18,13 @@ from lora_kit.common.devices import dtype_name
 from lora_kit.data.chat import ChatFormat
 from lora_kit.decoding.engine import generate_in_order
 from lora_kit.decoding.infilling import infill
-from lora_kit.decoding.options import resolve_decoding
+from lora_kit.decoding.options import decoder_for, resolve_decoding
 from lora_kit.keywords import DecodeOptions, PlanOptions
+from lora_kit.layers.stacking import stacked_names
 from lora_kit.model.adapter_files import attach, save, with_tokenizer_of
 from lora_kit.model.likelihood import Likelihood, LikelihoodSettings, log_likelihood
 from lora_kit.model.records import origin, usage_record
+from lora_kit.model.stacked import add_stored
 from lora_kit.network import head
 from lora_kit.parts import ModelParts, parts_of
 from lora_kit.plugin import Backbone, Pattern
@@ -152,6 +154,8 @@ class Model:
 
     def states(self, segments: Sequence[Segment], cache: KeyValueCache | None = None) -> Tensor:
         """One pass: the state that enters the head at every segment's rows, [rows, width]."""
+        if unknown := [name for name in stacked_names(segments) if name not in self._adapters.stacked()]:
+            raise LoraKitError(f"There is no stacked adapter '{unknown[0]}'. Take its name from `stack_adapter`.")
         self._parts.network.sync_head(can_stay_split=False)
         return self._parts.network.run(segments, self._parts.tokens, cache)
 
@@ -218,7 +222,9 @@ class Model:
     @takes(DecodeSettings)
     def decoding(self, **options: Unpack[DecodeOptions]) -> DecodeSettings:
         """The settings that `generate` would use: these options, then the adapter's record, then the backbone's."""
-        return resolve_decoding(self._parts, self.active_adapter, options)
+        settings = resolve_decoding(self._parts, self.active_adapter, options)
+        decoder_for(self._parts, self.active_adapter, settings).check(self, settings)
+        return settings
 
     @takes(Plan)
     def add_adapter(self, name: str = "default", *, seed: int = 0, **plan: Unpack[PlanOptions]) -> None:
@@ -237,14 +243,21 @@ class Model:
         allow_different_base: bool = False,
     ) -> None:
         """Load an adapter folder or Hub id and make it active. It loads whole, or the model stays as it was."""
-        stored = StoredAdapter(locate(os.fspath(source)))
+        stored = StoredAdapter(locate(os.fspath(source))).ordinary()
         parts = with_tokenizer_of(self._parts, stored)
         attach(parts, stored, name, trainable, allow_different_base)
         self._parts = parts
 
     def read_adapter(self, source: str | os.PathLike[str]) -> dict[str, Tensor]:
         """The tensors of an adapter folder or Hub id, once they are known to fit this model. Nothing is attached."""
-        return StoredAdapter(locate(os.fspath(source))).fit(self._adapters, self._parts.base_tensor)[1]
+        return StoredAdapter(locate(os.fspath(source))).ordinary().fit(self._adapters, self._parts.base_tensor)[1]
+
+    def stack_adapter(self, source: str | os.PathLike[str]) -> str:
+        """Load an adapter for some tokens only, such as a drafter, unless that is done. Returns its name.
+
+        A `Segment` with that name as its `adapter` takes it on top of the active one.
+        """
+        return add_stored(self._parts, os.fspath(source))
 
     def copy_adapter(self, source: str, name: str) -> None:
         """Add a frozen copy of an adapter. The two share no storage."""

@@ -17,6 +17,7 @@ from lora_kit.common.devices import to_device
 from lora_kit.layers.experts import Experts
 from lora_kit.layers.fixed_batch import FixedBatch, NotFixedError, Sizes
 from lora_kit.layers.lean import Lean
+from lora_kit.layers.stacking import Stack, stacked_names
 from lora_kit.layers.trials import summary_of
 from lora_kit.network.capture import CudaCapture
 from lora_kit.network.network import Network
@@ -37,6 +38,7 @@ class _Kind(NamedTuple):
     sizes: Sizes
     has_cache: bool
     adapters: Hashable
+    stacked: tuple[str, ...]
 
 
 @dataclass
@@ -61,7 +63,7 @@ class Graphs:
         if not capture or not _fits(segments, sizes := Sizes.of(segments)):
             return run()
         self._drop_if_moved(cache)
-        kind = _Kind(sizes, bool(cache), lean.pass_kind())
+        kind = _Kind(sizes, bool(cache), lean.pass_kind(), stacked_names(segments))
         if graph := self._graphs.pop(kind, None):
             self._graphs[kind] = graph
             rows = graph.inputs.load(segments, lean.places_by_token())
@@ -86,7 +88,9 @@ class Graphs:
 
         def work() -> Tensor:
             lean.set_places(None if places is None else inputs.places)
-            return self._network.run_batch(inputs.batch())
+            return self._network.run_batch(
+                inputs.batch(), Stack(kind.stacked, inputs.stacked) if kind.stacked else None
+            )
 
         try:
             self._graphs[kind] = _Graph(inputs, capture(work))

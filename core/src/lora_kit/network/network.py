@@ -1,6 +1,8 @@
 """A base's module, and running a batch of segments through it up to its head."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -18,6 +20,7 @@ from lora_kit.layers.few_rows import FewRows
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.products import FEW_ROWS
 from lora_kit.layers.projection import lean
+from lora_kit.layers.stacking import Stack, stacking
 from lora_kit.network import hook_defaults
 from lora_kit.network.capture import CudaCapture
 from lora_kit.network.padding import group_by_budget, padded_inputs
@@ -52,6 +55,8 @@ class Network:
         self.dtype, self.width = self.weight_of(self.targets.embedding).dtype, self.targets[self.targets.head].shape[1]
         self._is_checkpointed, self.deals = False, 0
         self._split_head: SplitHead | None = None
+        # While a pass runs: a block in which a part of it can run again.
+        self.as_in_this_pass: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         self._to_head = self.ask("hidden_hook") or hook_defaults.capture_at_head(self.module, self.targets.head)
 
     @property
@@ -114,18 +119,20 @@ class Network:
                 f"The {self.backbone.name} backbone takes no `vectors`. Leave them out, or give it a packed model "
                 "whose `embed` reads them."
             )
-        path = lean.get()
+        path, stack = lean.get(), Stack.of(segments)
         if cache and self.loaded.packed_attention:
             batch = pack(segments, cache).to(self.device)
             if self.loaded.packed_states and path and not path.is_observed:
-                return self.run_batch(batch)
-            with self.loaded.packed_attention(batch):
+                return self.run_batch(batch, stack)
+            with self._in_pass(stack, batch):
                 states = self._to_head(input_ids=batch.ids[None], position_ids=batch.positions[None], use_cache=False)
             return states[0, batch.to(states.device).rows]
-        if self.is_packed and not cache and not (path and path.is_mixed) and self.needs_shape_buckets:
+        if self.is_packed and not (cache or stack or (path and path.is_mixed)) and self.needs_shape_buckets:
             segments = pad_to_buckets(segments, end_id)
         if self.is_packed:
-            return self.run_batch(pack(segments, cache).to(self.device))[:count]
+            return self.run_batch(pack(segments, cache).to(self.device), stack)[:count]
+        if stack:
+            raise LoraKitError(f"{self.backbone.name} takes a stacked adapter only in a pass with a cache. Give one.")
         with elementwise.using(self.kernels):
             states = self._to_head(**self.inputs(segments, tokens, cache))  # [batch, length, width]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
@@ -144,13 +151,24 @@ class Network:
         """Whether a lean pass is one call of `run_batch`."""
         return self.is_packed or bool(cache and self.loaded.packed_states)
 
-    def run_batch(self, batch: Batch) -> Tensor:
+    def run_batch(self, batch: Batch, stack: Stack | None = None) -> Tensor:
         """[rows, width]"""
         is_short = lean.get() and self.kernels is elementwise.EAGER and len(batch.ids) <= FEW_ROWS
-        with elementwise.using(elementwise.FEW_TOKENS if is_short else self.kernels):
+        with elementwise.using(elementwise.FEW_TOKENS if is_short else self.kernels), self._in_pass(stack):
             if self.loaded.packed_states and not self.is_packed:
                 return self.loaded.packed_states(batch)
             return self._to_head(batch=batch)
+
+    @contextlib.contextmanager
+    def _in_pass(self, stack: Stack | None, batch: Batch | None = None) -> Iterator[None]:
+        """`batch` is for a module of a padded format to attend by."""
+        attending = self.loaded.packed_attention
+        before, self.as_in_this_pass = self.as_in_this_pass, functools.partial(self._in_pass, stack, batch)
+        try:
+            with stacking(stack), attending(batch) if attending and batch else contextlib.nullcontext():
+                yield
+        finally:
+            self.as_in_this_pass = before
 
     def enable_checkpointing(self, options: Mapping[str, Any]) -> None:
         if not self._is_checkpointed and not self.ask("checkpointing", options=options):

@@ -84,6 +84,12 @@ class Objective(ABC):
 
     adapter_name = "default"
     """What `train` calls an adapter that it adds or loads."""
+    stacks = False
+    """Whether it trains a stacked adapter of that name, and leaves the active one as it is. `run` then gives that name
+    to the segments that are to take it.
+    """
+    shown_metrics: tuple[str, ...] = ()
+    """Its own metrics that a run's progress shows, after the usual ones."""
 
     data_options: type[ReadSettings] = DataSettings
     """The group of options that `read` takes."""

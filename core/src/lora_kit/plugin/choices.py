@@ -21,6 +21,7 @@ from lora_kit.settings import (
     TrainSettings,
     flag,
 )
+from lora_kit.settings.values import PATH_AS_TEXT
 
 _OTHER_GROUPS = ModelSettings, Plan, DataSettings, TrainSettings, EvalSettings  # whose names a method cannot take
 
@@ -140,6 +141,6 @@ def _extended(base: type[Settings], *groups: type[Settings]) -> Any:
     for name, field in (each for group in groups for each in _added(group).items() if each[0] not in base.model_fields):
         default = "" if field.is_required() or field.default_factory else f" Default: {field.default}."
         text = (field.description or "") + ("" if "Default" in (field.description or "") else default)
-        kind = Annotated[field.annotation | None, pydantic.SkipValidation]  # type: ignore[name-defined]
+        kind = Annotated[field.annotation | None, pydantic.SkipValidation, PATH_AS_TEXT]  # type: ignore[name-defined]
         fields.setdefault(name, (kind, pydantic.Field(None, description=text)))
     return pydantic.create_model(base.__name__, __base__=base, **fields) if fields else base

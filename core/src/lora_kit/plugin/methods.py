@@ -22,6 +22,8 @@ class Method(NamedTuple):
     """
     default: bool = False
     """Whether this decoder is taken when the user names none."""
+    chosen_by: str | None = None
+    """One of this decoder's options. Giving it takes the decoder, with no need for --decoder."""
 
 
 def imported(target: str | type) -> Any:

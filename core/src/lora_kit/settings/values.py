@@ -60,7 +60,8 @@ def _path_text(value: object) -> object:
 
 Dtype = Annotated[str, BeforeValidator(_dtype_name)]
 DtypeOrAuto = Annotated[str, BeforeValidator(lambda name: "auto" if str(name).lower() == "auto" else _dtype_name(name))]
-Location = Annotated[str, BeforeValidator(_path_text)]
+PATH_AS_TEXT = BeforeValidator(_path_text)
+Location = Annotated[str, PATH_AS_TEXT]
 Texts = Annotated[
     tuple[Annotated[str, pydantic.Field(min_length=1)], ...],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),

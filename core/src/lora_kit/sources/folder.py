@@ -58,7 +58,7 @@ class FolderSource(Source):
         if not own.exists() and not given_config:
             raise LoraKitError(f"{self.name} has no {CONFIG}. Give a model or an adapter folder, or --model-config.")
         self.config = {**(read_json(own) if own.exists() else {}), **given_config}
-        self._open = functools.cache(open_safetensors)
+        self._open, self._fetch_once = functools.cache(open_safetensors), functools.cache(repository.fetch)
 
     def tensors(self) -> Mapping[str, TensorInfo]:
         return self._tensors
@@ -72,6 +72,10 @@ class FolderSource(Source):
     @property
     def is_downloaded(self) -> bool:
         return any(self.folder.glob("*.safetensors"))
+
+    def subfolder(self, name: str) -> Path | None:
+        self._fetch_once((f"{name}/*",))
+        return self.folder / name if (self.folder / name).is_dir() else None
 
     def weights_folder(self) -> Path:
         self.tensors()

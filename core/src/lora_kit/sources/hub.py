@@ -108,7 +108,8 @@ def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
             return self.format_dict["elapsed"] >= _SECONDS_BEFORE_BARS and super().refresh(*arguments, **options)
 
     try:
-        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": ["*/*"]}
+        nested = [] if any("/" in pattern for pattern in patterns) else ["*/*"]  # which a star would also match
+        wanted: dict[str, Any] = {"allow_patterns": list(patterns), "ignore_patterns": nested}
         return Path(snapshot_download(name, revision=revision, tqdm_class=LateBar, **wanted))
     except Exception as error:  # the client's errors share no base class
         reason = one_line(error)[:300]

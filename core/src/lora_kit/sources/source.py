@@ -71,6 +71,10 @@ class Source(ABC):
     def is_downloaded(self) -> bool:
         return True
 
+    def subfolder(self, name: str) -> Path | None:
+        """A folder that comes with the checkpoint, downloaded if need be. None if it has no such folder."""
+        return None
+
     def weights_folder(self) -> Path | None:
         """A folder that transformers' `from_pretrained` can load, weights included, if there is one."""
         return None

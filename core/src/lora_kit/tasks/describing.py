@@ -30,7 +30,8 @@ def inspect(path: str | os.PathLike[str], **options: Unpack[SourceOptions]) -> d
         )
         if not is_repository or not holds_adapter(repository := locate(os.fspath(path), settings.revision)):
             raise
-        return {"adapter": _describe_adapter(StoredAdapter(repository), None), "base_problem": str(error)}
+        adapter = _describe_adapter(StoredAdapter(repository), None)
+        return {"adapter": adapter} | ({} if "stacked_on" in adapter else {"base_problem": str(error)})
     model = parts_of(model_spec.meta_model())
     described = {"model": _describe_model(model)}
     return described | ({"adapter": _describe_adapter(model_spec.adapter, model)} if model_spec.adapter else {})
@@ -79,6 +80,7 @@ def _describe_adapter(stored: StoredAdapter, model: ModelParts | None) -> dict[s
         "parameters": sum(tensor.numel() for tensor in stored.tensors.values()) - repeats,
         "bytes": sum(tensor.nbytes for tensor in stored.tensors.values()),
         **(layout.model_dump(mode="json", exclude={"modules"}) if layout else {}),
+        **({"stacked_on": str(record.stacked_on)} if record and record.stacked_on else {}),
         "training": record.training if record else None,
         "modules": _by_kind((name, roles[name] | facts[name]) for name in facts),
     }

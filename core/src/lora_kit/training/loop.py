@@ -27,7 +27,7 @@ from lora_kit.processes import gather, on_main_process
 from lora_kit.training.callbacks import Callback
 from lora_kit.training.checkpoints import RunState
 from lora_kit.training.optimizer import Optimizer
-from lora_kit.training.spec import RunSpec
+from lora_kit.training.spec import RunSpec, trained_adapter
 
 MOST_BAD_STEPS_IN_A_ROW = 5
 _UNEVALUATED = "evaluation_failed"
@@ -37,9 +37,10 @@ _OBJECTIVE = "objective/"  # begins the keys of its state, among the optimiser's
 class Loop:
     def __init__(self, spec: RunSpec, model: Model, state: RunState, callbacks: Sequence[Callback]) -> None:
         self.spec, self.model, self.state, self.callbacks = spec, model, state, callbacks
-        self.settings, self.folder, self.adapter = spec.settings, spec.folder, model.active_adapter
+        self.settings, self.folder, self._active = spec.settings, spec.folder, model.active_adapter
+        self.adapter = trained_adapter(parts_of(model).adapters, spec.objective)
         self._dims, self._evaluators = parts_of(model).network.dims, [each for each in spec.monitors if each.evaluates]
-        self.optimizer = Optimizer(model.adapter_parameters(), self.settings, model.dtype)
+        self.optimizer = Optimizer(model.adapter_parameters(self.adapter), self.settings, model.dtype)
         self._seconds: dict[str, float] = collections.defaultdict(float)
         self._bad_steps, self._has_declined, self._saved_step = 0, False, state.step
         self._is_evaluated, self._evaluations_since_best = bool(spec.held_out or self._evaluators), 0
@@ -88,7 +89,7 @@ class Loop:
                         raise
                 stop = self._call_back(line)
                 on_main_process(functools.partial(self.folder.log, line))
-                advance(note=f"{_describe(line, '')}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
+                advance(note=f"{self._describe(line, '')}  {line['tokens'] / line['seconds']:,.0f} tokens/s")
                 if self._bad_steps >= min(MOST_BAD_STEPS_IN_A_ROW, steps):
                     raise self._diverged()
                 requests = gather((stop, signals[:1]))  # any one process can end the run
@@ -163,7 +164,7 @@ class Loop:
         # Dropout draws from PyTorch's generator. Seeding it by the step leaves no random state to save.
         torch.manual_seed(int(np.random.default_rng([seed, 3, self.state.step, self._dims.dp_rank]).integers(2**63)))
         try:
-            with self._timed("forward"), torch.enable_grad(), self.model.using_adapter(self.adapter, dropout=True):
+            with self._timed("forward"), torch.enable_grad(), self.model.using_adapter(self._active, dropout=True):
                 return averages(run_step(self.model, self.spec.objective, examples=examples, first_place=place, **same))
         except (MemoryError, RuntimeError) as error:
             # Other processes may be waiting for this one in the middle of the step.
@@ -220,7 +221,7 @@ class Loop:
         for monitor in self._evaluators:
             metrics |= monitor.evaluate(self.model)
         when = f"Step {self.state.step:,}" if self.state.step else "At the start"
-        log.info(f"{when}: {_describe({f'eval_{name}': value for name, value in metrics.items()}, 'eval_')}")
+        log.info(f"{when}: {self._describe({f'eval_{name}': value for name, value in metrics.items()}, 'eval_')}")
         return {prefix + name: value for name, value in metrics.items() if name != "tokens"}
 
     def _run_pending_eval(self) -> None:
@@ -265,6 +266,14 @@ class Loop:
             self.folder.publish(save, best=True)
         self.folder.write_reports(self.spec.objective.run_files())
 
+    def _describe(self, line: dict[str, Any], prefix: str) -> str:
+        shown = [name for name in (*SHOWN_METRICS, *self.spec.objective.shown_metrics) if prefix + name in line]
+        if "cross_entropy" in shown and math.isclose(
+            line[f"{prefix}cross_entropy"], line[f"{prefix}loss"], rel_tol=1e-5
+        ):
+            shown.remove("cross_entropy")  # without weights, the two are one figure
+        return "  ".join(f"{prefix}{name} {line[prefix + name]:.4f}".replace("_", " ") for name in shown)
+
     def _diverged(self) -> LoraKitError:
         return LoraKitError(
             f"Stopped at step {self.state.step:,}: {self._bad_steps} steps in a row had a loss or gradient that is not "
@@ -275,13 +284,6 @@ class Loop:
 def _signed(line: dict[str, Any], name: str, goal: str) -> float:
     """A held-out metric, negated if more is better."""
     return line.get(f"eval_{name}", math.nan) * (-1 if goal == "max" else 1)
-
-
-def _describe(line: dict[str, Any], prefix: str) -> str:
-    shown = [name for name in SHOWN_METRICS if prefix + name in line]
-    if "cross_entropy" in shown and math.isclose(line[f"{prefix}cross_entropy"], line[f"{prefix}loss"], rel_tol=1e-5):
-        shown.remove("cross_entropy")  # without weights, the two are one figure
-    return "  ".join(f"{prefix}{name} {line[prefix + name]:.4f}".replace("_", " ") for name in shown)
 
 
 class InterruptedRunError(LoraKitError):

@@ -92,6 +92,7 @@ def check_unchanged(
     hashed = {
         "model": "the base model",
         "adapter": "the starting adapter",
+        "adapter_beneath": "the adapter beneath",
         "plan": "the adapter plan",
         "vocabulary": "the tokenizer",
         "config": "the base model's config",

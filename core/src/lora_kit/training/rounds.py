@@ -15,6 +15,7 @@ from lora_kit.data.reading.reader import Reader
 from lora_kit.data.reading.sources import Data
 from lora_kit.model import Model
 from lora_kit.objectives import Mean, Objective, Step
+from lora_kit.parts import parts_of
 from lora_kit.processes import is_main_process, on_main_process
 from lora_kit.settings import ModelSettings, Plan, ReadSettings, Settings, SplitSettings, TrainSettings
 from lora_kit.training.callbacks import Callback
@@ -24,7 +25,7 @@ from lora_kit.training.legacy import ROUNDS
 from lora_kit.training.resuming import check_unchanged, fixed_facts
 from lora_kit.training.run import TrainResult, checked, run_steps
 from lora_kit.training.run_folder import CONFIG, ROUND_MARK, RunFolder
-from lora_kit.training.spec import RunOptions, RunSpec, resolve_run, whole_config
+from lora_kit.training.spec import RunOptions, RunSpec, resolve_run, trained_adapter, whole_config
 
 _VERSION = 1
 
@@ -87,6 +88,7 @@ def run_rounds(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
     with folder.locked():
         on_main_process(lambda: _begin(spec, objective.rounds, config))
         model = spec.load()
+        name = trained_adapter(parts_of(model).adapters, objective)
         for number in range(1, objective.rounds + 1):
             log.info(f"Round {number} of {objective.rounds}.")
             run = objective.train_round(model, _round(spec, number, callbacks))
@@ -96,7 +98,7 @@ def run_rounds(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
             is_latest = number + 1 not in folder.rounds() or not (folder.path / f"round-{number + 1}" / CONFIG).exists()
             if is_main_process() and is_latest:
                 folder.write_metrics(metrics)
-                folder.publish(lambda path: model.save_adapter(path, dtype=spec.settings.save_dtype))
+                folder.publish(lambda path: model.save_adapter(path, name, dtype=spec.settings.save_dtype))
             if len(run.metrics) < run.steps:  # a callback or --patience ended it
                 break
         spec.report()

@@ -18,7 +18,7 @@ from lora_kit.training.loop import Loop
 from lora_kit.training.memory import Workload
 from lora_kit.training.memory_fit import check_fit, fit_to_memory
 from lora_kit.training.resuming import starting_state
-from lora_kit.training.spec import RunSpec, suited_decoding, training_record, whole_config
+from lora_kit.training.spec import RunSpec, suited_decoding, trained_adapter, training_record, whole_config
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +54,8 @@ def run_steps(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
         log.info(f"Training {count:,} parameters on {len(spec.examples):,} examples: {spec.schedule}.")
         if legend := spec.objective.describe_metrics(model):
             log.info(legend)
-        info, suited = adapters.infos[adapters.active], suited_decoding(adapters, spec.objective, spec.examples)
+        info = adapters.infos[trained_adapter(adapters, spec.objective)]
+        suited = suited_decoding(adapters, spec.objective, spec.examples)
         info.decoding, info.training = info.decoding | suited, training_record(spec, config)
         on_main_process(lambda: spec.folder.begin(state, config))
         for monitor in spec.monitors if is_main_process() else ():
@@ -94,6 +95,8 @@ def _announce(spec: RunSpec) -> None:
         ):
             epochs = share * spec.schedule.total_examples / spec.schedule.repeats / size
             log.info(f"{source} gives {share:.1%} of the examples: {epochs:.3g} epochs of its {size:,}.")
+    if spec.objective.stacks:  # the model stays what it is
+        return
     if tokens and spec.layout.token_rows:
         log.info(f"The adapter also trains the rows of {name_some(tokens)}.")
     elif tokens and spec.parts.network.targets.embedding not in {*spec.layout.modules, *spec.layout.whole_modules}:

@@ -17,6 +17,7 @@ from lora_kit.model import Model
 from lora_kit.model.adapter_files import check_saveable
 from lora_kit.model.loading import ModelSpec, resolve
 from lora_kit.model.records import usage_options
+from lora_kit.model.stacked import add_fresh, stacked_layout
 from lora_kit.objectives import Objective
 from lora_kit.parts import ModelParts, parts_of
 from lora_kit.plugin.choices import make_objective, objective_of
@@ -72,13 +73,16 @@ class RunSpec:
     def load(self) -> Model:
         """The model with its weights, and with the adapter that the run starts from."""
         name = self.objective.adapter_name
-        model = self.model_spec.load(name) if self.model_spec else self.model
+        model = self.model_spec.load(_loaded_name(self.objective)) if self.model_spec else self.model
         parts_of(model).network.few_rows.packed = None  # so that a resumed run's rollouts round alike
-        if self.plan and not model.active_adapter:
-            model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
+        if self.plan and not trained_adapter(parts_of(model).adapters, self.objective):
+            if self.objective.stacks:
+                add_fresh(parts_of(model), name, self.layout, self.settings.seed)
+            else:
+                model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
         self.objective.prepare(model)
-        check_saveable(parts_of(model))
-        history = parts_of(model).adapters.histories[model.active_adapter]
+        check_saveable(parts_of(model), trained := trained_adapter(parts_of(model).adapters, self.objective))
+        history = parts_of(model).adapters.histories[trained]
         history.prompts |= self.trained
         history.starts = (history.starts if self.goes_on else {}) | {self.folder.path: self.start_digest}
         history.run = self.whole_run
@@ -87,6 +91,17 @@ class RunSpec:
     def report(self) -> None:
         for monitor in self.monitors if is_main_process() else ():
             self.folder.write_reports(monitor.report(self.folder.metrics()))
+
+
+def trained_adapter(adapters: Adapters, objective: Objective) -> str | None:
+    """Its name, if the model has it."""
+    if not objective.stacks:
+        return adapters.active
+    return objective.adapter_name if objective.adapter_name in adapters.stacked() else None
+
+
+def _loaded_name(objective: Objective | None) -> str:
+    return (objective if objective and not objective.stacks else Objective).adapter_name
 
 
 class RunOptions(NamedTuple):
@@ -116,7 +131,7 @@ def resolve_run(
     else:
         base = folder.checkpoints.base_digest
         model_spec = resolve(source, loading, lambda: on_main_process(base) if settings.resume else None)
-        model = model_spec.meta_model((given or Objective).adapter_name)
+        model = model_spec.meta_model(_loaded_name(given))
     adapters, installed = parts_of(model).adapters, parts_of(model).network.installed
     reading, settings = reading.with_defaults(model.backbone.defaults), settings.with_defaults(model.backbone.defaults)
     # A run keeps its split, and the rows that an earlier stage held out stay so.
@@ -135,19 +150,25 @@ def resolve_run(
     # A round's data lies in its folder, and so may the inputs of a run that the first release began.
     on_main_process(lambda: folder.files.check_outside(inputs, only_if_ours=settings.resume or is_round))
 
-    history, whole_run = adapters.histories[adapters.active], folder.path.parent if is_round else folder.path
+    own = trained_adapter(adapters, objective)
+    history, whole_run = adapters.histories[own], folder.path.parent if is_round else folder.path
     goes_on = history.run == whole_run and (settings.resume or is_round)
     if history.run and not goes_on:
         log.warning(
             f"This run goes on from the adapter as {history.run} left it. For a fresh one, as in a sweep, first call "
-            f"model.remove_adapter({model.active_adapter!r}), and `load_adapter` if the runs share a starting adapter."
+            f"model.remove_adapter({own!r}), and `load_adapter` if the runs share a starting adapter."
         )
+
+    def digest_of(name: str | None) -> str | None:
+        stored = model_spec and model_spec.adapter
+        return name and content_digest(stored.tensors if stored else model.adapter_tensors(name))
+
     if goes_on and settings.resume and folder.path in history.starts:
         start_digest = history.starts[folder.path]
     else:
-        stored = model_spec and model_spec.adapter
-        start_digest = model.active_adapter and content_digest(stored.tensors if stored else model.adapter_tensors())
-    layout = _layout(adapters, plan, is_fresh=not start_digest)
+        start_digest = digest_of(own)
+    layout = _layout(adapters, plan, own if start_digest else None, objective.stacks)
+    beneath = {"adapter_beneath": digest_of(adapters.active)} if objective.stacks else {}
 
     def read(name: str) -> Any:
         examples_by = functools.partial(given_data.read, name, objective, model)
@@ -164,7 +185,7 @@ def resolve_run(
 
     examples, held_out = read("data"), read("eval_data")
     _check_watching(settings, held_out is not None)
-    other_inputs, trained = objective.check(model), TrainedPrompts()
+    other_inputs, trained = objective.check(model) | beneath, TrainedPrompts()
     if not is_round:  # whose prompts are the whole run's
         earlier = adapters.trained_prompts(adapters.active)
         trained = given_data.trained_prompts(objective, model, earlier, reading, bool(settings.eval_split))
@@ -172,7 +193,7 @@ def resolve_run(
     # What was done before each option came.
     split: Any = {"eval_split": settings.eval_split}
     defaults = TrainSettings().fixed() | {"split_by": SplitSettings(**split).as_recorded(split).split_by}
-    is_repeatable = (model_spec or not start_digest) and not given_data.is_from_python
+    is_repeatable = (model_spec or not (start_digest or any(beneath.values()))) and not given_data.is_from_python
     return RunSpec(
         model=model,
         model_spec=model_spec,
@@ -221,11 +242,12 @@ def _defaults(settings: Settings) -> dict[str, Any]:
     return type(settings).model_construct().model_dump(mode="json")
 
 
-def _layout(adapters: Adapters, plan: Plan, is_fresh: bool) -> AdapterLayout:
-    if is_fresh:
-        return resolve_plan(plan, adapters.targets)
-    layout = adapters.layouts[adapters.named(None)]
-    if plan.given() and not resolve_plan(plan, adapters.targets).is_like(layout):
+def _layout(adapters: Adapters, plan: Plan, start: str | None, stacks: bool) -> AdapterLayout:
+    planned = stacked_layout if stacks else resolve_plan
+    if start is None:
+        return planned(plan, adapters.targets)
+    layout = adapters.layouts[start]
+    if plan.given() and not planned(plan, adapters.targets).is_like(layout):
         plan.refuse("the run continues from an adapter, which keeps its own plan. Leave it out")
     return layout
 

@@ -79,4 +79,7 @@ def objective() -> Method:
 
 @hookimpl
 def decoders() -> list[Method]:
-    return [Method("seeded", f"{__name__}.decoder:SeededDecoder", default=True)]
+    return [
+        Method("seeded", f"{__name__}.decoder:SeededDecoder", default=True),
+        Method("self-speculation", f"{__name__}.speculation:SelfSpeculation"),
+    ]

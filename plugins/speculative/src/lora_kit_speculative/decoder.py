@@ -1,0 +1,147 @@
+"""Verifies a tree of drafts and drafts the next, in one pass.
+
+A draft is accepted only if it is the token that the model draws at its place, with the random number that plain
+decoding would use there. So drafts decide how many passes an answer takes, and nothing else.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_kit import LoraKitError
+from lora_kit.decoding import AutoregressiveDecoder, DecodingModel, Request
+from lora_kit.layers import Segment, Span
+from lora_kit_speculative.planner import Costs, Guess, Node, Planner
+from lora_kit_speculative.settings import LONGEST_BLOCK, LOOKUP, USUAL_BLOCK, DraftSettings
+
+_MOST_TOKENS = 63  # draft and noisy, in a pass
+_LONGEST_PROMPT = 256  # that shares its pass with drafts. Attention to a tree takes a mask of queries by keys
+_GUESSES = 6  # for each place
+_TOKEN_COSTS = {"cpu": 1 / 24, "mps": 1 / 24, "cuda": 1 / 96}
+
+
+class Outcome(NamedTuple):
+    """The model's token after each node, [nodes], and the drafter's guesses, [noisy tokens, guesses]."""
+
+    tokens: Any
+    probability: Any  # by which the engine finds logits that are not finite
+    guesses: Any
+    chances: Any
+
+
+def check_model(model: DecodingModel) -> None:
+    name = model.backbone.name
+    if model.pattern != "causal":
+        raise LoraKitError(f"A drafter is for causal models, and {name} is not one. Do without it.", option="drafter")
+    if not model.supports_cache:
+        raise LoraKitError(
+            f"Drafts need lora-kit's own cache, which {name} cannot give this model, as with a sliding window or "
+            "recurrent layers. Do without a drafter.",
+            option="drafter",
+        )
+
+
+class SpeculativeDecoder(AutoregressiveDecoder):
+    """A pass's tokens take the cache's slots in order, so the likeliest drafts lie at their positions. One that is
+    accepted elsewhere runs again in the next pass.
+    """
+
+    def __init__(self, model: DecodingModel, request: Request) -> None:
+        super().__init__(model, request)
+        settings, block = request.settings, 0
+        assert isinstance(settings, DraftSettings) and settings.drafter
+        self._drafter = None if settings.drafter == LOOKUP else model.stack_adapter(settings.drafter)
+        if self._drafter:
+            block = min(model.adapter_info[self._drafter].training.get("draft_block", USUAL_BLOCK), LONGEST_BLOCK)
+        self._planner = Planner(request.prompt.tolist(), settings.draft_lookup, block, model.stop_ids)
+        self._cost = settings.draft_cost or _TOKEN_COSTS.get(model.device.type, _TOKEN_COSTS["cuda"])
+        self._noise = np.random.default_rng(0)  # apart from the request's, whose numbers decide the answer
+        self._nodes: list[Node] = []  # of this pass, as its rows have them
+        self.cache_length += _MOST_TOKENS
+
+    @classmethod
+    def check(cls, model: DecodingModel, settings: Any) -> None:
+        check_model(model)
+        if not getattr(settings, "drafter", None):
+            raise LoraKitError("--decoder speculative needs --drafter. Give a folder, or lookup.", option="drafter")
+        if settings.drafter != LOOKUP:
+            model.stack_adapter(settings.drafter)
+        elif not settings.draft_lookup:
+            raise LoraKitError(
+                "--no-draft-lookup leaves --drafter lookup no drafts. Leave it out.", option="draft_lookup"
+            )
+
+    def segments(self) -> list[Segment]:
+        cached, done = len(self.cached_ids), len(self.tokens)
+        pending, share = len(self.ids) - cached, self.request.settings.token_budget // self.concurrency
+        room = max(0, min(_MOST_TOKENS, share - pending)) * (pending <= _LONGEST_PROMPT)
+        costs = Costs(self._cost, self.concurrency, room)
+        self._nodes = self._planner.plan(int(self.ids[-1]), self.request.length - done - 1, costs).walk()
+        self.sampler.expect([done + node.depth for node in self._nodes])
+        if not any(node.noise for node in self._nodes):
+            return [self._clean()[0]] if len(self._nodes) > 1 else super().segments()
+        clean, seen = self._clean()
+        return [clean, self._noisy(seen)]
+
+    def _clean(self) -> tuple[Segment, list[tuple[range, ...]]]:
+        """The text that is not cached, then the drafts. Also the keys that each node sees."""
+        cached, root = len(self.cached_ids), len(self.ids) - 1
+        seen: dict[Node, tuple[range, ...]] = {self._nodes[0]: (range(root + 1),)}
+        spans = [Span(range(root + 1 - cached), (range(root + 1),), causal=True)]
+        for slot, node in enumerate(self._nodes[1:], root + 1):
+            assert node.parent
+            seen[node] = _joined(seen[node.parent], range(slot, slot + 1))
+            goes_on = node.parent is self._nodes[slot - root - 1]
+            first = spans.pop().queries.start if goes_on else slot - cached
+            spans.append(Span(range(first, slot + 1 - cached), seen[node], causal=True))
+        ids = np.append(self.ids[cached:-1], [node.token for node in self._nodes])
+        positions = np.append(np.arange(cached, root), [root + node.depth for node in self._nodes])
+        rows = np.arange(root - cached, len(ids))
+        return Segment(ids, positions, rows, tuple(spans), slots=cached + np.arange(len(ids))), list(seen.values())
+
+    def _noisy(self, seen: list[tuple[range, ...]]) -> Segment:
+        """A block's first token stands for the one that its node is about to choose."""
+        start, positions, spans = len(self.ids) - 1 + len(self._nodes), list[int](), []
+        for node, keys in zip(self._nodes, seen, strict=True):
+            if own := range(len(positions), len(positions) + node.noise):
+                spans.append(Span(own, _joined(keys, range(start + own.start, start + own.stop)), causal=True))
+                positions += range(len(self.ids) + node.depth, len(self.ids) + node.depth + node.noise)
+        ids, rows = self._noise.integers(len(self.model.allowed_tokens), size=len(positions)), np.arange(len(positions))
+        return Segment(ids, np.array(positions), rows, tuple(spans), slots=start + rows, adapter=self._drafter)
+
+    def shared_sampling(self) -> Any:
+        return None if any(node.noise for node in self._nodes) else self.sampler.shared()
+
+    def choose(self, logits: Tensor) -> Outcome:
+        choice, noisy = self.sampler(logits[: len(self._nodes)]), logits[len(self._nodes) :]
+        chances, guesses = noisy.softmax(-1, dtype=torch.float32).topk(min(_GUESSES, logits.shape[1]))
+        return Outcome(choice.tokens, choice.probability, guesses, chances.nan_to_num(0))
+
+    def update(self, choice: Any) -> None:
+        chosen, path = dict(zip(self._nodes, choice.tokens.tolist(), strict=True)), [self._nodes[0]]
+        while child := path[-1].children.get(chosen[path[-1]]):
+            path.append(child)
+        tokens, in_place = [chosen[node] for node in path], sum(map(lambda a, b: a is b, path, self._nodes))
+        self._planner.advance(tokens, self._guesses(choice, path))
+        self.tokens += tokens
+        self.ids = np.append(self.ids, tokens)
+        self.cached_ids = self.ids[: len(self.ids) - len(tokens) + in_place - 1]
+        if tokens[-1] in self.model.stop_ids or len(self.tokens) == self.request.length:
+            self.answer = self.tokens
+
+    def _guesses(self, choice: Outcome, path: list[Node]) -> list[Guess]:
+        """For the places after the new tokens, from the last block on their path that reaches beyond them."""
+        for skipped, node in enumerate(reversed(path)):
+            if node.noise > skipped:
+                first = sum(each.noise for each in self._nodes[: self._nodes.index(node)])
+                own = slice(first + skipped, first + node.noise)
+                pairs = zip(choice.guesses[own].tolist(), choice.chances[own].tolist(), strict=True)
+                return [dict(zip(*pair, strict=True)) for pair in pairs]
+        return []
+
+
+def _joined(runs: tuple[range, ...], more: range) -> tuple[range, ...]:
+    *first, last = runs
+    return (*first, range(last.start, more.stop)) if last.stop == more.start else (*runs, more)

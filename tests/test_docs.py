@@ -57,6 +57,8 @@ def furnish(folder, text):
     for run in ("runs/mine", "runs/small"):
         if run in text and not re.search(rf'(--output\w* |train\(.*, "){run}', text):
             lora_kit.train("dream", "train.jsonl", run)
+    if "runs/causal" in text:
+        lora_kit.train(lora_kit.init("causal-lm", folder / "causal"), "train.jsonl", "runs/causal")
 
 
 def answer_once(server):

@@ -60,7 +60,9 @@ def test_cached_batched_generation_equals_recomputing_each_alone(name, toys, mon
 @torch.no_grad()
 def test_the_engines_cache_gives_transformers_own_states(kind, toys, tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "moe_intermediate_size": 16, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 8, "sliding_window": None}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 8}
+    if hasattr(transformers.AutoConfig.for_model(kind), "sliding_window"):
+        heads |= {"sliding_window": 8, "use_sliding_window": True, "max_window_layers": 1, "no_rope_layer_interval": 2}
     others = {"num_experts": 4, "num_experts_per_tok": 2, "attention_multiplier": 3.0, "initializer_range": 0.3}
     config = transformers.AutoConfig.for_model(kind, vocab_size=320, pad_token_id=1, **sizes, **heads, **others)
     torch.manual_seed(0)
@@ -72,8 +74,10 @@ def test_the_engines_cache_gives_transformers_own_states(kind, toys, tmp_path):
     close(model.states([last], cache), wanted[-1:])
 
 
-def test_a_sliding_window_keeps_transformers_own_cache(toys):
-    assert load(toys("llama")).supports_cache and not load(toys("mistral")).supports_cache
+def test_frequencies_that_change_with_the_length_keep_transformers_own_cache(toys, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    edit_json(copy(toys("llama"), tmp_path / "dynamic") / "config.json", rope_parameters=rope)
+    assert load(toys("mistral")).supports_cache and not load(tmp_path / "dynamic").supports_cache
 
 
 @pytest.mark.parametrize("name", TOYS)

@@ -20,6 +20,16 @@ TOYS = {
         ("mistral", "qwen2", "qwen3", "gemma", "olmo2"),
         ("CausalLM", {**_SIZES, "head_dim": 16, "num_key_value_heads": 2}),
     ),
+    "gemma3_text": (
+        "CausalLM",
+        {
+            **_SIZES,
+            "head_dim": 16,
+            "num_key_value_heads": 2,
+            "sliding_window": 8,
+            "layer_types": ["sliding_attention", "full_attention"],
+        },
+    ),
     "bert": ("MaskedLM", _SIZES),
     "gpt2": ("CausalLM", {"n_embd": 64, "n_layer": 2, "n_head": 4}),
     "gemma2": ("CausalLM", {**_SIZES, "head_dim": 16, "num_key_value_heads": 2, "final_logit_softcapping": 2.0}),

@@ -139,6 +139,16 @@ def test_packed_weights_give_the_same_answers_and_come_back_whole(family, count,
 
 
 @packs
+@pytest.mark.parametrize("rows", [1, 2, 17, 200])
+def test_a_weight_that_is_not_packed_swaps_roles_with_few_rows(rows, eager_to_pack):
+    (chooser := few_rows.FewRows()).swaps = True
+    x, weight, bias = torch.randn(rows, 60)[:, ::2], torch.randn(50, 30), torch.randn(50)
+    (found,) = chooser.product([weight], [bias], torch.float32)(x)
+    close(found, x @ weight.T + bias)
+    assert found.is_contiguous()
+
+
+@packs
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize(
     "read",

@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from safetensors.torch import load_file
 
 import lora_kit
 from lora_kit.common.ranks import is_main_process, rank
@@ -17,6 +18,7 @@ from lora_kit.parts import parts_of
 from lora_kit.training.optimizer import Optimizer
 from lora_kit_retrieval import contrastive, encode, index
 from lora_kit_rl import distill, grpo
+from lora_kit_speculative import train_drafter
 from support import cli, few_curves, load, logits, randomize
 
 MODEL_OPTIONS = ("parallel", "tp_size", "adapter", "device", "backbone", "add_tokens")
@@ -80,6 +82,19 @@ def forward(folder, source, **options):
         "held": sum(tensor.numel() for tensor in held),
         "table": len(model.module.get_input_embeddings().weight),
         "answers": answers,
+    }
+
+
+def drafting(folder, source, data, **options):
+    """A drafter on top of an adapter. With one answer a step, a second process has none."""
+    model = load(source, **options)
+    model.add_adapter(rank=2)
+    small = {"steps": 2, "batch_size": 1, "rank": 2, "max_new_tokens": 6, "adam_eps": 1e-4}
+    with mock.patch("lora_kit.builtin.reports.monitor._picture", return_value=b""):
+        run = train_drafter(randomize(model), data, folder, **small)
+    return {
+        "weights": load_file(run.output / "adapter_model.safetensors"),
+        "answers": [model.generate(["say 1", "say 2"], max_new_tokens=9, drafter=each) for each in (None, run.output)],
     }
 
 

@@ -115,6 +115,7 @@ def jobs(toys, unmasked, files):
         "grpo": (job("dream", "grpo", **rewarded, eval_data=files["grpo"], updates=2, beta=0.1), MODES),
         "replay": (job("llada2", "grpo", **rewarded | {"steps": 1}, estimator="replay", batch_size=1), ["fsdp"]),
         "distill": (job("dream", "distill", steps=1, max_new_tokens=1, batch_size=1), ddp_and_fsdp),
+        "drafting": ({"do": "drafting", "source": str(toys("llama")), "data": files["grpo"]}, MODES),
         "dpo experts": (
             job("llada2", "dpo", plan={"targets": "all,experts"}, checkpointing=True, batch_size=2, steps=4),
             ["fsdp"],
@@ -224,6 +225,13 @@ def test_two_processes_train_as_one(two, alone, name, mode):
 def test_awkward_runs(two, alone, jobs, name):
     for mode in jobs[name][1]:
         same_training(two[f"{name} {mode}"], alone(name))
+
+
+@pytest.mark.parametrize("name", cases("drafting"))
+def test_a_drafter_trains_and_drafts_as_in_one_process(two, alone, name):
+    for result in (result for mode in MODES for result in two[f"{name} {mode}"]):
+        close(result["weights"], alone(name)["weights"], 1e-5)
+        assert result["answers"] == [alone(name)["answers"][0]] * 2
 
 
 @pytest.mark.parametrize(("name", "share"), [("dream", 0.5), ("dpo", 0.5), ("retrieval", 1), ("whole head", 1)])

@@ -36,7 +36,7 @@ def answers(model, prompts=PROMPTS, adapters=(None,), batch_size=3, **options):
 
 
 @pytest.mark.parametrize("sampling", SAMPLING)
-@pytest.mark.parametrize("family", ["llama", *slow("gpt2", "qwen3", "olmo2")])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", *slow("gpt2", "qwen3", "olmo2")])
 def test_answers_are_those_of_plain_decoding(family, sampling, toys):
     model, options = with_adapters(load(toys(family)), a=PLANS["a"]), SAMPLING[sampling] | {"adapters": [None, "a"]}
     wanted, _ = answers(model, **options)
@@ -44,9 +44,9 @@ def test_answers_are_those_of_plain_decoding(family, sampling, toys):
         assert answers(model, **options, **drafting)[0] == wanted
 
 
-@pytest.mark.parametrize("sampling", SAMPLING)
-def test_so_they_are_when_most_drafts_are_right_on_any_branch(sampling, toys, monkeypatch):
-    model, options = load(toys("llama")), SAMPLING[sampling]
+@pytest.mark.parametrize(("family", "sampling"), [("llama", "greedy"), ("gemma3_text", "sampled")])
+def test_so_they_are_when_most_drafts_are_right_on_any_branch(family, sampling, toys, monkeypatch):
+    model, options = load(toys(family)), SAMPLING[sampling]
     whole, passes = answers(model, **options)
     guess_from(monkeypatch, [prompt + ids for prompt, (ids, *_) in zip(PROMPTS, whole, strict=True)])
     drafting = {"drafter": add_drafter(model), "draft_cost": 0.01}
@@ -162,7 +162,7 @@ def test_drafting_backs_off_in_a_full_batch_and_when_drafts_fail():
     [
         ("dream", {"drafter": "lookup"}, "for causal models, and dream is not one"),
         ("t5", {"drafter": "lookup"}, "for causal models"),
-        ("gemma2", {"drafter": "lookup"}, "sliding window"),
+        ("gemma2", {"drafter": "lookup"}, "this type of model"),
         ("llama", {"decoder": "speculative"}, "needs --drafter"),
         ("llama", {"drafter": "lookup", "draft_lookup": False}, "no drafts"),
         ("llama", {"drafter": "lokup"}, "no file or folder lokup"),

@@ -16,7 +16,7 @@ from lora_kit_rl import grpo
 from lora_kit_speculative import train_drafter
 from lora_kit_speculative.objective import Drafting
 from speculative.drafters import add_drafter
-from support import cli, close, copy, example, load, logits, randomize, read_rows, slow, toy_data, training_step
+from support import ROOT, cli, close, copy, example, load, logits, randomize, read_rows, slow, toy_data, training_step
 
 SHORT = {"steps": 2, "batch_size": 2, "max_new_tokens": 8, "rank": 2}
 
@@ -197,3 +197,10 @@ def test_rollouts_are_the_same_with_a_drafter(trained, toys, tmp_path):
 def test_refusals(family, options, message, toys, tmp_path):
     with pytest.raises(LoraKitError, match=message):
         train_drafter(toys(family), toy_data(tmp_path / "rows.jsonl", 4), tmp_path / "run", **SHORT | options)
+
+
+def test_a_stored_drafter_of_version_1_drafts(toys):
+    model, sample = load(toys("llama"), allow_different_base=True), ROOT / "tests/speculative/drafter-v1"
+    assert model.generate(["hi"], max_new_tokens=9, drafter=sample) == model.generate(["hi"], max_new_tokens=9)
+    info = model.adapter_info[model.stack_adapter(sample)]
+    assert info.training["draft_block"] == 3 and str(info.stacked_on) == "runs/tuned"

@@ -18,6 +18,7 @@ GATHERED_KEYS = 1 << 16  # the most that a variable-length call copies together,
 _PADDED_KEYS = 1 << 12  # the same for a padded call, which copies every head in float32 on a CPU
 _SPARE_SCORES = 1 << 13  # computing this many padded scores costs about as much as one more call
 _BAND_SPARE_SCORES = {True: 1 << 15, False: 1 << 19}  # the same for a band, by whether it runs on a CPU
+_KEPT_SCORES = 1 << 15  # the largest mask of a band that is kept for a whole pass
 _FEW_QUERIES = 128  # for one sequence, as in decoding a block
 SMALLEST_BLOCK = 16  # for a variable-length kernel, whose backward pass keeps room for 128 queries of each sequence
 _FEW_KEYS = 1 << 14  # for one sequence. Up to this, a copy costs less than leaving a variable-length kernel
@@ -35,8 +36,8 @@ class Call(Protocol):
 
 def plan_calls(spans: Sequence[Span], kernel: str, device: torch.device, window: int | None = None) -> list[Call]:
     """Only sdpa takes a `window`."""
-    if window:
-        assert kernel == "sdpa"
+    assert kernel == "sdpa" or not window
+    if window and any(span.key_count > window for span in spans):
         return _side_by_side([piece for span in spans for piece in _within(span, window)], kernel, device, window)
     if kernel != "sdpa" and all(span.keys == (span.queries,) and span.causal == spans[0].causal for span in spans):
         return [VariableLengthCall(spans, kernel, device)]  # nothing to copy, so no limit
@@ -206,10 +207,15 @@ class BandCall:
         seen = lengths.sum(0) - (stops - 1 - np.arange(self.queries.start, self.queries.stop)) * causal
         bounds = np.stack([starts, starts + (seen - (lengths.cumsum(0) - lengths)).clip(0, lengths)])[..., None]
         self._bounds = to_device(bounds.astype(np.int32), device)  # [start and stop, parts, queries, 1]
+        self._masks: dict[torch.dtype, Tensor] = {}  # a small one is made once for all layers
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        mask = ((self._bounds[0] <= self._columns) & (self._columns < self._bounds[1])).any(0)  # [queries, keys]
-        return attend_padded(query, key, value, 1, mask[None, None], False)
+        if (mask := self._masks.get(query.dtype)) is None:
+            seen = (self._bounds[0] <= self._columns) & (self._columns < self._bounds[1])  # [parts, queries, keys]
+            mask = seen.any(0)[None, None]
+            if mask.numel() <= _KEPT_SCORES:
+                mask = self._masks[query.dtype] = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+        return attend_padded(query, key, value, 1, mask, False)
 
 
 def attend_padded(

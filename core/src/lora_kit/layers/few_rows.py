@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lora_kit.layers.nf4 import BLOCK, NF4Weight
-from lora_kit.layers.onednn import PackedWeights
+from lora_kit.layers.onednn import PackedWeights, swapped_product
 from lora_kit.layers.products import FEW_ROWS, InParts, Weight, multiply
 from lora_kit.layers.trials import problem_with, random_inputs
 
@@ -19,7 +19,7 @@ class FewRows:
     """A model's choices, and the weights that it has packed."""
 
     def __init__(self) -> None:
-        self.fuses_nf4 = False
+        self.fuses_nf4 = self.swaps = False
         self.packed: PackedWeights | None = None
 
     @property
@@ -40,12 +40,15 @@ class FewRows:
             return functools.partial(weight.multiply, bias=bias)
         if isinstance(weight, NF4Weight) or weight.dtype != dtype:
             return functools.partial(multiply, weight=weight, bias=bias)
-        if not weight.is_cpu or dtype != torch.float32 or torch.get_num_threads() == 1:
+        if not weight.is_cpu or dtype != torch.float32:
             return lambda x: F.linear(x, weight, bias)
-        in_parts = InParts(weight)
+        in_parts = InParts(weight) if torch.get_num_threads() > 1 else None
+        swapped = swapped_product(weight, bias) if self.swaps else None
 
         def product(x: Tensor) -> Tensor:
-            if x.shape[0] > FEW_ROWS:
+            if swapped and 1 < x.shape[0] <= FEW_ROWS:
+                return swapped(x)
+            if x.shape[0] > FEW_ROWS or not in_parts:
                 return F.linear(x, weight, bias)
             return in_parts(x) if bias is None else in_parts(x).add_(bias)
 

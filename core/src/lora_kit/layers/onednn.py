@@ -110,6 +110,19 @@ class PackedWeights:
         self.version += 1
 
 
+def swapped_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
+    """For a float32 weight that is not packed. With few rows in the weight's role, oneDNN packs only those."""
+    if weight.numel() < _LEAST_VALUES or not weight.is_contiguous() or not _works(weight.dtype):
+        return None
+    linear = _linear()
+
+    def product(x: Tensor) -> Tensor:
+        y = linear(weight, x.contiguous(), None, "none", [], "").T.contiguous()
+        return y if bias is None else y.add_(bias)
+
+    return product
+
+
 def _packed_already(weights: Sequence[Tensor]) -> _Matrix | None:
     parts = [vars(each).get("values_of") for each in weights]
     if not isinstance(parts[0], _Part) or (matrix := parts[0].matrix).packed is None:
@@ -136,7 +149,8 @@ def _works(dtype: torch.dtype) -> bool:
     def packed(x: Tensor, weight: Tensor) -> Tensor:
         if not torch.equal((matrix := _reordered(weight)).to_dense(), weight):
             raise ValueError("unpacking changes a weight")
-        return _linear()(x, matrix, None, "none", [], "")
+        swapped = _linear()(weight, x, None, "none", [], "").T
+        return (_linear()(x, matrix, None, "none", [], "") + swapped) / 2
 
     inputs = random_inputs(torch.device("cpu"), dtype, (5, 130), (97, 130))
     return not problem_with(packed, F.linear, inputs, backward=False)

@@ -19,7 +19,7 @@ def choose_kernels(network: Network, settings: ModelSettings, device: torch.devi
         tied = [
             parameter for name, parameter in network.module.named_parameters() if len(network.targets.tied_to(name)) > 1
         ]
-        network.few_rows.packed = onednn.PackedWeights(dtype, tied)
+        network.few_rows.packed, network.few_rows.swaps = onednn.PackedWeights(dtype, tied), True
     if is_wanted and settings.quantize and _passes("Fused NF4 products", try_fused_nf4(device, dtype)):
         network.few_rows.fuses_nf4 = True
         chosen.append("fused NF4 products")

@@ -37,8 +37,8 @@ def check_model(model: DecodingModel) -> None:
         raise LoraKitError(f"A drafter is for causal models, and {name} is not one. Do without it.", option="drafter")
     if not model.supports_cache:
         raise LoraKitError(
-            f"Drafts need lora-kit's own cache, which {name} cannot give this model, as with a sliding window or "
-            "recurrent layers. Do without a drafter.",
+            f"Drafts need lora-kit's own cache, which {name} cannot give this type of model, or one whose rotary "
+            "frequencies change with the length. Do without a drafter.",
             option="drafter",
         )
 

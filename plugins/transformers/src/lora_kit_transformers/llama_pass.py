@@ -25,7 +25,8 @@ class _GivenRotary(Rotary):
 def packed_states(module: Any) -> Callable[[Batch], Tensor] | None:
     """None for a model that does anything else than they do."""
     config = module.config
-    if not can_pack(config) or config.model_type not in _TYPES or config.hidden_act != "silu":
+    has_window = getattr(config, "sliding_window", None)
+    if not can_pack(config) or config.model_type not in _TYPES or config.hidden_act != "silu" or has_window:
         return None
     rotary = module.model.rotary_emb
     if rotary.attention_scaling != 1 or rotary.inv_freq.is_meta:

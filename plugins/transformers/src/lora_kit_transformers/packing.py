@@ -21,9 +21,13 @@ TYPES = (
     "qwen3",
     "qwen3_moe",
     "gemma",
+    "gemma3_text",
     "granite",
     "olmo2",
+    "olmo3",
+    "smollm3",
     "phi",
+    "phi3",
     "gpt2",
     "gpt_neox",
 )
@@ -33,11 +37,14 @@ _attentions: weakref.WeakKeyDictionary[nn.Module, PackedAttention] = weakref.Wea
 
 
 def can_pack(config: Any) -> bool:
-    """Not with a sliding window, or with rotary frequencies that change with the length."""
-    rope_type = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-    has_window = getattr(config, "sliding_window", None) or getattr(config, "add_cross_attention", False)
-    is_builtin = type(config).__module__.startswith("transformers.")
-    return is_builtin and config.model_type in TYPES and not has_window and rope_type not in ("dynamic", "longrope")
+    """Not with attention that looks elsewhere than back, or with rotary frequencies that change with the length."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    rope_types = {
+        each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)
+    }  # by kind of layer
+    looks_elsewhere = any(getattr(config, key, False) for key in ("add_cross_attention", "use_bidirectional_attention"))
+    is_known = type(config).__module__.startswith("transformers.") and config.model_type in TYPES
+    return is_known and not looks_elsewhere and rope_types.isdisjoint({"dynamic", "longrope"})
 
 
 def attention_of(config: Any, switch_to: str | None = None) -> str:
@@ -60,10 +67,10 @@ def packed_attention(config: Any, batch: Batch) -> Iterator[None]:
         _batch.reset(token)
 
 
-def attention_for(layer: nn.Module) -> PackedAttention:
+def attention_for(layer: nn.Module, window: int | None = None) -> PackedAttention:
     """Always the same, since the cache knows a layer by it."""
     if layer not in _attentions:
-        _attentions[layer] = PackedAttention()
+        _attentions[layer] = PackedAttention(window=window)
     return _attentions[layer]
 
 
@@ -74,7 +81,7 @@ def _attend(
     size = query.shape[-1]
     if (scaling := options.get("scaling") or size**-0.5) != size**-0.5:
         query = query * (scaling * size**0.5)
-    mixed = attention_for(layer)(
+    mixed = attention_for(layer, options.get("sliding_window"))(
         *(part[0].transpose(0, 1) for part in (query, key, value)), _batch.get().to(query.device)
     )
     return mixed.unflatten(1, (-1, size))[None], None

@@ -25,6 +25,7 @@ CASES = {
     "grpo": f"grpo run --data d.jsonl --output grpo --reward r.py:varied {STEP} {SHORT} --beta 1 --group-size 2",
     "replay": f"grpo run --data d.jsonl --output replay --reward r.py:varied {STEP} {SHORT} --estimator replay",
     "distill": f"distill run --data d.jsonl --output distilled {STEP} --max-new-tokens 2",
+    "train-drafter": f"train-drafter causal --data d.jsonl --output drafter {STEP} {SHORT}",
     "generate": f"generate experts --data d.jsonl --output answers.jsonl --samples 2 {SHORT}",
     "infill": "infill run --text a<mask:2>b --guidance 1",
     "chat": f"chat run --cache dual {SHORT}",
@@ -53,6 +54,7 @@ def results(tmp_path_factory):
     asked = {"doc_to_text": "prompt", "doc_to_choice": ["b", "c d"], "doc_to_target": 0}
     (folder / "choice.yaml").write_text(json.dumps({"task": "choice", "output_type": "multiple_choice"} | data | asked))
     lora_kit.init("diffusion-gemma", folder / "canvases")
+    lora_kit.init("causal-lm", folder / "causal")
     models = {name.upper(): str(base(name)) for name in ("dream", "llada", "llada2")}
     cases = {name: [models.get(word, word) for word in line.split()] for name, line in CASES.items()}
     (folder / "cases.json").write_text(json.dumps(cases))

@@ -203,4 +203,4 @@ def test_a_stored_drafter_of_version_1_drafts(toys):
     model, sample = load(toys("llama"), allow_different_base=True), ROOT / "tests/speculative/drafter-v1"
     assert model.generate(["hi"], max_new_tokens=9, drafter=sample) == model.generate(["hi"], max_new_tokens=9)
     info = model.adapter_info[model.stack_adapter(sample)]
-    assert info.training["draft_block"] == 3 and str(info.stacked_on) == "runs/tuned"
+    assert info.training["draft_block"] == 3 and lora_kit.inspect(sample)["adapter"]["stacked_on"] == "runs/tuned"

@@ -25,13 +25,13 @@ from lora_kit.network.targets import TargetMap
 class AdapterInfo:
     """What an adapter's record says of it: its `decoding` defaults, its `training` settings, and its `folder`.
 
-    One with `stacked_on` is never active: only a `Segment` that names it takes it.
+    One that `is_stacked` is never active: only a `Segment` that names it takes it.
     """
 
     decoding: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
-    stacked_on: Beneath | None = None
+    is_stacked: bool = False
 
 
 @dataclass(eq=False)
@@ -41,7 +41,8 @@ class History:
     prompts: TrainedPrompts = field(default_factory=TrainedPrompts)
     run: Path | None = None  # the last to train it in this process
     starts: dict[Path, str | None] = field(default_factory=dict)  # its digest as that run, and each round, began
-    saved: int | None = None  # if it is stacked: when its folder was written
+    beneath: Beneath | None = None  # if it is stacked
+    saved: int | None = None  # then also when its folder was written
     compared: set[object] = field(default_factory=set)  # and the histories of those that have lain beneath it
 
 
@@ -93,7 +94,7 @@ class Adapters:
     def copy(self, source: str, name: str) -> None:
         self.attach(name, self.layouts[self.named(source)], self.tensors(source), trainable=False)
         info = self.infos[source]
-        self.infos[name] = AdapterInfo(*copy.deepcopy((info.decoding, info.training)), info.folder, info.stacked_on)
+        self.infos[name] = AdapterInfo(*copy.deepcopy((info.decoding, info.training)), info.folder, info.is_stacked)
         self.histories[name] = copy.deepcopy(self.histories[source])
 
     def attach(self, name: str, layout: AdapterLayout, tensors: Mapping[str, Tensor], trainable: bool) -> None:
@@ -146,12 +147,15 @@ class Adapters:
 
     def ordinary(self, name: str) -> str:
         """The name, if it is that of an adapter that all tokens can take."""
-        if self.infos[self.named(name)].stacked_on:
+        if self.infos[self.named(name)].is_stacked:
             raise LoraKitError(f"'{name}' is a stacked adapter, for some tokens only. Give it as a Segment's adapter.")
         return name
 
     def stacked(self) -> list[str]:
-        return [name for name in self.layouts if self.infos[name].stacked_on]
+        return [name for name in self.layouts if self.infos[name].is_stacked]
+
+    def mark_stacked(self, name: str, beneath: Beneath) -> None:
+        self.infos[name].is_stacked, self.histories[name].beneath = True, beneath
 
     def as_beneath(self) -> Beneath:
         """The active adapter, for the record of one that is stacked on it."""

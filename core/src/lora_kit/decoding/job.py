@@ -80,25 +80,27 @@ class Job(Generation):
         end = next((at for at, token in enumerate(ids) if token in stop_ids), None) if request.canvas is None else None
         known, self.ids, stops = len(self.ids), ids if end is None else ids[: end + 1], request.settings.stop
         is_whole = end is not None or self.decoder.answer is not None
-        text = (self._to_text if is_whole else self._to_settled_text)(self.ids)
+        text = self._text_of_first(len(self.ids), is_whole)
         if any(stop in text for stop in stops):
             # A token at a time, so that the result is the same however many tokens a pass finishes.
-            while not any(stop in (text := self._text_of_first(known)) for stop in stops):
+            while not any(stop in (text := self._text_of_first(known, is_whole)) for stop in stops):
                 known += 1
             cut = min(text.index(stop) for stop in stops if stop in text)
             self.ids, self.text, self.finish_reason = self.ids[:known], text[:cut], "stop"
         elif is_whole:
             self.text, self.finish_reason = text, "length" if end is None else "end"
         else:
-            text = text.rstrip("\ufffd")
             held = max(
                 (n for stop in stops for n in range(min(len(stop), len(text) + 1)) if text.endswith(stop[:n])),
                 default=0,
             )
             self.text = text[: len(text) - held] if len(text) - held > len(self.text) else self.text
 
-    def _text_of_first(self, count: int) -> str:
-        return (self._to_text if count == len(self.ids) else self._to_settled_text)(self.ids[:count])
+    def _text_of_first(self, count: int, is_whole: bool) -> str:
+        """Unless the answer ends there, without half a character at its end."""
+        if is_whole and count == len(self.ids):
+            return self._to_text(self.ids)
+        return self._to_settled_text(self.ids[:count]).rstrip("\ufffd")
 
 
 def choose(jobs: Sequence[Job], logits: Tensor) -> dict[Job, Any]:

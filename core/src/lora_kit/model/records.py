@@ -34,7 +34,7 @@ def usage_record(parts: ModelParts, name: str | None) -> AdapterRecord:
     ):  # nothing was trained on a template, so any tokenizer's own will do
         del usage["template"]
     record = AdapterRecord(backbone=parts.network.backbone.name, usage=usage, decoding=decoding, training=training)
-    stacked = {"stacked_on": parts.adapters.infos[name].stacked_on}
+    stacked = {"stacked_on": parts.adapters.histories[name].beneath}
     return record.model_copy(update=parts.adapters.trained_prompts(name).fields() | stacked)
 
 

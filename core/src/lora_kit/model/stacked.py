@@ -25,7 +25,7 @@ def stacked_layout(plan: Plan, targets: TargetMap) -> AdapterLayout:
 def add_fresh(parts: ModelParts, name: str, layout: AdapterLayout, seed: int) -> None:
     adapters = parts.adapters
     adapters.attach(name, layout, adapters.fresh_tensors(layout, seed, parts.base_tensor), trainable=True)
-    adapters.infos[name].stacked_on = adapters.as_beneath()
+    adapters.mark_stacked(name, adapters.as_beneath())
 
 
 def add_stored(parts: ModelParts, source: str) -> str:
@@ -41,7 +41,7 @@ def add_stored(parts: ModelParts, source: str) -> str:
     compared, now = adapters.histories[name].compared, adapters.histories[adapters.active]
     if now not in compared and parts.network.device.type != "meta":
         compared.add(now)
-        before = adapters.infos[name].stacked_on
+        before = adapters.histories[name].beneath
         if before and before.digest != adapters.as_beneath().digest:
             parts.network.targets.warn_once(
                 f"{source} was trained on top of {before}, which is not what lies beneath it now. The answers are "
@@ -64,4 +64,4 @@ def _attach(parts: ModelParts, stored: StoredAdapter, name: str) -> None:
         adapters.remove(name)
     adapters.attach(name, layout, tensors, trainable=False)
     adapters.describe(name, record, stored.folder)
-    adapters.infos[name].stacked_on = record.stacked_on if record else Beneath()
+    adapters.mark_stacked(name, (record.stacked_on if record else None) or Beneath())

@@ -1,6 +1,7 @@
 """Runs that alternate between making data and training on it. Each round is a run of its own, in round-N."""
 
 import contextlib
+import functools
 import json
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -88,7 +89,6 @@ def run_rounds(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
     with folder.locked():
         on_main_process(lambda: _begin(spec, objective.rounds, config))
         model = spec.load()
-        name = trained_adapter(parts_of(model).adapters, objective)
         for number in range(1, objective.rounds + 1):
             log.info(f"Round {number} of {objective.rounds}.")
             run = objective.train_round(model, _round(spec, number, callbacks))
@@ -98,7 +98,8 @@ def run_rounds(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
             is_latest = number + 1 not in folder.rounds() or not (folder.path / f"round-{number + 1}" / CONFIG).exists()
             if is_main_process() and is_latest:
                 folder.write_metrics(metrics)
-                folder.publish(lambda path: model.save_adapter(path, name, dtype=spec.settings.save_dtype))
+                name = trained_adapter(parts_of(model).adapters, objective)
+                folder.publish(functools.partial(model.save_adapter, name=name, dtype=spec.settings.save_dtype))
             if len(run.metrics) < run.steps:  # a callback or --patience ended it
                 break
         spec.report()

@@ -23,7 +23,7 @@ def serving(model: Model, first: str | None, lora: Mapping[str, str | os.PathLik
     """Load `lora` for the length of the block. `first` renames the model as it stands, with any active adapter."""
     active = model.active_adapter
     catalog: Catalog = {}
-    ordinary = (name for name, info in model.adapter_info.items() if not info.stacked_on)
+    ordinary = (name for name, info in model.adapter_info.items() if not info.is_stacked)
     for adapter in dict.fromkeys([active, None, *ordinary]):
         name = (adapter == active and first) or adapter or public_name(model.source.name)
         if adapter is None and name in catalog:  # one folder holds both

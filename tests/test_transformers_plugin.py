@@ -77,6 +77,9 @@ def test_the_engines_cache_gives_transformers_own_states(kind, toys, tmp_path):
 def test_frequencies_that_change_with_the_length_keep_transformers_own_cache(toys, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     edit_json(copy(toys("llama"), tmp_path / "dynamic") / "config.json", rope_parameters=rope)
+    assert not packing.can_pack(
+        transformers.SmolLM3Config(sliding_window=8, num_hidden_layers=1, layer_types=["sliding_attention"])
+    )
     assert load(toys("mistral")).supports_cache and not load(tmp_path / "dynamic").supports_cache
 
 

@@ -74,6 +74,13 @@ def test_a_later_turn_reuses_only_the_keys_of_accepted_tokens(toys, monkeypatch)
     assert later.ids == second[-9:]
 
 
+def test_a_drafter_that_overflows_is_left_aside(toys, caplog):
+    model = load(toys("llama"))
+    for tensor in model.adapter_tensors(name := add_drafter(model)).values():
+        tensor.data.mul_(1e20)
+    assert answers(model, drafter=name, **EAGER)[0] == answers(model)[0] and "overflowed" in caplog.text
+
+
 def test_drafts_stay_within_the_models_positions(toys):
     model = load(toys("gpt2"))
     prompts = [([5, 6, 7] * 400)[: model.max_length - 6]]

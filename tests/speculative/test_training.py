@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from safetensors.torch import load_file
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.builtin.sharing.push import _shared_record
 from lora_kit.layers import KeyValueCache
 from lora_kit.objectives import Example
 from lora_kit_rl import grpo
@@ -120,6 +122,7 @@ def test_it_is_not_taken_for_an_ordinary_adapter(trained, toys, tmp_path):
         with pytest.raises(LoraKitError, match=r"is a drafter.*Give it as --drafter"):
             use()
     assert lora_kit.inspect(run)["adapter"]["stacked_on"] == "the bare base"
+    assert "--drafter" in (card := (run / "README.md").read_text()) and "library_name: peft" not in card
     with pytest.raises(LoraKitError, match="different base"):
         load(toys("gemma")).decoding(drafter=run)
     model.add_adapter()
@@ -140,10 +143,10 @@ def test_on_a_tuned_adapter_which_stays_as_it_is(toys, tmp_path, caplog):
     assert "on top of" not in caplog.text
     with again.using_adapter(None):
         again.generate(["hi", "ho"], drafter=run.output, max_new_tokens=4)
-    assert caplog.text.count("was trained on top of another adapter") == 1
+    assert caplog.text.count("was trained on top of an unsaved adapter, so on the bare base") == 1
 
 
-def test_resuming_gives_the_same_drafter_and_needs_the_same_adapter_beneath(toys, tmp_path):
+def test_resuming_gives_the_same_drafter_and_needs_the_same_adapter_beneath(toys, tmp_path, monkeypatch):
     model, data = load(toys("llama")), toy_data(tmp_path / "rows.jsonl", 9)
     model.add_adapter(rank=2)
     randomize(model).save_adapter(tuned := tmp_path / "tuned")
@@ -152,23 +155,32 @@ def test_resuming_gives_the_same_drafter_and_needs_the_same_adapter_beneath(toys
     assert len(read_rows(run / "round-1/generations.jsonl")) == 4  # all that its steps read
     assert "Resuming after step 1" in cli("train-drafter", "--config", run / "config.toml", "--resume").err
     close(*(load_file(folder / "adapter_model.safetensors") for folder in (run, tmp_path / "whole")), 0)
+    monkeypatch.setattr("lora_kit.builtin.sharing.push.small_files", lambda _: tmp_path)
+    assert str(tmp_path) not in json.dumps(_shared_record(lora_kit.adapter_record(run), run, "owner/base"))
     randomize(model).save_adapter(tuned)
     with pytest.raises(LoraKitError, match="the adapter beneath is different"):
         train_drafter(tuned, data, run, resume=True, **SHORT)
 
 
-def test_a_drafter_that_is_saved_again_is_read_again(trained, toys, tmp_path):
+def test_a_drafter_that_is_saved_again_is_read_again(trained, toys, tmp_path, caplog):
     model, folder = load(toys("llama")), copy(trained[0], tmp_path / "run")
     name = model.stack_adapter(folder)
     assert (
         model.adapter_parameters(name).popitem()[1]
         is model.adapter_parameters(model.stack_adapter(folder)).popitem()[1]
     )
-    train_drafter(model, trained[0].parent / "rows.jsonl", folder, overwrite=True, **SHORT)
+    (folder / "adapter_config.json").unlink()
+    assert model.stack_adapter(folder) == name
+    with pytest.raises(LoraKitError, match="has not finished"):
+        load(toys("llama")).decoding(drafter=folder)
+    (folder / "adapter_config.json").write_text("{")
+    assert model.stack_adapter(folder) == name and "stays in use" in caplog.text
+    shutil.rmtree(folder)
+    train_drafter(model, trained[0].parent / "rows.jsonl", folder, **SHORT)
     assert model.stack_adapter(folder) == name and len(next(iter(model.adapter_tensors(name).values()))) == 2
 
 
-def test_rollouts_are_the_same_with_a_drafter(trained, toys, tmp_path):
+def test_rollouts_are_the_same_with_a_drafter(trained, toys, tmp_path, monkeypatch):
     def rollouts(name, **drafting):
         options = {"steps": 2, "batch_size": 1, "group_size": 2, "max_new_tokens": 8, "lr": 1e-2} | drafting
         grpo(
@@ -180,7 +192,10 @@ def test_rollouts_are_the_same_with_a_drafter(trained, toys, tmp_path):
         )
         return load_file(tmp_path / name / "adapter_model.safetensors")
 
-    close(rollouts("drafted", drafter=trained[0]), rollouts("plain"), 0)
+    monkeypatch.chdir(trained[0].parent)
+    close(rollouts("drafted", drafter="run"), rollouts("plain"), 0)
+    assert f'drafter = "{trained[0]}"' in (tmp_path / "drafted/config.toml").read_text()
+    rollouts("drafted", drafter="lookup", resume=True)
 
 
 @pytest.mark.parametrize(

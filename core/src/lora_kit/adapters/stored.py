@@ -73,9 +73,9 @@ class StoredAdapter:
         else:
             raise LoraKitError(f"{self.name} has no {WEIGHTS}. Copy the whole adapter folder.")
         if self.record and checksum(path) != self.record.checksum:
+            other = "" if self.record.stacked_on else f" or, if the change was meant, delete {RECORD}"
             raise LoraKitError(
-                f"{path} does not match the checksum in {RECORD}: it was changed or damaged. Restore it or, if the "
-                f"change was meant, delete {RECORD}."
+                f"{path} does not match the checksum in {RECORD}: it was changed or damaged. Restore it{other}."
             )
         if name == WEIGHTS:
             return open_safetensors(path).get_tensors()

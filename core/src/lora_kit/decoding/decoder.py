@@ -93,7 +93,7 @@ class Decoder(ABC):
         self.sampler = TokenSampler(model, request.settings, request.rng, request.canvas is None, request.barred)
 
     @classmethod  # noqa: B027
-    def check(cls, model: DecodingModel, settings: Any) -> None:
+    def check_supported(cls, model: DecodingModel, settings: Any) -> None:
         """Refuse a model or settings that it cannot serve. It may be called before the weights are loaded."""
 
     @abstractmethod

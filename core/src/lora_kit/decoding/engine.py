@@ -151,7 +151,7 @@ class Engine:
             problem = f"The decoder '{request.settings.decoder}' cannot fill gaps. Use a masked-diffusion backbone."
             raise LoraKitError(problem, option="decoder")
         with self._parts.adapters.using(name):
-            kind.check(self.model, request.settings)
+            kind.check_supported(self.model, request.settings)
             job = Job(kind(self.model, request), name, history, to_text, to_settled or to_text)
         if not self:
             self._passes.expect_changes()

@@ -223,7 +223,7 @@ class Model:
     def decoding(self, **options: Unpack[DecodeOptions]) -> DecodeSettings:
         """The settings that `generate` would use: these options, then the adapter's record, then the backbone's."""
         settings = resolve_decoding(self._parts, self.active_adapter, options)
-        decoder_for(self._parts, self.active_adapter, settings).check(self, settings)
+        decoder_for(self._parts, self.active_adapter, settings).check_supported(self, settings)
         return settings
 
     @takes(Plan)

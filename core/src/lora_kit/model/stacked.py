@@ -1,11 +1,13 @@
 """Adds adapters that only some tokens take, on top of the active one."""
 
+import os
 from pathlib import Path
 
 from lora_kit.adapters import AdapterLayout, StoredAdapter, resolve_plan
 from lora_kit.adapters.record import Beneath
 from lora_kit.adapters.stored import CONFIG
-from lora_kit.common import LoraKitError, digest
+from lora_kit.common import LoraKitError, digest, log
+from lora_kit.common.logs import quiet
 from lora_kit.model.records import verify_base
 from lora_kit.network.targets import TargetMap
 from lora_kit.parts import ModelParts
@@ -15,7 +17,8 @@ from lora_kit.sources.hub import locate
 
 def stacked_layout(plan: Plan, targets: TargetMap) -> AdapterLayout:
     """The rows of any new tokens are left to the adapter beneath."""
-    layout = resolve_plan(plan, targets)
+    with quiet():  # its advice is to adapt experts too
+        layout = resolve_plan(plan, targets)
     shared = tuple(keys for keys in layout.shared if keys[0] not in map(layout.rows_key, layout.token_rows))
     layout = layout.model_copy(update={"token_rows": {}, "shared": shared})
     layout.check_stackable(targets)
@@ -29,23 +32,27 @@ def add_fresh(parts: ModelParts, name: str, layout: AdapterLayout, seed: int) ->
 
 
 def add_stored(parts: ModelParts, source: str) -> str:
-    """Its name. It is read again only if its folder was saved again."""
-    adapters, path = parts.adapters, Path(source).expanduser()
+    """Its name. It is read again only if its folder was saved again, and stays in use if that is gone or damaged."""
+    adapters, path = parts.adapters, Path(os.path.expanduser(source))  # noqa: PTH111 - pathlib's raises on an unknown user
     if source in adapters.stacked():
         return source
-    name = f"stacked-{digest(str(path.resolve()) if path.exists() else source)[-12:]}"
+    name = f"stacked-{digest(os.path.abspath(path))[-12:]}"  # noqa: PTH100 - a link that is gone keeps its name
     saved = (path / CONFIG).stat().st_mtime_ns if (path / CONFIG).exists() else None
-    if name not in adapters.layouts or adapters.histories[name].saved != saved:
-        _attach(parts, StoredAdapter(locate(source)), name)
+    if name not in adapters.layouts or saved not in (None, adapters.histories[name].saved):
+        try:
+            _attach(parts, StoredAdapter(locate(source)), name)
+        except LoraKitError as error:
+            if name not in adapters.layouts:
+                raise
+            log.warning(f"{source} has changed, and the drafter that was read from it before stays in use: {error}")
         adapters.histories[name].saved = saved
-    compared, now = adapters.histories[name].compared, adapters.histories[adapters.active]
-    if now not in compared and parts.network.device.type != "meta":
-        compared.add(now)
-        before = adapters.histories[name].beneath
-        if before and before.digest != adapters.as_beneath().digest:
+    history, now = adapters.histories[name], adapters.histories[adapters.active]
+    if now not in history.compared and parts.network.device.type != "meta":
+        history.compared.add(now)
+        if history.beneath and history.beneath.digest != (beneath := adapters.as_beneath()).digest:
             parts.network.targets.warn_once(
-                f"{source} was trained on top of {before}, which is not what lies beneath it now. The answers are "
-                "unchanged, but it may draft worse. For its full gain, train it on the model as it is used."
+                f"{source} was trained on top of {history.beneath}, so on {beneath} it may save fewer passes. "
+                "The answers are the same."
             )
     return name
 

@@ -84,7 +84,7 @@ class Objective(ABC):
 
     adapter_name = "default"
     """What `train` calls an adapter that it adds or loads."""
-    stacks = False
+    stacks_adapter = False
     """Whether it trains a stacked adapter of that name, and leaves the active one as it is. `run` then gives that name
     to the segments that are to take it.
     """

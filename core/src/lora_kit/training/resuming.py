@@ -59,8 +59,7 @@ def _starting_state(spec: RunSpec, fixed: dict[str, Any]) -> RunState:
     if not (state := folder.checkpoints.latest() if resume else None):
         if resume and (folder.path / saving.WEIGHTS).exists():
             raise LoraKitError(
-                f"{folder.path} has an adapter but no checkpoint to resume from. "
-                f"Continue from it in another folder, with --adapter {folder.path}."
+                f"{folder.path} has an adapter but no checkpoint to resume from. You can {_other_way(spec)}."
             )
         if resume:
             log.info(f"{folder.path} has no checkpoint yet. Starting afresh.")
@@ -116,9 +115,14 @@ def check_unchanged(
         )
         raise LoraKitError(
             f"Cannot resume {path}, since the result would change: {'; '.join(changed)}. Resume as it "
-            f"began (--config {path / CONFIG}, or the same program), or continue in another folder with "
-            f"--adapter {path}.{advice}"
+            f"began (--config {path / CONFIG}, or the same program), or {_other_way(spec)}.{advice}"
         )
+
+
+def _other_way(spec: RunSpec) -> str:
+    if spec.objective.stacks_adapter:
+        return "start again in another folder"
+    return f"continue in another folder with --adapter {spec.folder.path}"
 
 
 def _reading_advice(spec: RunSpec, name: str, fingerprint: str) -> str:

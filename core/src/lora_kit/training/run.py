@@ -95,7 +95,7 @@ def _announce(spec: RunSpec) -> None:
         ):
             epochs = share * spec.schedule.total_examples / spec.schedule.repeats / size
             log.info(f"{source} gives {share:.1%} of the examples: {epochs:.3g} epochs of its {size:,}.")
-    if spec.objective.stacks:  # the model stays what it is
+    if spec.objective.stacks_adapter:  # the model stays what it is
         return
     if tokens and spec.layout.token_rows:
         log.info(f"The adapter also trains the rows of {name_some(tokens)}.")

@@ -76,7 +76,7 @@ class RunSpec:
         model = self.model_spec.load(_loaded_name(self.objective)) if self.model_spec else self.model
         parts_of(model).network.few_rows.packed = None  # so that a resumed run's rollouts round alike
         if self.plan and not trained_adapter(parts_of(model).adapters, self.objective):
-            if self.objective.stacks:
+            if self.objective.stacks_adapter:
                 add_fresh(parts_of(model), name, self.layout, self.settings.seed)
             else:
                 model.add_adapter(name, seed=self.settings.seed, **self.plan.given())
@@ -95,13 +95,13 @@ class RunSpec:
 
 def trained_adapter(adapters: Adapters, objective: Objective) -> str | None:
     """Its name, if the model has it."""
-    if not objective.stacks:
+    if not objective.stacks_adapter:
         return adapters.active
     return objective.adapter_name if objective.adapter_name in adapters.stacked() else None
 
 
 def _loaded_name(objective: Objective | None) -> str:
-    return (objective if objective and not objective.stacks else Objective).adapter_name
+    return (objective if objective and not objective.stacks_adapter else Objective).adapter_name
 
 
 class RunOptions(NamedTuple):
@@ -167,8 +167,8 @@ def resolve_run(
         start_digest = history.starts[folder.path]
     else:
         start_digest = digest_of(own)
-    layout = _layout(adapters, plan, own if start_digest else None, objective.stacks)
-    beneath = {"adapter_beneath": digest_of(adapters.active)} if objective.stacks else {}
+    layout = _layout(adapters, plan, own if start_digest else None, objective.stacks_adapter)
+    beneath = {"adapter_beneath": digest_of(adapters.active)} if objective.stacks_adapter else {}
 
     def read(name: str) -> Any:
         examples_by = functools.partial(given_data.read, name, objective, model)

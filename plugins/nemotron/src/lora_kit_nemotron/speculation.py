@@ -42,7 +42,7 @@ class SelfSpeculation(AutoregressiveDecoder):
         self.cache_length += self._size
 
     @classmethod
-    def check(cls, model: DecodingModel, settings: Any) -> None:
+    def check_supported(cls, model: DecodingModel, settings: Any) -> None:
         if model.pattern == "full":
             problem = "--decoder self-speculation verifies causally. Leave out either it or --full-attention."
             raise LoraKitError(problem, option="decoder")

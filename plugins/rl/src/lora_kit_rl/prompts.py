@@ -77,4 +77,5 @@ def recorded(generation: GenerationSettings) -> dict[str, Any]:
     return dict.fromkeys(generation.options()) | generation.model_dump(mode="json", exclude_unset=True)
 
 
-FREE_OPTIONS = ("generation_batch_size", "generation_token_budget")
+# These change only how fast the answers come.
+FREE_OPTIONS = ("generation_batch_size", "generation_token_budget", "drafter", "draft_lookup", "draft_cost")

@@ -4,6 +4,7 @@ A draft is accepted only if it is the token that the model draws at its place, w
 decoding would use there. So drafts decide how many passes an answer takes, and nothing else.
 """
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lora_kit import LoraKitError
+from lora_kit.commands import WarnOnce
 from lora_kit.decoding import AutoregressiveDecoder, DecodingModel, Request
 from lora_kit.layers import Segment, Span
 from lora_kit_speculative.planner import Costs, Guess, Node, Planner
@@ -20,13 +22,15 @@ _MOST_TOKENS = 63  # draft and noisy, in a pass
 _LONGEST_PROMPT = 256  # that shares its pass with drafts. Attention to a tree takes a mask of queries by keys
 _GUESSES = 6  # for each place
 _TOKEN_COSTS = {"cpu": 1 / 24, "mps": 1 / 24, "cuda": 1 / 96}
+_CONFIG = "adapter_config.json"
+_warn_once = WarnOnce()
 
 
 class Outcome(NamedTuple):
     """The model's token after each node, [nodes], and the drafter's guesses, [noisy tokens, guesses]."""
 
     tokens: Any
-    probability: Any  # by which the engine finds logits that are not finite
+    probability: Any
     guesses: Any
     chances: Any
 
@@ -34,13 +38,21 @@ class Outcome(NamedTuple):
 def check_model(model: DecodingModel) -> None:
     name = model.backbone.name
     if model.pattern != "causal":
-        raise LoraKitError(f"A drafter is for causal models, and {name} is not one. Do without it.", option="drafter")
+        advice = "Leave it out, and see --decoder for any way of its own to draft."
+        raise LoraKitError(f"A drafter is for causal models, and {name} is not one. {advice}", option="drafter")
     if not model.supports_cache:
         raise LoraKitError(
             f"Drafts need lora-kit's own cache, which {name} cannot give this type of model, or one whose rotary "
             "frequencies change with the length. Do without a drafter.",
             option="drafter",
         )
+
+
+def _block_of(model: DecodingModel, drafter: str) -> int:
+    info = model.adapter_info[drafter]
+    if type(block := info.training.get("draft_block", USUAL_BLOCK)) is not int or not 1 <= block <= LONGEST_BLOCK:
+        raise LoraKitError(f"The record in {info.folder} is damaged (draft_block: {block!r}). Restore it from a copy.")
+    return block
 
 
 class SpeculativeDecoder(AutoregressiveDecoder):
@@ -50,11 +62,10 @@ class SpeculativeDecoder(AutoregressiveDecoder):
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         super().__init__(model, request)
-        settings, block = request.settings, 0
+        settings = request.settings
         assert isinstance(settings, DraftSettings) and settings.drafter
         self._drafter = None if settings.drafter == LOOKUP else model.stack_adapter(settings.drafter)
-        if self._drafter:
-            block = min(model.adapter_info[self._drafter].training.get("draft_block", USUAL_BLOCK), LONGEST_BLOCK)
+        block = _block_of(model, self._drafter) if self._drafter else 0
         self._planner = Planner(request.prompt.tolist(), settings.draft_lookup, block, model.stop_ids)
         self._cost = settings.draft_cost or _TOKEN_COSTS.get(model.device.type, _TOKEN_COSTS["cuda"])
         self._noise = np.random.default_rng(0)  # apart from the request's, whose numbers decide the answer
@@ -62,12 +73,15 @@ class SpeculativeDecoder(AutoregressiveDecoder):
         self.cache_length += _MOST_TOKENS
 
     @classmethod
-    def check(cls, model: DecodingModel, settings: Any) -> None:
+    def check_supported(cls, model: DecodingModel, settings: Any) -> None:
         check_model(model)
         if not getattr(settings, "drafter", None):
             raise LoraKitError("--decoder speculative needs --drafter. Give a folder, or lookup.", option="drafter")
         if settings.drafter != LOOKUP:
-            model.stack_adapter(settings.drafter)
+            if (begun := Path(settings.drafter, "round-1")).is_dir() and not begun.with_name(_CONFIG).exists():
+                problem = f"The run in {settings.drafter} has not finished. Finish it with --resume, or give {begun}."
+                raise LoraKitError(problem, option="drafter")
+            _block_of(model, model.stack_adapter(settings.drafter))
         elif not settings.draft_lookup:
             raise LoraKitError(
                 "--no-draft-lookup leaves --drafter lookup no drafts. Leave it out.", option="draft_lookup"
@@ -117,9 +131,15 @@ class SpeculativeDecoder(AutoregressiveDecoder):
     def choose(self, logits: Tensor) -> Outcome:
         choice, noisy = self.sampler(logits[: len(self._nodes)]), logits[len(self._nodes) :]
         chances, guesses = noisy.softmax(-1, dtype=torch.float32).topk(min(_GUESSES, logits.shape[1]))
-        return Outcome(choice.tokens, choice.probability, guesses, chances.nan_to_num(0))
+        # The engine ends a request at a NaN. Beside noise it may be the drafter's, which masked attention passes on.
+        probability = choice.probability.nan_to_num(-1) if len(noisy) else choice.probability
+        return Outcome(choice.tokens, probability, guesses, chances.nan_to_num(0))
 
     def update(self, choice: Any) -> None:
+        if choice.probability.min() < 0:
+            _warn_once("The drafter overflowed, so some answers go on without it. Try --dtype bf16 or fp32.")
+            self._planner.block = 0
+            return
         chosen, path = dict(zip(self._nodes, choice.tokens.tolist(), strict=True)), [self._nodes[0]]
         while child := path[-1].children.get(chosen[path[-1]]):
             path.append(child)

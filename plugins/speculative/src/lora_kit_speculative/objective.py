@@ -34,7 +34,7 @@ class Noised(NamedTuple):
 
 class Drafting(Objective):
     adapter_name = "drafter-in-training"
-    stacks = True
+    stacks_adapter = True
     example_type = Example
 
     def __init__(self, block: int, draws: int) -> None:

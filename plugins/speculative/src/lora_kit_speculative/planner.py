@@ -62,7 +62,7 @@ class Planner:
     """One request's. `block` is the most noisy tokens after a node, and 0 without a drafter."""
 
     def __init__(self, prompt: Iterable[int], looks_up: bool, block: int, stop_ids: Collection[int]) -> None:
-        self._lookup, self._block, self._stop_ids = Lookup(prompt) if looks_up else None, block, stop_ids
+        self._lookup, self.block, self._stop_ids = Lookup(prompt) if looks_up else None, block, stop_ids
         self._drafted: Sequence[Guess] = ()  # for the places after the root
         self._in_lookup, self._in_drafter, self._in_drafting = _Trust(3), _Trust(3), _Trust(3)
         self._tokens, self._size = 1.0, 1.0  # of a pass lately: those that it gave, and those that it ran
@@ -122,7 +122,7 @@ class Planner:
         gain, offers = _FIRST_GAIN * self._in_drafting.value, []
         for node in nodes:
             ends_here = node.chance - sum(child.chance for child in node.children.values())
-            places = range(min(self._block, most_depth - node.depth - 1))
+            places = range(min(self.block, most_depth - node.depth - 1))
             worths = (ends_here * (gain * _DECAY**place - price) for place in places)  # a draft must be verified too
             offers += [(worth, node) for worth in worths if worth > price]
         offers = sorted(offers, key=lambda offer: -offer[0])[: costs.room + 1 - len(nodes)]

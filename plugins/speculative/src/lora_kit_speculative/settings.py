@@ -1,15 +1,18 @@
 """The options of `--drafter` and of `train-drafter`."""
 
-from pydantic import ConfigDict, Field
+from typing import Annotated
 
-from lora_kit.commands import DecodeSettings, GenerationSettings, Location, Plan, Settings, TrainSettings
+from pydantic import ConfigDict, Field, PlainSerializer
+
+from lora_kit.commands import DecodeSettings, GenerationSettings, Location, Plan, Settings, TrainSettings, absolute
 
 LOOKUP = "lookup"
 USUAL_BLOCK, LONGEST_BLOCK = 4, 16
+_Drafter = Annotated[Location, PlainSerializer(lambda name: name if name == LOOKUP else absolute(name), str)]
 
 
 class DraftSettings(DecodeSettings):
-    drafter: Location | None = Field(
+    drafter: _Drafter | None = Field(
         default=None,
         description="Causal models: decode faster, to the same answers, with drafts from a folder that train-drafter "
         "wrote, or with lookup from the text itself.",
@@ -20,7 +23,7 @@ class DraftSettings(DecodeSettings):
         gt=0,
         le=1,
         description="With --drafter: the time that one more token adds to a pass, as a share of a pass. The lower, the "
-        "more is drafted. Default: by the device and the dtype.",
+        "more is drafted. Default: by the device.",
     )
 
 

@@ -50,7 +50,7 @@ class DrafterRun(Rounds):
 
     command = "train-drafter"
     adapter_name = Drafting.adapter_name
-    stacks = True
+    stacks_adapter = True
     free_options = ("generation_batch_size", "generation_token_budget")
     rounds = 1
 
@@ -61,7 +61,7 @@ class DrafterRun(Rounds):
             raise LoraKitError("--own-answers takes the rows as they are. Leave out --system, or put it in the rows.")
         self._settings, self._answering = settings, answering
         self._drafting = Drafting(settings.draft_block, settings.noise_draws)
-        self.gain: dict[str, Any] = {}
+        self.results: dict[str, Any] = {}
 
     def options(self) -> dict[str, Any]:
         answering = dict.fromkeys(self._answering.options()) | self._answering.model_dump(
@@ -117,7 +117,9 @@ class DrafterRun(Rounds):
         if not (measured := examples.get("eval_data")):
             log.warning("No answer is held out, so the gain is measured on training prompts, which flatters it.")
         prompts = [each.ids[: max(1, each.answer.argmax())] for each in (measured or examples["data"])[:_MEASURED]]
-        self.gain = measure_gain(model, self.adapter_name, prompts, self._answering.for_decoding() | {"seed": seed})
+        self.results = {"examples": run.examples} | measure_gain(
+            model, self.adapter_name, prompts, self._answering.for_decoding() | {"seed": seed}
+        )
         return run
 
 
@@ -153,7 +155,10 @@ def _answer(
 
 def _read_answers(path: Path, count: int) -> list[list[int]]:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        if len(answers := [json.loads(line)["ids"] for line in path.read_bytes().splitlines()]) == count:
+        if (
+            len(answers := [list(map(int, json.loads(line)["ids"])) for line in path.read_bytes().splitlines()])
+            == count
+        ):
             return answers
     raise LoraKitError(f"{path} was changed, and no longer has an answer for each prompt. Start again in a new folder.")
 
@@ -191,4 +196,4 @@ def train_drafter(
     finally:
         if isinstance(model, Model) and objective.adapter_name in model.adapter_info:
             model.remove_adapter(objective.adapter_name)
-    return DrafterResult(**vars(run), **objective.gain)
+    return DrafterResult(**vars(run) | objective.results)

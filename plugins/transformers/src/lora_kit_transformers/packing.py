@@ -44,7 +44,11 @@ def can_pack(config: Any) -> bool:
     }  # by kind of layer
     looks_elsewhere = any(getattr(config, key, False) for key in ("add_cross_attention", "use_bidirectional_attention"))
     is_known = type(config).__module__.startswith("transformers.") and config.model_type in TYPES
-    return is_known and not looks_elsewhere and rope_types.isdisjoint({"dynamic", "longrope"})
+    # Then only transformers' mask has the window, and attention is not told of it.
+    hides_window = "sliding_attention" in (getattr(config, "layer_types", None) or ()) and not getattr(
+        config, "use_sliding_window", True
+    )
+    return is_known and not (looks_elsewhere or hides_window) and rope_types.isdisjoint({"dynamic", "longrope"})
 
 
 def attention_of(config: Any, switch_to: str | None = None) -> str:

@@ -44,11 +44,11 @@ def generate(
 
         count = write_answers(model, data, output, system=system, resume=resume, **options)
         return log.info(f"Wrote {count:,} answers to {output}.")
-    from lora_kit.model import Engine, load
+    from lora_kit.model import Engine, LazyModel
 
     loading, decoding, _ = split_options(options, ModelSettings, decoding_options(), ReadSettings)
-    loaded = load(model, **loading.given())
-    settings = loaded.decoding(**decoding.given())
+    settings = (lazy := LazyModel(model, loading)).meta.decoding(**decoding.given())
+    loaded = lazy.load()
     chat = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
     engine = Engine(loaded, token_budget=settings.token_budget, batch_size=settings.batch_size)
     made = [engine.add(chat, settings, stream=(0, sample)) for sample in range(settings.samples)]

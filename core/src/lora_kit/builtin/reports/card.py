@@ -33,14 +33,23 @@ def without_paths(value: Any) -> Any:
 def card(record: Record, base: Record | None, config: Mapping[str, Any] | None = None, results: str = "") -> str:
     """A merged model has a `config`. `results` is Markdown."""
     backbone, kind = find_backbone(record["backbone"]).backbone, "LoRA adapter" if config is None else "Merged model"
-    name = without_paths(base["source"]) if base else "its base"
-    header: dict[str, Any] = {"library_name": "peft" if config is None else "lora-kit"}
+    name, beneath = without_paths(base["source"]) if base else "its base", without_paths(record.get("stacked_on"))
+    kind = "Drafter" if beneath else kind
+    header: dict[str, Any] = {"library_name": "peft" if config is None and not beneath else "lora-kit"}
     header["tags"] = ["lora", "lora-kit", backbone.name, *["diffusion-language-model"] * backbone.is_diffusion]
     if base and base["revision"]:  # the Hub refuses a card whose base is a local path
         header["base_model"] = base["source"]
     span = code_span(name)
     what = f"A LoRA adapter for {span}" if config is None else f"{span} with a LoRA adapter merged into it"
     parts = [f"# {kind}: {code_span(PurePath(name).name)}", f"{what}, made with lora-kit."]
+    if beneath:
+        tuned = (
+            f" It was trained on top of {code_span(beneath['source'] or 'an adapter')}." if beneath["digest"] else ""
+        )
+        parts.append(
+            "**This adapter is for draft tokens only.** It makes the model decode faster, to the same answers. Loaded "
+            f"as an ordinary adapter, as PEFT would with no error, it ruins them.{tuned}"
+        )
     if backbone.is_diffusion:
         parts.append(
             "**This is a diffusion language model.** It denoises a whole stretch of tokens in several passes, and does "
@@ -64,6 +73,8 @@ def _seems_causal(config: Mapping[str, Any], converts: tuple[str, ...]) -> bool:
 
 
 def _code(record: Record) -> str:
+    if record.get("stacked_on"):
+        return f'```sh\nlora-kit generate MODEL --drafter {HERE} --prompt "Hello!"\n```'
     command, call = f"inspect {HERE}", ""
     if record["decoding"]:  # a retriever has none
         command, call = f'generate {HERE} --prompt "Hello!"', '\nprint(model.generate(["Hello!"])[0])'

@@ -101,7 +101,7 @@ def _shared_record(record: Record, folder: Path, base: str | None) -> Record:
     """With a base that others can find. Its identity stays, so a wrong --base is refused on loading."""
     # The hashes of its prompts would let anyone test whether a text was in the data.
     shared = {name: value for name, value in record.items() if name not in ("trained_prompts", "has_unlisted_prompts")}
-    shared["training"] = without_paths(record["training"])
+    shared |= {name: without_paths(record[name]) for name in ("training", "stacked_on") if name in record}
     if record["base"] is None:
         if base:
             raise LoraKitError(f"--base is for an adapter, and {folder} is a whole model. Leave it out.")

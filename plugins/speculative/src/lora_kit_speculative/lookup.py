@@ -6,7 +6,7 @@ from collections.abc import Iterable
 Matches = dict[int, int]  # for each earlier place where the text ended alike: over how many tokens
 _RECENT = 32  # of a token's places, at which a new match may begin
 _LONGEST = 8  # a longer match says no more
-_FOLLOWS = (0.0, 0.25, 0.45, 0.6, 0.7, 0.77, 0.82, 0.86, 0.93)  # how often a match goes on, by its length
+_FOLLOWS = (0.0, 0.33, 0.54, 0.6, 0.67, 0.71, 0.75, 0.79, 0.86)  # how often a match goes on, by its length
 _LONGER_WINS = 3.0  # how much more a match counts than one that is a token shorter
 
 

@@ -12,10 +12,13 @@ from typing import NamedTuple
 from lora_kit_speculative.lookup import Lookup, Matches
 
 Guess = dict[int, float]  # some tokens for one place, each with its chance
+# These were fitted on SmolLM2's answers to GSM8K's training questions. Each request corrects them by its own record.
 _FIRST_GAIN, _DECAY = 0.6, 0.6  # the tokens that a block's first noisy token adds to the next pass, and each later one
-_DRAFTER_COST = 3.0  # of applying the drafter in a pass at all, in tokens
-_MEMORY = 0.95  # what is kept of the past at each token or pass
-_AGREEMENT = 4.0
+_BESIDE_LOOKUP = 0.75  # the share of those that look-up would not have found
+_AGREEMENT = 50.0  # multiplies the odds of a token from look-up that the drafter is sure of too
+_DRAFTER_COST = 2.0  # of applying the drafter in a pass at all, in tokens
+_PRIOR = 3.0  # how many right guesses these figures count as
+_MEMORY, _PASS_MEMORY = 0.99, 0.95  # what is kept of the past: of guesses at each token, and of sizes at each pass
 
 
 class Costs(NamedTuple):
@@ -47,15 +50,15 @@ class Node:
 class _Trust:
     """How often guesses came true, as a share of how often they were expected to. With no news it returns to 1."""
 
-    def __init__(self, prior: float) -> None:
-        self._prior, self._hits, self._expected = prior, 0.0, 0.0
+    def __init__(self) -> None:
+        self._hits = self._expected = 0.0
 
     def note(self, is_hit: bool, expected: float) -> None:
         self._hits, self._expected = self._hits * _MEMORY + is_hit, self._expected * _MEMORY + expected
 
     @property
     def value(self) -> float:
-        return (self._prior + self._hits) / (self._prior + self._expected)
+        return (_PRIOR + self._hits) / (_PRIOR + self._expected)
 
 
 class Planner:
@@ -64,8 +67,8 @@ class Planner:
     def __init__(self, prompt: Iterable[int], looks_up: bool, block: int, stop_ids: Collection[int]) -> None:
         self._lookup, self.block, self._stop_ids = Lookup(prompt) if looks_up else None, block, stop_ids
         self._drafted: Sequence[Guess] = ()  # for the places after the root
-        self._in_lookup, self._in_drafter, self._in_drafting = _Trust(3), _Trust(3), _Trust(3)
-        self._tokens, self._size = 1.0, 1.0  # of a pass lately: those that it gave, and those that it ran
+        self._in_lookup, self._in_drafter, self._in_drafting = _Trust(), _Trust(), _Trust()
+        self._tokens, self._size = 2.0, 3.0  # of a pass lately: those that it gave, and those that it ran
 
     def plan(self, last: int, most_depth: int, costs: Costs) -> Node:
         """The root of a tree of drafts, none of whose rows, clean or noisy, lies deeper than `most_depth`."""
@@ -82,8 +85,8 @@ class Planner:
             matches = self._lookup.after(parent.matches, token) if self._lookup else {}
             nodes.append(parent.children.setdefault(token, Node(token, -negated, matches, parent, parent.depth + 1)))
         noise = self._add_noise(nodes, most_depth, price, costs)
-        self._size += (1 - _MEMORY) * (len(nodes) + noise - self._size)
-        self._tokens += (1 - _MEMORY) * (sum(node.chance for node in nodes) - self._tokens)
+        self._size += (1 - _PASS_MEMORY) * (len(nodes) + noise - self._size)
+        self._tokens += (1 - _PASS_MEMORY) * (sum(node.chance for node in nodes) - self._tokens)
         return nodes[0]
 
     def advance(self, tokens: Sequence[int], drafted: Sequence[Guess]) -> None:
@@ -119,7 +122,7 @@ class Planner:
 
     def _add_noise(self, nodes: Sequence[Node], most_depth: int, price: float, costs: Costs) -> int:
         """After the nodes at which acceptance is likely to end. Returns how many noisy tokens that makes."""
-        gain, offers = _FIRST_GAIN * self._in_drafting.value, []
+        gain, offers = _FIRST_GAIN * self._in_drafting.value * (_BESIDE_LOOKUP if self._lookup else 1), []
         for node in nodes:
             ends_here = node.chance - sum(child.chance for child in node.children.values())
             places = range(min(self.block, most_depth - node.depth - 1))

@@ -79,6 +79,15 @@ def test_a_graph_replays_drafts_of_other_shapes(toys, graphs, checked, caplog): 
     assert_replayed(model, graphs, caplog)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_drafts_on_a_gpu(dtype, toys, checked, caplog):
+    caplog.set_level("INFO", "lora_kit")
+    model = with_adapters(load(toys("llama"), device="cuda", dtype=dtype), a=PLANS["a"])
+    traffic(Engine(model, batch_size=1), [None, "a"], 14, drafter=add_drafter(model), temperature=1, **EAGER)
+    assert "Decoding with CUDA graphs" in caplog.text and "not used" not in caplog.text
+
+
 def test_it_is_never_the_active_adapter(toys):
     model = load(toys("llama"))
     name = add_drafter(model)

@@ -1,4 +1,4 @@
-"""Trains a drafter for SmolLM2-135M on GSM8K's questions, and measures it. It takes about an hour on two CPU cores.
+"""Trains a drafter for SmolLM2-135M on GSM8K's questions, and measures it. On a CPU it takes up to 90 minutes.
 
     python examples/drafter.py TRAIN.jsonl TEST.jsonl ALPACA.json runs/drafter
 
@@ -99,9 +99,9 @@ def main() -> None:
     }
     for way in every.values():  # before the clock starts
         way(others[-1:])
-    compare("GSM8K", [[ids] for ids in questions], every)
-    compare("Alpaca", [[ids] for ids in others], usual)
     compare("GSM8K, 16 at a time", [questions[at : at + 16] for at in range(0, len(questions) - 15, 16)], usual)
+    compare("Alpaca", [[ids] for ids in others], usual)
+    compare("GSM8K", [[ids] for ids in questions], every)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from lora_kit.layers.onednn import PackedWeights, swapped_product
 from lora_kit.layers.products import FEW_ROWS, InParts, Weight, multiply
 from lora_kit.layers.trials import problem_with, random_inputs
 
+_SWAPPED_ROWS = 64  # beyond these, swapping roles with the weight gains nothing
 Products = Callable[[Tensor], Sequence[Tensor]]
 
 
@@ -46,7 +47,7 @@ class FewRows:
         swapped = swapped_product(weight, bias) if self.swaps else None
 
         def product(x: Tensor) -> Tensor:
-            if swapped and 1 < x.shape[0] <= FEW_ROWS:
+            if swapped and 1 < x.shape[0] <= _SWAPPED_ROWS:
                 return swapped(x)
             if x.shape[0] > FEW_ROWS or not in_parts:
                 return F.linear(x, weight, bias)

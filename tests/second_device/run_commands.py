@@ -13,8 +13,24 @@ import torch
 
 import lora_kit
 from lora_kit.cli.app import main
+from lora_kit.layers import ConfigReader, LlamaModel, load_packed
+from lora_kit.plugin import Backbone, hookimpl, packed, register
 
 forbidden, passes = set(), []
+
+
+class OwnCausal:
+    """A causal backbone on our layers, since transformers refuses a device that it does not know."""
+
+    hidden_hook, mask_format = staticmethod(packed.hidden_hook), staticmethod(packed.mask_format)
+
+    @hookimpl
+    def backbones(self):
+        return [Backbone(name="own-causal", pattern="causal")]
+
+    @hookimpl
+    def load(self, request):
+        return load_packed(lambda: LlamaModel(ConfigReader(request.source, "own-causal").shape()), request)
 
 
 def limit_waits(owner, name, most):
@@ -31,6 +47,7 @@ def limit_waits(owner, name, most):
     setattr(owner, name, watched)
 
 
+register(OwnCausal(), "own-causal")
 for member in ("states", "cross_entropy", "token_logits"):
     limit_waits(lora_kit.Model, member, 0)
 limit_waits(torch.Tensor, "backward", 0)

@@ -25,7 +25,7 @@ CASES = {
     "grpo": f"grpo run --data d.jsonl --output grpo --reward r.py:varied {STEP} {SHORT} --beta 1 --group-size 2",
     "replay": f"grpo run --data d.jsonl --output replay --reward r.py:varied {STEP} {SHORT} --estimator replay",
     "distill": f"distill run --data d.jsonl --output distilled {STEP} --max-new-tokens 2",
-    "train-drafter": f"train-drafter causal --data d.jsonl --output drafter {STEP} {SHORT}",
+    "train-drafter": f"train-drafter causal --backbone own-causal --data d.jsonl --output drafter {STEP} {SHORT}",
     "generate": f"generate experts --data d.jsonl --output answers.jsonl --samples 2 {SHORT}",
     "infill": "infill run --text a<mask:2>b --guidance 1",
     "chat": f"chat run --cache dual {SHORT}",

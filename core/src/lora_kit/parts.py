@@ -66,7 +66,6 @@ class DecodingModel(Protocol):
     source: Source
     backbone: Backbone
     device: torch.device
-    dtype: torch.dtype
     pattern: Pattern
     block_size: int
     mask_id: int | None

@@ -1,6 +1,6 @@
 """Which decoder a request gets, and with which options."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from lora_kit.common import LoraKitError, check_choice, log
@@ -16,7 +16,7 @@ def resolve_decoding(parts: ModelParts, adapter: str | None, options: Mapping[st
     given = split_options(options, decoding_options())[0].given()
     replaced = DecodeSettings.rules_replaced_by(given) - {"steps"}
     defaults = {option: value for option, value in _defaults(parts, adapter).items() if option not in replaced}
-    method = _method(parts, given.get("decoder") or _implied(parts, given) or defaults.get("decoder"))
+    method = _method(parts, given.get("decoder"), given, defaults.get("decoder"))
     group, unsupported = imported(method.options or DecodeSettings), _unsupported(imported(method.target))
     for option, value in given.items():
         if option not in group.options():
@@ -44,17 +44,13 @@ def decoder_for(parts: ModelParts, adapter: str | None, settings: DecodeSettings
     return kind
 
 
-def _method(parts: ModelParts, name: str | None) -> Method:
+def _method(parts: ModelParts, name: str | None, given: Container[object] = (), default: str | None = None) -> Method:
+    """The one that is named, else one that a `given` option chooses, else the default."""
     methods = decoders_of(parts.network.installed, parts.source, parts.network.pattern)
-    check_choice(
-        f"For {parts.network.backbone.name}, --decoder", name := name or next(iter(methods)), methods, "decoder"
-    )
+    chosen = next((each.name for each in methods.values() if each.chosen_by in given), None)
+    name = name or chosen or default or next(iter(methods))
+    check_choice(f"For {parts.network.backbone.name}, --decoder", name, methods, "decoder")
     return methods[name]
-
-
-def _implied(parts: ModelParts, given: Mapping[str, Any]) -> str | None:
-    methods = decoders_of(parts.network.installed, parts.source, parts.network.pattern)
-    return next((name for name, method in methods.items() if method.chosen_by in given), None)
 
 
 def _unsupported(kind: type[Decoder]) -> list[str]:

@@ -150,7 +150,7 @@ def _works(dtype: torch.dtype) -> bool:
         if not torch.equal((matrix := _reordered(weight)).to_dense(), weight):
             raise ValueError("unpacking changes a weight")
         swapped = _linear()(weight, x, None, "none", [], "").T
-        return (_linear()(x, matrix, None, "none", [], "") + swapped) / 2
+        return torch.cat([_linear()(x, matrix, None, "none", [], ""), swapped])
 
     inputs = random_inputs(torch.device("cpu"), dtype, (5, 130), (97, 130))
-    return not problem_with(packed, F.linear, inputs, backward=False)
+    return not problem_with(packed, lambda x, weight: F.linear(x, weight).repeat(2, 1), inputs, backward=False)

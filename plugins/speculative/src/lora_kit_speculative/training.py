@@ -85,10 +85,14 @@ class DrafterRun(Rounds):
             raise LoraKitError(f"--overlong {settings.overlong} would change the question. Use drop or error.")
         prompts = Prompts(model, sources, ReadSettings.take_from(settings.given()), system=self._settings.system)
         limit, canvas = min(settings.max_length, model.max_length or settings.max_length), self._plain.max_new_tokens
-        kept = [_answered(prompt.ids, []) for prompt in prompts if len(prompt.ids) + canvas <= limit]
-        if dropped := len(prompts) - len(kept):
-            first = next(prompt.where for prompt in prompts if len(prompt.ids) + canvas > limit)
-            problem = f"{dropped:,} prompts leave no room for {canvas:,} new tokens within {limit:,}, first {first}."
+        kept, dropped = [], []
+        for prompt in prompts:
+            if len(prompt.ids) + canvas <= limit:
+                kept.append(_answered(prompt.ids, []))
+            else:
+                dropped.append(prompt.where)
+        if dropped:
+            problem = f"{len(dropped):,} prompts leave no room for {canvas:,} new tokens within {limit:,}, first {dropped[0]}."
             advice = "Lower --max-new-tokens, or raise --max-length."
             if settings.overlong == "error" or not kept:
                 raise LoraKitError(f"{problem} {advice}")
@@ -155,10 +159,8 @@ def _answer(
 
 def _read_answers(path: Path, count: int) -> list[list[int]]:
     with contextlib.suppress(ValueError, KeyError, TypeError):
-        if (
-            len(answers := [list(map(int, json.loads(line)["ids"])) for line in path.read_bytes().splitlines()])
-            == count
-        ):
+        answers = [list(map(int, json.loads(line)["ids"])) for line in path.read_bytes().splitlines()]
+        if len(answers) == count:
             return answers
     raise LoraKitError(f"{path} was changed, and no longer has an answer for each prompt. Start again in a new folder.")
 

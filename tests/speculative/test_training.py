@@ -171,6 +171,7 @@ def test_a_drafter_that_is_saved_again_is_read_again(trained, toys, tmp_path, ca
     )
     (folder / "adapter_config.json").unlink()
     assert model.stack_adapter(folder) == name
+    assert model.generate(["hi"], max_new_tokens=4, drafter=folder) == model.generate(["hi"], max_new_tokens=4)
     with pytest.raises(LoraKitError, match="has not finished"):
         load(toys("llama")).decoding(drafter=folder)
     (folder / "adapter_config.json").write_text("{")

@@ -48,6 +48,16 @@ def check_model(model: DecodingModel) -> None:
         )
 
 
+def _stacked(model: DecodingModel, source: str) -> str:
+    try:
+        return model.stack_adapter(source)
+    except LoraKitError as error:
+        if (begun := Path(source, "round-1")).is_dir() and not begun.with_name(_CONFIG).exists():
+            problem = f"The run in {source} has not finished. Finish it with --resume, or give {begun}."
+            raise LoraKitError(problem, option="drafter") from error
+        raise
+
+
 def _block_of(model: DecodingModel, drafter: str) -> int:
     info = model.adapter_info[drafter]
     if type(block := info.training.get("draft_block", USUAL_BLOCK)) is not int or not 1 <= block <= LONGEST_BLOCK:
@@ -78,10 +88,7 @@ class SpeculativeDecoder(AutoregressiveDecoder):
         if not getattr(settings, "drafter", None):
             raise LoraKitError("--decoder speculative needs --drafter. Give a folder, or lookup.", option="drafter")
         if settings.drafter != LOOKUP:
-            if (begun := Path(settings.drafter, "round-1")).is_dir() and not begun.with_name(_CONFIG).exists():
-                problem = f"The run in {settings.drafter} has not finished. Finish it with --resume, or give {begun}."
-                raise LoraKitError(problem, option="drafter")
-            _block_of(model, model.stack_adapter(settings.drafter))
+            _block_of(model, _stacked(model, settings.drafter))
         elif not settings.draft_lookup:
             raise LoraKitError(
                 "--no-draft-lookup leaves --drafter lookup no drafts. Leave it out.", option="draft_lookup"

@@ -92,7 +92,8 @@ class DrafterRun(Rounds):
             else:
                 dropped.append(prompt.where)
         if dropped:
-            problem = f"{len(dropped):,} prompts leave no room for {canvas:,} new tokens within {limit:,}, first {dropped[0]}."
+            count, first = len(dropped), dropped[0]
+            problem = f"{count:,} prompts leave no room for {canvas:,} new tokens within {limit:,}, first {first}."
             advice = "Lower --max-new-tokens, or raise --max-length."
             if settings.overlong == "error" or not kept:
                 raise LoraKitError(f"{problem} {advice}")

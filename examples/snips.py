@@ -25,7 +25,7 @@ SAME = {"template": "plain", "rank": 64, "batch_size": 4, "lr": 1e-3}
 FEWER_TOKENS = {"weighting": "none", "min_noise": 0.1, "max_noise": 1}  # the recipe in docs/training.md
 # The steps are those that two cores take in under an hour.
 ADAPTERS: dict[str, dict[str, Any]] = {
-    "causal-lm": {"model": SMOL, "steps": 2200},
+    "causal-lm": {"model": SMOL, "steps": 1700},
     "causal-diffusion": {"model": SMOL, "steps": 1400},
     "block-diffusion": {"model": SMOL, "steps": 1400, **FEWER_TOKENS},
     "masked-lm": {"model": BERT, "steps": 2000, "long_canvas": 64, **FEWER_TOKENS},

@@ -32,12 +32,23 @@ class AutoregressiveDecoder(Decoder):
         return [Segment(self.ids[start:], np.arange(start, stop), np.array([stop - start - 1]), (span,))]
 
     def gaps(self) -> list[Gaps]:
-        return [Gaps([*self.tokens, -1], [len(self.tokens)])]
+        return self.draft_gaps([])
 
     def update(self, choice: Choice) -> None:
+        self.accept([], choice.tokens.tolist())
+
+    def draft_gaps(self, drafts: Sequence[int]) -> list[Gaps]:
+        """For a pass that chooses a token after the text, and one after each of these drafts."""
+        text = [*self.tokens, *drafts]
+        return [Gaps([*text[:place], -1], [place]) for place in range(len(self.tokens), len(text) + 1)]
+
+    def accept(self, drafts: Sequence[int], chosen: Sequence[int]) -> int:
+        """Go on with what that pass chose, up to the first token that is not its draft. Returns how many drafts were."""
+        count, known = next((at for at, draft in enumerate(drafts) if draft != chosen[at]), len(drafts)), len(self.ids)
+        self.add_tokens(chosen[: count + 1])
         if self.cache_length:
-            self.cached_ids = self.ids
-        self.add_tokens([int(choice.tokens[0])])
+            self.cached_ids = self.ids[: known + count]
+        return count
 
     def add_tokens(self, tokens: Sequence[int]) -> list[int]:
         """Go on with these and any that the constraint then forces, and return them all. It sets the `answer` too."""

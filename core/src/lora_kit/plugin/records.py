@@ -79,7 +79,8 @@ class Backbone:
         check_choice(f"The pattern of the {self.name} backbone", self.pattern, DEFAULTS)
         check_choice(f"The noise of the {self.name} backbone", self.noise or "mask", get_args(Noise))
         if self.converts and not (self.mask_token and (self.uses_mask or self.pattern == "causal")):
-            raise LoraKitError(f"The {self.name} backbone converts models, so it needs mask noise and a mask_token.")
+            needs = "a mask_token, and mask noise or the causal pattern"
+            raise LoraKitError(f"The {self.name} backbone converts models, so it needs {needs}.")
         if self.noise and not DEFAULTS[self.pattern].noise:
             raise LoraKitError(
                 f"The {self.name} backbone has noise, which needs the full or block-causal pattern, or open-block."

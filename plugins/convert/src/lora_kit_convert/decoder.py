@@ -79,8 +79,7 @@ class CheckedDecoder(AutoregressiveDecoder):
                 self._blocks[count] = range(len(self.ids) + count, len(self.ids) + count + size)
 
     def gaps(self) -> list[Gaps]:
-        text = [*self.tokens, *self._drafts]
-        return [Gaps([*text[:place], -1], [place]) for place in range(len(self.tokens), len(text) + 1)]
+        return self.draft_gaps(self._drafts)
 
     def choose(self, logits: Tensor) -> Outcome:
         choice, masks = self.sampler(logits[: len(self._drafts) + 1]), logits[len(self._drafts) + 1 :]
@@ -88,13 +87,11 @@ class CheckedDecoder(AutoregressiveDecoder):
         return Outcome(choice.tokens, choice.probability, filled, probability)
 
     def update(self, choice: Any) -> None:
-        accepted = int(np.append(choice.tokens[:-1] != self._drafts, True).argmax())
-        known, guesses, first = len(self.ids), list[Draft](), 0
+        known, accepted = len(self.ids), self.accept(self._drafts, choice.tokens.tolist())
+        self._guesses, first = [], 0
         for count, block in self._blocks.items():
             own = slice(first, first := first + len(block))
-            if count == accepted:  # its first mask stands for the token that this pass adds
-                guesses = list(map(Draft, choice.filled[own].tolist(), choice.filled_probability[own].tolist()))
-        added = self.add_tokens(choice.tokens[: accepted + 1].tolist())
-        self._guesses = guesses[len(added) - accepted - 1 :]  # past any that a constraint forced
-        if self.cache_length:
-            self.cached_ids = self.ids[: known + accepted]
+            if count == accepted:
+                guesses = map(Draft, choice.filled[own].tolist(), choice.filled_probability[own].tolist())
+                # Past any that a constraint forced. The first mask is at the place of the token that this pass added.
+                self._guesses = list(guesses)[len(self.ids) - known - accepted - 1 :]

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_kit import LoraKitError
@@ -36,9 +35,7 @@ class SelfSpeculation(AutoregressiveDecoder):
         super().__init__(model, request)
         self._drafter = _drafter(model)
         self._size = min(request.settings.block_length or model.block_size, max(request.length, model.block_size))
-        self._drafts: NDArray[np.int64] | None = np.empty(
-            0, dtype=np.int64
-        )  # to verify, or None if they are to be made
+        self._drafts: list[int] | None = []  # to verify, or None if they are to be made
         self.cache_length += self._size
 
     @classmethod
@@ -52,7 +49,7 @@ class SelfSpeculation(AutoregressiveDecoder):
         last, cached = len(self.ids) - 1, len(self.cached_ids)
         if self._drafts is not None:
             self.sampler.expect(range(len(self.tokens), len(self.tokens) + len(self._drafts) + 1))
-            ids = np.append(self.ids, self._drafts)
+            ids = np.array([*self.ids, *self._drafts])
             return [open_blocks(ids, {}, clean_rows=np.arange(last, len(ids)), cached=cached)]
         masks = (
             min(self._size, (self.model.max_length or last + self._size) - last) - 1
@@ -62,8 +59,7 @@ class SelfSpeculation(AutoregressiveDecoder):
         return [dataclasses.replace(segment, adapter=self._drafter)]
 
     def gaps(self) -> list[Gaps]:
-        text = [*self.tokens, *([] if self._drafts is None else self._drafts.tolist())]
-        return [Gaps([*text[:place], -1], [place]) for place in range(len(self.tokens), len(text) + 1)]
+        return self.draft_gaps(self._drafts or [])
 
     def shared_sampling(self) -> Any:
         return None if self._drafts is None else self.sampler.shared()
@@ -75,10 +71,7 @@ class SelfSpeculation(AutoregressiveDecoder):
 
     def update(self, choice: Any) -> None:
         if self._drafts is None:
-            self._drafts = choice.tokens[: self.request.length - len(self.tokens) - 1]
+            self._drafts = choice.tokens[: self.request.length - len(self.tokens) - 1].tolist()
             return
-        accepted = int(np.append(choice.tokens[:-1] != self._drafts, True).argmax())
-        known = len(self.ids)
-        self.add_tokens(choice.tokens[: accepted + 1].tolist())
-        self.cached_ids, left = self.ids[: known + accepted], self.request.length - len(self.tokens)
-        self._drafts = None if min(left, self._size) > 1 else self._drafts[:0]
+        self.accept(self._drafts, choice.tokens.tolist())
+        self._drafts = None if min(self.request.length - len(self.tokens), self._size) > 1 else []

@@ -23,12 +23,12 @@ from lora_kit_speculative import train_drafter
 SMOL, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
 SAME = {"template": "plain", "rank": 64, "batch_size": 4, "lr": 1e-3}
 FEWER_TOKENS = {"weighting": "none", "min_noise": 0.1, "max_noise": 1}  # the recipe in docs/training.md
-# The steps are those that two cores take in under an hour.
+# The steps give each the same time, which is under an hour.
 ADAPTERS: dict[str, dict[str, Any]] = {
-    "causal-lm": {"model": SMOL, "steps": 1700},
+    "causal-lm": {"model": SMOL, "steps": 1900},
     "causal-diffusion": {"model": SMOL, "steps": 1400},
-    "block-diffusion": {"model": SMOL, "steps": 1400, **FEWER_TOKENS},
-    "masked-lm": {"model": BERT, "steps": 2000, "long_canvas": 64, **FEWER_TOKENS},
+    "block-diffusion": {"model": SMOL, "steps": 1550, **FEWER_TOKENS},
+    "masked-lm": {"model": BERT, "steps": 1600, "long_canvas": 64, **FEWER_TOKENS},
 }
 DRAFTER: dict[str, Any] = {"own_answers": True, "steps": 600, "batch_size": 4}
 

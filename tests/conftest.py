@@ -10,7 +10,7 @@ from checked_passes import check_passes
 from look_alikes import write_look_alike
 from lora_kit.cli.app import build_app
 from lora_kit.plugin.registry import registry
-from support import FAMILIES, NEWER, base, few_curves, shared
+from support import FAMILIES, NEWER, NEWEST, base, few_curves, shared
 from toy_models import write_toy, write_unmasked
 
 settings.register_profile(
@@ -61,7 +61,9 @@ def pytest_runtest_setup(item):
 def toys(tmp_path_factory):
     """Folders of small random models by name: the reference ones, and transformers' architectures on demand."""
     root = tmp_path_factory.mktemp("toys")
-    return functools.cache(lambda name: base(name) if name in (*FAMILIES, *NEWER) else write_toy(name, root / name))
+    return functools.cache(
+        lambda name: base(name) if name in (*FAMILIES, *NEWER, *NEWEST) else write_toy(name, root / name)
+    )
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,7 @@ REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
 FAMILIES = ("dream", "llada", "llada2")
 NEWER = ("sdar", "sdar_moe", "llada_moe")  # which have reference values too, and run on the same layers
+NEWEST = ("a2d_qwen3", "fast_dllm", "llada22")  # whose values are for their own tests
 COMMAND = [sys.executable, "-m", "lora_kit"]
 IDS = [[5, 17, 200, 31, 8, 99, 4], list(range(40, 110))]
 
@@ -78,7 +79,7 @@ def base(family):
 
 
 def load(family="dream", **options):
-    source = base(family) if family in (*FAMILIES, *NEWER) else family
+    source = base(family) if family in (*FAMILIES, *NEWER, *NEWEST) else family
     return lora_kit.load(source, **{"dtype": "fp32", "device": "cpu", **options})
 
 
@@ -134,6 +135,46 @@ def gradients(model):
     found = {key: parameter.grad.clone() for key, parameter in model.adapter_parameters().items()}
     model.module.zero_grad()
     return found
+
+
+def reference_batch(family):
+    """Its examples, and the mask of each."""
+    values = expected(family)
+    ids = [values[f"sft.ids.{n}"].numpy() for n in range(2)]
+    examples = [Example(ids[n], np.arange(len(ids[n])) >= int(values[f"sft.answer_start.{n}"])) for n in range(2)]
+    return examples, [values[f"sft.masked.{n}"].numpy() for n in range(2)]
+
+
+def assert_reference_loss(model, family, loss, key="sft"):
+    values, prefix = expected(family), f"{key}.grad.base_model.model."
+    close(loss.total / loss.count, values[f"{key}.loss"])
+    close(
+        gradients(model), {name.removeprefix(prefix): each for name, each in values.items() if name.startswith(prefix)}
+    )
+
+
+def assert_reference_states(model, family, kinds=("hidden", "logits"), prefix=""):
+    """Alone and packed together."""
+    ids = [expected(family)[f"ids.{n}"].tolist() for n in range(3)]
+    for kind in kinds:
+        run = getattr(model, kind)
+        for n, packed in enumerate(run(ids)):
+            close(packed, expected(family)[f"{prefix}{kind}.{n}"])
+            close(run([ids[n]])[0], expected(family)[f"{prefix}{kind}.{n}"])
+
+
+def reference_generation(model, family, key, **options):
+    """It runs beside another request, and after one that has the same first tokens."""
+    prompt, output = (expected(family)[f"{key}.{part}"].tolist() for part in ("prompt", "output"))
+    engine = lora_kit.Engine(model)
+    engine.add([*prompt, 7, 8, 9], max_new_tokens=3)
+    list(engine.run())
+    engine.add([7, 8, 9], max_new_tokens=5)
+    made = engine.add(prompt, max_new_tokens=len(output), **options)
+    for _ in engine.run():
+        assert made.ids == output[: len(made.ids)]
+    assert (made.error, made.ids) == (None, output)
+    return made
 
 
 def write_rows(path, rows):

@@ -19,7 +19,7 @@ from lora_kit.plugin import installed_backbones, register
 from support import base, cli, close, contents, copy, load, logits, plugin_of, slow
 
 # These run on the code of another, or their family's own tests check them.
-ALIKE = ("llada1", "llada15", "llada-moe", "sdar", "block-diffusion", "nemotron", "diffusion-gemma")
+ALIKE = ("llada1", "llada15", "llada-moe", "sdar", "block-diffusion", "nemotron", "diffusion-gemma", "a2d")
 NAMES = [entry.backbone.name for entry in installed_backbones()]
 
 

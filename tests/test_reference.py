@@ -1,10 +1,20 @@
 """Our models against the outputs of the code that was published with the real checkpoints."""
 
-import numpy as np
 import pytest
 
-from lora_kit.objectives import Example, Supervised
-from support import FAMILIES, NEWER, close, expected, gradients, load, load_adapted, training_step
+from lora_kit.objectives import Supervised
+from support import (
+    FAMILIES,
+    NEWER,
+    assert_reference_loss,
+    assert_reference_states,
+    close,
+    expected,
+    load,
+    load_adapted,
+    reference_batch,
+    training_step,
+)
 
 pytestmark = pytest.mark.parametrize("family", [*FAMILIES, *NEWER])
 
@@ -13,13 +23,8 @@ def sequences(family):
     return [expected(family)[f"ids.{n}"].tolist() for n in range(3)]
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_hidden_states_and_logits(family, packed):
-    model, ids = load(family), sequences(family)
-    for kind in ("hidden", "logits"):
-        run = getattr(model, kind)
-        for n, actual in enumerate(run(ids) if packed else [run([one])[0] for one in ids]):
-            close(actual, expected(family)[f"{kind}.{n}"])
+def test_hidden_states_and_logits(family):
+    assert_reference_states(load(family), family)
 
 
 def test_full_attention(family):
@@ -29,8 +34,7 @@ def test_full_attention(family):
 
 
 def test_adapter_logits(family):
-    for n, actual in enumerate(load_adapted(family).logits(sequences(family))):
-        close(actual, expected(family)[f"adapter_logits.{n}"])
+    assert_reference_states(load_adapted(family), family, ["logits"], "adapter_")
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -39,20 +43,13 @@ def test_loss_and_gradients(family, checkpointing, budget):
     model, values = load_adapted(family), expected(family)
     if checkpointing:
         model.enable_checkpointing()
-    ids = [values[f"sft.ids.{n}"].numpy() for n in range(2)]
-    examples = [Example(ids[n], np.arange(len(ids[n])) >= int(values[f"sft.answer_start.{n}"])) for n in range(2)]
+    examples, masks = reference_batch(family)
 
     class FixedNoise(Supervised):
         def draw(self, step, index):
-            return values[f"sft.masked.{index}"].numpy(), float(values[f"sft.t.{index}"])
+            return masks[index], float(values[f"sft.t.{index}"])
 
-    step = training_step(model, examples, budget)
-    loss = FixedNoise().run(model, step)["loss"]
-    close(loss.total / loss.count, values["sft.loss"])
-    prefix = "sft.grad.base_model.model."
-    close(
-        gradients(model), {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
-    )
+    assert_reference_loss(model, family, FixedNoise().run(model, training_step(model, examples, budget))["loss"])
 
 
 def test_generation(family):

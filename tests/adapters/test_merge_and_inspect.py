@@ -154,7 +154,13 @@ def test_merge_says_what_rounding_kept_and_what_that_costs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "key"), [("sdar", "block_size"), ("nemotron", "block_size"), ("diffusion-gemma", "canvas_length")]
+    ("backbone", "key"),
+    [
+        ("sdar", "block_size"),
+        ("nemotron", "block_size"),
+        ("fast-dllm", "bd_size"),
+        ("diffusion-gemma", "canvas_length"),
+    ],
 )
 def test_a_merged_config_has_the_adapters_block_size(backbone, key, tmp_path):
     model = load(lora_kit.init(backbone, tmp_path / "base"), block_size=6)

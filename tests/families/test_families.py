@@ -15,6 +15,7 @@ from lora_kit.settings import DataSettings, ModelSettings
 from lora_kit_retrieval import contrastive
 from support import (
     NEWER,
+    NEWEST,
     base,
     cli,
     close,
@@ -123,12 +124,15 @@ def test_experts_are_adapted_on_request_quantised_and_merged(family, tmp_path):
     assert torch.cosine_similarity(logits(small), logits(model)).median() > 0.9
 
 
-@pytest.mark.parametrize("name", ["sdar_moe", "diffusion", *slow("llada_moe", "block-diffusion")])
+@pytest.mark.parametrize("name", ["sdar_moe", "diffusion", *NEWEST, *slow("llada_moe", "block-diffusion")])
 def test_every_kind_of_training(name, unmasked, tmp_path):
-    source, options = (base(name), {}) if name in NEWER else (unmasked("qwen3", False), {"backbone": name})
+    source, options = (base(name), {}) if name in NEWER + NEWEST else (unmasked("qwen3", False), {"backbone": name})
+    options |= {"backbone": "a2d-block"} if name == "a2d_qwen3" else {}
     options |= {"steps": 2, "lr": 2e-3, "schedule": "constant", "warmup": 0, "quantize": "nf4", "checkpointing": True}
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "say", "chosen": "it is", "rejected": "no way"}])
-    queries = write_rows(tmp_path / "queries.jsonl", [{"query": "lift", "positive": "wings", "negative": "heat"}])
+    found = {"lift": "wings", "fire": "smoke", "rain": "clouds"}  # a toy may get one right by chance
+    queries = [{"query": query, "positive": passage, "negative": "heat"} for query, passage in found.items()]
+    queries = write_rows(tmp_path / "queries.jsonl", queries)
     rows = toy_data(tmp_path / "rows.jsonl", 2)
     for train, data in ((lora_kit.dpo, pairs), (contrastive.train, queries), (lora_kit.train, rows)):
         metrics = train(source, data, tmp_path / data.stem, eval_data=data, **options).metrics

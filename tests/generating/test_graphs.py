@@ -155,3 +155,10 @@ def test_real_graphs(case, toys, checked, caplog):
     model = with_adapters(load(toys(family), device="cuda", **loading), **PLANS)
     traffic(Engine(model, batch_size=2), [None, *PLANS], 14, **options)
     assert "Decoding with CUDA graphs" in caplog.text and "not used" not in caplog.text
+
+
+def test_experts_that_are_chosen_by_block_decode_without(graphs, checked, caplog):
+    """A graph's spare tokens would vote too."""
+    caplog.set_level("INFO", "lora_kit")
+    traffic(Engine(as_on_a_gpu(load("llada22"))), [None], 14)
+    assert "decodes without CUDA graphs" in caplog.text and not any(each.replays for each in graphs)

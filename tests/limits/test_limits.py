@@ -43,7 +43,7 @@ SIZES = [
     ("llada2", "num_experts", 10**9, "over the limit"),
     ("llada2", "num_experts_per_tok", 9, "num_experts_per_tok=9"),
     ("llada2", "topk_group", 3, "topk_group=3"),
-    ("llada2", "expert_capacity", 4, "expert_capacity=4"),
+    ("llada2", "expert_capacity", 4, "needs block_size"),
 ]
 OTHERS = {
     "masks": "--passage-masks cannot be",

@@ -105,6 +105,9 @@ def jobs(toys, unmasked, files):
             for name in (*FAMILIES, *MODEL_TYPES)
         },
         "sdar": (job("sdar_moe", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
+        "a2d-block": (job("a2d_qwen3", backbone="a2d-block", steps=2), MODES[1:]),
+        "fast-dllm": (job("fast_dllm", steps=2), MODES[1:]),
+        "llada22": (job("llada22", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "llada-moe": (job("llada_moe", steps=2), MODES[1:]),
         # It has gradients near 0, whose rounding Adam multiplies by lr / eps.
         "nemotron": (job("dream", source=str(base("nemotron")), steps=2, adam_eps=1e-5), MODES[1:]),
@@ -219,7 +222,7 @@ def test_two_processes_train_as_one(two, alone, name, mode):
     "name",
     cases(
         *("dpo experts", "retrieval alone", "idle", "unmasked", "recomputed", "dropout", "rare dropout", "whole head"),
-        *("spin", "grpo", "replay", "distill"),
+        *("spin", "grpo", "replay", "distill", "a2d-block", "fast-dllm", "llada22"),
         *("sdar", "llada-moe", "nemotron", "diffusion-gemma", "diffusion", "block-diffusion", "causal-diffusion"),
     ),
 )

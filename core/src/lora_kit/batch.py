@@ -65,10 +65,10 @@ class Segment:
         return *(np.asarray(each, dtype=np.int64).tobytes() for each in arrays), *others
 
 
-def block_spans(start: int, stop: int, block_size: int) -> tuple[Span, ...]:
-    """Block-causal attention for the tokens at positions `start` (a block's first) to `stop`, with keys by position."""
-    ends = [(first, min(first + block_size, stop)) for first in range(start, stop, block_size)]
-    return tuple(Span(range(first - start, end - start), (range(end),)) for first, end in ends)
+def block_spans(length: int, block_size: int) -> tuple[Span, ...]:
+    """Block-causal attention."""
+    blocks = (range(length)[first : first + block_size] for first in range(0, length, block_size))
+    return tuple(Span(block, (range(block.stop),)) for block in blocks)
 
 
 def open_blocks(
@@ -105,7 +105,7 @@ def open_blocks(
 
 def pattern_spans(pattern: str, length: int, block_size: int) -> tuple[Span, ...]:
     if pattern == "block-causal":
-        return block_spans(0, length, block_size)
+        return block_spans(length, block_size)
     return (Span(range(length), (range(length),), causal=pattern != "full"),)
 
 

@@ -52,7 +52,7 @@ class ModelParts:
             tokens.chat,
             is_causal,
             size,
-            backbone.is_diffusion,
+            backbone.is_diffusion and (backbone.fills_last_block or not network.has_blocks),
             tokens.mask_id,
             limit,
             settings,

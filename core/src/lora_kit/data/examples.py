@@ -40,7 +40,7 @@ class Encoder:
     chat: ChatFormat
     is_causal: bool  # so no answer can see the turns after it
     block_size: int | None  # if attention has blocks
-    is_diffusion: bool
+    has_tail: bool  # of end tokens
     mask_id: int | None
     max_length: int
     settings: DataSettings
@@ -157,7 +157,7 @@ class Encoder:
         return example
 
     def _finish(self, example: Example, where: str) -> Example:
-        tail = min(self._tail(example), max(0, self.max_length - len(example))) if self.is_diffusion else 0
+        tail = min(self._tail(example), max(0, self.max_length - len(example))) if self.has_tail else 0
         return self._checked(example, where).extended([self.chat.end_id] * tail, True)
 
     def _tail(self, example: Example) -> int:

@@ -43,7 +43,7 @@ class AutoregressiveDecoder(Decoder):
         return [Gaps([*text[:place], -1], [place]) for place in range(len(self.tokens), len(text) + 1)]
 
     def accept(self, drafts: Sequence[int], chosen: Sequence[int]) -> int:
-        """Go on with what that pass chose, up to the first token that is not its draft. Returns how many drafts were."""
+        """Go on with what that pass chose, up to the first token that is not its draft. Returns how many were."""
         count, known = next((at for at, draft in enumerate(drafts) if draft != chosen[at]), len(drafts)), len(self.ids)
         self.add_tokens(chosen[: count + 1])
         if self.cache_length:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any, ClassVar, NamedTuple
@@ -36,7 +36,9 @@ class Request:
     decoder_start: int | None = None
     """For an encoder-decoder, the token that the decoder's input begins with."""
     barred: frozenset[int] = frozenset()
-    """Tokens that it must not choose, beyond those that the model never does: in a gap, the control tokens."""
+    """Tokens that it must not choose, beyond those that the model never does: its `Loaded.barred`, and in a gap the
+    control tokens.
+    """
     continues: bool = False
     """Whether its text goes on from the prompt's, and so keeps any leading space. Otherwise it is a turn of a chat."""
     constraint: "Constraint | None" = None
@@ -72,6 +74,8 @@ class Decoder(ABC):
     """The first tokens, as far as their cached keys are final and depend on no later token. Other requests copy those
     keys. The engine sets it at the start, within `reusable`, and `update` keeps it current.
     """
+    cache_kind: Hashable = None
+    """Whatever else its keys depend on, besides its class, the adapter and the tokens. Only equal kinds share keys."""
     concurrency = 1
     """How many requests are in progress, this one included. The engine sets it before each call of `segments`."""
     answer: list[int] | None = None

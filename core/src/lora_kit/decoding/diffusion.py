@@ -1,5 +1,6 @@
 """Fills a canvas of masks block by block."""
 
+import itertools
 import math
 from types import MethodType
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lora_kit.batch import Segment, Span, block_spans
+from lora_kit.batch import Segment, Span
 from lora_kit.common import LoraKitError
 from lora_kit.decoding.decoder import Decoder, Gaps, Request
 from lora_kit.decoding.sampler import Choice
@@ -167,34 +168,52 @@ class BlockDecoder(CanvasDecoder):
 
     supported_options: ClassVar[tuple[str, ...]] = _RULES
 
+    @property
+    def origin(self) -> int:
+        """A position at which a block of attention starts."""
+        return 0
+
     def plan_blocks(self) -> list[range]:
-        # The model's blocks count from position 0, and it was trained on whole ones.
-        start, size = len(self.request.prompt), self.model.block_size
-        if self.request.settings.block_length not in (None, size):
+        if self.request.settings.block_length not in (None, size := self.model.block_size):
             raise LoraKitError(
                 f"This backbone decodes in attention blocks of {size}. Set --block-size.", option="block_length"
             )
-        stop = math.ceil((start + self.request.length) / size) * size
-        stop = min(stop, self.model.max_length or stop)
-        return [range(max(at, start), min(at + size, stop)) for at in range(start // size * size, stop, size)]
+        return self.whole_blocks()
+
+    def whole_blocks(self) -> list[range]:
+        """From the prompt's end to that of the last block that the answer can reach: it was trained on whole ones."""
+        start = len(self.request.prompt)
+        stop = self._block_stop(start + self.request.length - 1)
+        return self._blocks(start, min(stop, self.model.max_length or stop))
 
     def keeps_keys(self) -> bool:
         return self.model.supports_cache
 
     def window(self) -> tuple[range, tuple[Span, ...]]:
         # A shifted model predicts a block's first token from a cached position, which is then run again.
-        start = min(len(self.cached_ids), max(int(self.predicted[0]) - self.model.backbone.shift, 0))
-        stop, skipped = self.blocks[0].stop, start % self.model.block_size
-        first, *others = (span.moved(-skipped, 0) for span in block_spans(start - skipped, stop, self.model.block_size))
-        return range(start, stop), (first._replace(queries=range(first.queries.stop)), *others)
+        first, last = np.maximum(self.predicted[[0, -1]] - self.model.backbone.shift, 0).tolist()
+        start, stop = min(len(self.cached_ids), first), min(self._block_stop(last), len(self.ids))
+        spans = (Span(block, (range(block.stop),)).moved(-start, 0) for block in self._blocks(start, stop))
+        return range(start, stop), tuple(spans)
 
     def update(self, choice: Choice) -> None:
         if self.cache_length:  # that pass stored the final keys of the blocks before the current one
-            self.cached_ids = self.ids[: self.blocks[0].start // self.model.block_size * self.model.block_size].copy()
+            self.cached_ids = self.ids[: self._block_start(self.blocks[0].start)].copy()
         super().update(choice)
 
     def reusable(self, known: int) -> int:
-        return 0 if self.request.settings.guidance else known // self.model.block_size * self.model.block_size
+        return 0 if self.request.settings.guidance else self._block_start(known)
+
+    def _block_start(self, position: int) -> int:
+        return max(0, self._block_stop(position) - self.model.block_size)
+
+    def _block_stop(self, position: int) -> int:
+        return position + self.model.block_size - (position - self.origin) % self.model.block_size
+
+    def _blocks(self, start: int, stop: int) -> list[range]:
+        """These positions, cut where blocks of attention meet."""
+        edges = start, *range(self._block_stop(start), stop, self.model.block_size), stop
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
 
 
 def masks_to_fill(choice: Choice, settings: DecodeSettings, quota: int, rng: np.random.Generator) -> NDArray[np.bool_]:

@@ -196,7 +196,8 @@ class Engine:
             if not job.finish_reason:
                 if job.decoder.cache_length:
                     size = min(job.decoder.cache_length, len(job.decoder.request.prompt) + self._first_slots)
-                    job.region = self._pool.acquire(job.decoder, (type(job.decoder), job.history), size)
+                    kind = type(job.decoder), job.decoder.cache_kind, job.history
+                    job.region = self._pool.acquire(job.decoder, kind, size)
                     if job.region is None:
                         return
                 self._running.append(job)

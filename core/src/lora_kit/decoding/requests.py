@@ -32,7 +32,7 @@ def make_request(
         problem = f"--max-new-tokens is over the limit of {LONGEST_ANSWER:,}. Lower it."
         raise LoraKitError(problem, option="max_new_tokens")
     rng = np.random.default_rng([settings.seed, *stream])
-    barred = frozenset(() if canvas is None else tokens.chat.vocabulary.control_ids)
+    barred = parts.network.loaded.barred.union(() if canvas is None else tokens.chat.vocabulary.control_ids)
     return Request(
         prompt=ids, length=length, settings=settings, rng=rng, canvas=canvas, decoder_start=start, barred=barred
     )

@@ -31,10 +31,13 @@ def masked(
     mask: NDArray[np.bool_],
     weights: float | NDArray[np.float64],
     noisy: NDArray[np.int64] | None = None,
+    *,
+    reads_noisy: bool = False,
 ) -> Scored:
     """The tokens under `mask` [length], given the rest. `weights` is one number, or one for each masked token.
 
-    `noisy` [length] is what the model is shown, if that is not the mask token at just those positions.
+    `noisy` [length] is what the model is shown, if that is not the mask token at just those positions. With
+    `reads_noisy`, a shift that leads out of a token's block leads into the noisy block before it, not the clean one.
     """
     if model.mask_id is None or not model.backbone.uses_mask:
         raise LoraKitError(
@@ -42,7 +45,10 @@ def masked(
         )
     wanted, noisy = np.flatnonzero(mask), np.where(mask, model.mask_id, example.ids) if noisy is None else noisy
     if model.pattern == "block-causal" and len(wanted):
-        segment = _two_copies(example.ids, noisy, wanted, model.block_size, model.backbone.shift)
+        size, read_at = model.block_size, np.maximum(wanted - model.backbone.shift, 0)
+        if not model.backbone.fills_last_block:  # a block that ended with the answer would give its length away
+            noisy = np.pad(noisy, (0, -len(noisy) % size), constant_values=model.mask_id)
+        segment = _two_copies(example.ids, noisy, read_at if reads_noisy else wanted, read_at, size)
     elif model.pattern == "open-block" and len(wanted):
         size, origin = model.block_size, int(example.answer.argmax()) * model.backbone.blocks_from_answer
         starts = np.unique(wanted - (wanted - origin) % size).tolist()
@@ -54,22 +60,21 @@ def masked(
 
 
 def _two_copies(
-    clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], size: int, shift: int = 0
+    clean: NDArray[np.int64], noisy: NDArray[np.int64], wanted: NDArray[np.int64], read_at: NDArray[np.int64], size: int
 ) -> Segment:
     """Block diffusion: each noisy block sees itself and the clean blocks before it.
 
-    Noisy blocks with nothing to score are left out, and so are the clean blocks that no noisy block sees. A shift
-    that leads out of a token's block leads into the clean copy, since in decoding the earlier blocks are finished.
+    Noisy blocks with nothing `wanted` are left out, and so are the clean blocks that no noisy block sees. A row that
+    is `read_at` an earlier block is the clean copy's, since in decoding the earlier blocks are finished.
     """
     starts = (np.unique(wanted // size) * size).tolist()
     clean_length = starts[-1]
-    spans = list(block_spans(0, clean_length, size))
+    spans = list(block_spans(clean_length, size))
     noisy_positions = np.concatenate([np.arange(start, min(start + size, len(noisy))) for start in starts])
     for index, start in enumerate(starts):
         first = clean_length + index * size
         own = range(first, first + min(size, len(noisy) - start))
         spans.append(Span(own, (range(start), own)))
-    read_at = np.maximum(wanted - shift, 0)
     in_noisy = clean_length + np.searchsorted(noisy_positions, read_at)
     return Segment(
         ids=np.concatenate([clean[:clean_length], noisy[noisy_positions]]),

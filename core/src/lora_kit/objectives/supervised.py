@@ -227,10 +227,17 @@ class Supervised(Objective):
         draws = [_bound_draw(model, example, *pair) for pair in zip(levels, rng.spawn(count), strict=True)]
         return [replace(draw, weights=draw.weights / count) for draw in draws]
 
-    def draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], float]:
-        """An example's mask and noise level. The step's levels are evenly spaced, from one random offset."""
+    def noise_quantile(self, step: Step, index: int) -> Any:
+        """Where an example's noise level lies from the highest, 0, to the lowest, 1: one number, or one for each token.
+
+        The step's are evenly spaced, from one random offset.
+        """
         offset = np.random.default_rng([step.seed, 2, step.first_place]).random()
-        level = self._high - (self._high - self._low) * ((offset + index / len(step.examples)) % 1)
+        return (offset + index / len(step.examples)) % 1
+
+    def draw(self, step: Step, index: int) -> tuple[NDArray[np.bool_], Any]:
+        """An example's mask and noise level."""
+        level = self._high - (self._high - self._low) * self.noise_quantile(step, index)
         answer = step.examples[index].answer
         uniform = step.rng(index).random(len(answer))
         if isinstance(step, _Complement):  # mirrored within the range, so each copy alone has the usual distribution
@@ -238,7 +245,8 @@ class Supervised(Objective):
             step.drawn.append(index)
         return answer & (uniform < level), level
 
-    def noised(self, model: Model, example: Example, mask: NDArray[np.bool_], level: float) -> Scored:
+    def noised(self, model: Model, example: Example, mask: NDArray[np.bool_], level: Any) -> Scored:
         if self._noise.weighting == "context":
             return masked(model, example, mask, context_weights(mask))
-        return masked(model, example, mask, 1 / level if self._noise.weighting == "inverse" else 1.0)
+        weights = np.broadcast_to(1 / level if self._noise.weighting == "inverse" else 1.0, mask.shape)
+        return masked(model, example, mask, weights[mask])

@@ -35,6 +35,8 @@ class Backbone:
     """The `model_type`s in config.json that it claims."""
     only_if: Callable[[Mapping[str, Any]], bool] | None = None
     """Given a config of one of those types, whether it takes it: for a type that several families share."""
+    name_has: str | None = None
+    """It is detected only if the last part of a checkpoint's name has this text: for families with equal configs."""
     converts: tuple[str, ...] = ()
     """The `model_type`s of causal models that it teaches diffusion. Core adds `mask_token` to a tokenizer that has no
     mask, and adapters train the mask's row. With the causal pattern, only its own objective and decoders use masks.
@@ -55,6 +57,8 @@ class Backbone:
     """The key of config.json that holds the block size, if any. `merge` writes the adapter's size there."""
     blocks_from_answer: bool = False
     """Whether open blocks count from the answer's first token in training, and not from position 0."""
+    fills_last_block: bool = True
+    """Whether end tokens fill an example's last block in training. If not, masks do, which are never scored."""
     shift: int = 0
     """Token i is predicted at position i - shift, or 0 if that is less."""
     mask_token: str | None = None
@@ -154,6 +158,8 @@ class Loaded:
     """This checkpoint's, if it is not the backbone's."""
     adjust_logits: Callable[[torch.Tensor], torch.Tensor] | None = None
     """Whatever the model does to its head's output, such as capping."""
+    barred: frozenset[int] = frozenset()
+    """Tokens that no answer may hold, such as those that stand for edits. Every `Request` has them as `barred`."""
     fillable: Fillable | None = None
     """Without it, every process loads the whole model."""
     packed_attention: Callable[[Batch], AbstractContextManager[None]] | None = None

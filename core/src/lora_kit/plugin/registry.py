@@ -102,7 +102,15 @@ class Registry:
                 f"No installed plugin claims {source_name} (model_type '{model_type}'). "
                 f"Install the plugin for it, or choose one with --backbone. {_offer()}"
             )
-        first = find_backbone(takers[0].backbone.name)
+        last_part = Path(source_name).name.lower()
+        named = [entry for entry in takers if (entry.backbone.name_has or "") in last_part]
+        if len(named) != 1 and all(entry.backbone.name_has for entry in takers):
+            names = " or ".join(f"{entry.backbone.name} ('{entry.backbone.name_has}')" for entry in takers)
+            raise LoraKitError(
+                f"The config of {source_name} fits {names}, and its name does not tell which. "
+                "Choose one with --backbone."
+            )
+        takers, first = named, find_backbone(named[0].backbone.name)
         if len({entry.package for entry in takers}) > 1:
             names = ", ".join(f"{entry.backbone.name} ({entry.package})" for entry in takers)
             raise LoraKitError(f"Several plugins claim model_type '{model_type}': {names}. Choose one with --backbone.")

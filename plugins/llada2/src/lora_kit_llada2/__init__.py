@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import TYPE_CHECKING
 
 from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, Method, ParallelPlan, hookimpl
 from lora_kit.plugin.packed import checkpointing, hidden_hook, mask_format  # noqa: F401
+from lora_kit_llada2.versions import edit_tokens, routes_by_block
 
 if TYPE_CHECKING:
     from lora_kit.layers import PackedModel
@@ -61,10 +63,14 @@ def backbones() -> list[Backbone]:
 def load(request: LoadRequest) -> Loaded:
     from lora_kit.layers import ConfigReader, load_packed
     from lora_kit_llada2.model import LLaDA2
-    from lora_kit_llada2.shape import read_shape
+    from lora_kit_llada2.shape import BlockRoutedShape, read_shape
 
     shape = read_shape(ConfigReader(request.source, LLADA2.name))
-    return load_packed(lambda: LLaDA2(shape), request)
+    loaded = load_packed(lambda: LLaDA2(shape), request)
+    if not isinstance(shape, BlockRoutedShape):
+        return loaded
+    barred = frozenset(edit_tokens(request.source.config))
+    return dataclasses.replace(loaded, block_size=shape.routing_block, barred=barred)
 
 
 @hookimpl
@@ -83,8 +89,12 @@ def objective() -> Method:
 
 @hookimpl
 def decoders(source: Source | None) -> list[Method]:
-    edits = bool(source and source.name.lower().startswith("inclusionai/llada2.1-"))  # its config is LLaDA2.0's
-    return [Method("editing", f"{__name__}.editing:EditingDecoder", f"{__name__}.options:EditingSettings", edits)]
+    is_2_1 = bool(source and source.name.lower().startswith("inclusionai/llada2.1-"))  # its config is LLaDA2.0's
+    is_2_2, options = bool(source and routes_by_block(source.config)), f"{__name__}.options"
+    return [
+        Method("editing", f"{__name__}.editing:EditingDecoder", f"{options}:EditingSettings", is_2_1),
+        Method("levenshtein", f"{__name__}.levenshtein:LevenshteinDecoder", f"{options}:LevenshteinSettings", is_2_2),
+    ]
 
 
 @hookimpl

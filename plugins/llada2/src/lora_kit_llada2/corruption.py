@@ -9,6 +9,7 @@ from lora_kit import LoraKitError, Model
 from lora_kit.commands import log
 from lora_kit.objectives import Scored, Step, Supervised, masked
 from lora_kit_llada2.options import CorruptionSettings
+from lora_kit_llada2.versions import routes_by_block
 
 
 class WithCorruption(Supervised):
@@ -19,6 +20,7 @@ class WithCorruption(Supervised):
     def __init__(self, settings: CorruptionSettings) -> None:
         super().__init__(settings)
         self._settings, self._share = settings, settings.corruption
+        self._decoder = "editing"  # that corruption teaches
 
     def describe(self, model: Model) -> str:
         usual = Supervised().describe(model)
@@ -28,7 +30,7 @@ class WithCorruption(Supervised):
         return "" if self._share else Supervised(self._settings).describe_metrics(model)
 
     def decoding(self, examples: Sequence[Any]) -> dict[str, Any]:
-        return super().decoding(examples) | ({"decoder": "editing"} if self._share else {})
+        return super().decoding(examples) | ({"decoder": self._decoder} if self._share else {})
 
     def training_input(self, model: Model, step: Step, index: int) -> Scored:
         if not self._share:
@@ -50,6 +52,10 @@ class WithCorruption(Supervised):
             raise LoraKitError(
                 "--corruption teaches the editing decoder, which works in blocks. Omit --full-attention."
             )
-        if not self._share and model.pattern == "block-causal" and model.decoding().decoder == "editing":
+        if routes_by_block(model.source.config):
+            self._decoder = "levenshtein"
+            advice = "" if self._share else " --corruption 0.1 trains replacing, though neither of those."
+            log.info(f"This model deletes and inserts tokens as it decodes, which this loss may erode.{advice}")
+        elif not self._share and model.pattern == "block-causal" and model.decoding().decoder == "editing":
             log.info("This model decodes by editing, which masked training may erode. --corruption 0.1 trains it too.")
         return super().check(model)

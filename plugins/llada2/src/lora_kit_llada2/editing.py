@@ -1,6 +1,6 @@
 """LLaDA2.1's decoder, which may change its mind about any token of the current block."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,13 @@ from lora_kit_llada2.options import EditingSettings
 class EditingDecoder(BlockDecoder):
     """Each pass fills masks as usual, and at once replaces the tokens for which it is sure enough of another."""
 
-    supported_options = ("block_length", "threshold")
+    supported_options: ClassVar[tuple[str, ...]] = ("block_length", "threshold")
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         if model.pattern != "block-causal":
-            raise LoraKitError("The editing decoder works in blocks. With --full-attention, give --decoder confidence.")
+            raise LoraKitError(
+                "A decoder that edits works in blocks. With --full-attention, give --decoder confidence."
+            )
         assert isinstance(request.settings, EditingSettings)
         self._settings, self._post_steps, self._has_finished = request.settings, 0, False
         self._reopened: list[int] = []  # places in the answer that a constraint may change in this pass
@@ -62,6 +64,10 @@ class EditingDecoder(BlockDecoder):
         self.fill_forced()
         if taken.any() and (len(self.masks) or self._post_steps < settings.max_post_steps):
             return False
+        return self.close_block()
+
+    def close_block(self) -> bool:
+        """For `fill` to return."""
         self._post_steps, self._has_finished = 0, len(self.blocks) == 1
         return True
 

@@ -52,7 +52,7 @@ class Encoder:
     def __init__(self, model: Model, **options: Unpack[EncoderOptions]) -> None:
         if not isinstance(model, Model):
             raise LoraKitError("Encoder takes a loaded model. For a name or a folder, use Encoder.load.")
-        if not model.backbone.uses_mask:
+        if model.mask_id is None or not model.backbone.uses_mask:
             raise LoraKitError(
                 f"Retrieval fills masks, and {model.backbone.name} has none. Use a masked-diffusion --backbone."
             )

@@ -57,14 +57,16 @@ def answered(prompt: Sequence[int], answer: Sequence[int]) -> Example:
 def on_canvas(model: Model, example: Example, canvas: int) -> Example:
     """With end tokens over all that the decoder saw: the whole canvas, or the rest of the answer's last block.
 
-    An answer that was cut off has not ended, so masks that are never scored follow it instead.
+    An answer that was cut off has not ended, so masks that are never scored follow it instead, as they follow any
+    answer of a backbone that does not fill its last block.
     """
     start = int(example.answer.argmax())
     stop = start + canvas
     if model.pattern != "full":
         stop = len(example) + (block_origin(model, start) - len(example)) % model.block_size
-    has_ended, room = example.ids[-1] in model.stop_ids, min(stop, model.max_length or stop) - len(example)
-    return example.extended([model.chat.end_id if has_ended else model.mask_id or 0] * room, has_ended)
+    is_filled = example.ids[-1] in model.stop_ids and (model.pattern == "full" or model.backbone.fills_last_block)
+    room = min(stop, model.max_length or stop) - len(example)
+    return example.extended([model.chat.end_id if is_filled else model.mask_id or 0] * room, is_filled)
 
 
 def block_origin(model: Model, answer_start: int) -> int:

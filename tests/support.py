@@ -86,7 +86,7 @@ def load(family="dream", **options):
 def reread_tokenizer(model):
     """After a test has changed its template or its tokens."""
     parts, facts = parts_of(model), (model.backbone, model.source, model.settings, model.max_length)
-    parts.tokens = Tokens(model.tokenizer, *facts, parts.network.targets.warn_once)
+    parts.tokens = Tokens(model.tokenizer, *facts, parts.network.targets.warn_once, None)
     parts.tokens.fit_head(parts.network.targets.vocabulary_size)
 
 

@@ -137,6 +137,13 @@ class KeyValueCache:
         return self._layers[layer]
 
 
+class Attached(NamedTuple):
+    """The tokens of a batch that stand for attachments, such as images, and what the first block takes for them."""
+
+    rows: NDArray[np.int64]  # [attached], in order
+    vectors: Tensor  # [attached, width]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Segments packed end to end, with no padding."""
@@ -149,6 +156,7 @@ class Batch:
     cache: KeyValueCache | None = None
     memo: dict[object, Any] = field(default_factory=dict, repr=False)  # what the layers derive once a pass
     vectors: Tensor | None = None  # [tokens, width], with zeros for the tokens that were given none
+    attached: Attached | None = None
 
     def to(self, device: torch.device) -> Batch:
         if self.ids.device == device:

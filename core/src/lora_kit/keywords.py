@@ -145,6 +145,8 @@ class LoadOptions(TypedDict, total=False):
     """
     template_options: str | Mapping[str, Any] | None
     """Variables for the chat template, such as enable_thinking=false, or a JSON object."""
+    processor_options: str | Mapping[str, Any] | None
+    """Settings for the image processor, such as do_image_splitting=false."""
     parse_control_tokens: bool | None
     """Take control tokens that are typed in text as those tokens, not as text."""
     legacy_reading: bool | None
@@ -204,19 +206,14 @@ class SourceOptions(TypedDict, total=False):
     """
     template_options: str | Mapping[str, Any] | None
     """Variables for the chat template, such as enable_thinking=false, or a JSON object."""
+    processor_options: str | Mapping[str, Any] | None
+    """Settings for the image processor, such as do_image_splitting=false."""
     parse_control_tokens: bool | None
     """Take control tokens that are typed in text as those tokens, not as text."""
     legacy_reading: bool | None
     """Read data as lora-kit 0.1.0 did, to resume a run that it began."""
     trust_remote_code: bool | None
     """Let transformers run code that comes with the checkpoint."""
-
-
-class MergeOptions(SourceOptions, total=False):
-    verify: bool | None
-    """Also load both models in float32, one at a time, and compare their logits."""
-    overwrite: bool | None
-    """Replace the model in the output folder."""
 
 
 class DecodeOptions(TypedDict, total=False):
@@ -274,6 +271,13 @@ class DecodeOptions(TypedDict, total=False):
     """Most answers in progress at once. Default: 16."""
     token_budget: int | None
     """Most tokens in one pass. The cache holds 8 times as many. Default: 4096."""
+
+
+class MergeOptions(SourceOptions, total=False):
+    verify: bool | None
+    """Also load both models in float32, one at a time, and compare their logits."""
+    overwrite: bool | None
+    """Replace the model in the output folder."""
 
 
 class LoopOptions(TypedDict, total=False):

@@ -9,6 +9,7 @@ from typing import Any
 
 from lora_kit.common import LoraKitError, WarnOnce, digest, read_json, suggest
 from lora_kit.data import reasoning
+from lora_kit.data.attachments import Attachments
 from lora_kit.data.probing import ANSWER, QUESTION, THOUGHT, ProbedTemplate
 from lora_kit.data.reading.reader import ChatReader
 from lora_kit.data.reading.rows import Notices, RowError, check_value, field_error
@@ -21,7 +22,7 @@ from lora_kit.plugin.registry import registry
 from lora_kit.settings import ReadSettings, SourceSettings
 from lora_kit.sources import Source
 
-_OPTIONS = ("template_options", "parse_control_tokens")
+_OPTIONS = ("template_options", "parse_control_tokens", "processor_options")
 
 
 class ChatFormat:
@@ -35,9 +36,11 @@ class ChatFormat:
         settings: SourceSettings,
         mask_token: str | None,
         warn_once: WarnOnce,
+        attachments: Attachments | None = None,
     ) -> None:
-        self.tokenizer, self.warn_once = tokenizer, warn_once
-        self._settings, self._layouts, self._plugins = settings, Layouts(settings), list(registry().plugins)
+        self.tokenizer, self.warn_once, self.attachments = tokenizer, warn_once, attachments
+        self._settings, self._plugins = settings, list(registry().plugins)
+        self._layouts = Layouts(settings, attachments)
         self.template = "plain" if settings.template == "auto" and not tokenizer.chat_template else settings.template
         self.has_encoder = backbone.pattern == "encoder-decoder"
         self.end_id: int = tokenizer.eos_token_id
@@ -52,14 +55,15 @@ class ChatFormat:
         self._end_tokens = [tokenizer.eos_token, *backbone.end_tokens, *declared]
         added = {token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()}
         controls = [*backbone.end_tokens, *added.intersection(declared), *filter(None, [mask_token])]
-        self.vocabulary = self._vocabulary_type(tokenizer, controls)
+        controls += [attachments.token] if attachments else []
+        self.vocabulary = self._vocabulary_type(tokenizer, controls, attachments)
         if settings.parse_control_tokens:
             self.vocabulary.parse_typed_controls(but=mask_token)
 
     @property
     def layouts(self) -> Layouts:
         if self._plugins != registry().plugins:  # one was registered or switched off since
-            self._layouts, self._plugins = Layouts(self._settings), list(registry().plugins)
+            self._layouts, self._plugins = Layouts(self._settings, self.attachments), list(registry().plugins)
         return self._layouts
 
     @functools.cached_property
@@ -111,15 +115,20 @@ class ChatFormat:
         template_options: Mapping[str, Any] | None = None,
         max_length: int | None = None,
         start: str = "",
+        guest: list[object] | None = None,
     ) -> list[int]:
-        """A user's chat as training would write it, with any `start` of its answer. It must not fill `max_length`."""
+        """A user's chat as training would write it, with any `start` of its answer. It must not fill `max_length`.
+
+        For a stranger's chat, give an empty list as `guest`. It may then name no file, and its images are forgotten
+        with that list.
+        """
         where, options = "The prompt", dict(template_options or {})
         check_value(options, where, "template_options")
         known = self._option_names
         for name in (name for name in options if name not in known):
             reason = f"has {brief(name)}, which the chat template does not take.{suggest(name, known)} Remove it."
             raise field_error(where, "template_options", reason)
-        chat = dataclasses.replace(self.layouts.chat(where, messages, tools), template_options=options)
+        chat = dataclasses.replace(self.layouts.chat(where, messages, tools, guest), template_options=options)
         return self.prompt_ids(chat, max_length, start)
 
     def encode_text(self, text: str, *, max_length: int | None = None) -> list[int]:

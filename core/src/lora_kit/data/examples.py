@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from lora_kit.data.attachments import FIRST_ID
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.reading.rows import RowError
 from lora_kit.data.reading.standard import Conversation, has_content, is_trained
@@ -152,6 +153,8 @@ class Encoder:
     def _checked(self, example: Example, where: str) -> Example:
         if self.is_causal:
             example.answer[0] = False  # nothing precedes it
+        if (example.ids[example.answer] >= FIRST_ID).any():
+            raise RowError(f"{where}: an answer or a plain text has an attachment. Move it into a prompt.")
         if self.mask_id is not None and self.mask_id in example.ids:
             raise RowError(f"{where}: the text tokenises to the mask token. Choose a --mask-token that no text uses.")
         return example

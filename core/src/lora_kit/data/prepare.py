@@ -1,15 +1,18 @@
 """Reads, tokenises and measures a data set once, and caches the result."""
 
+import functools
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from lora_kit.common import LoraKitError, cached_folder, digest, file_digest, progress, write_json
+from lora_kit.data.attachments import FIRST_ID
 from lora_kit.data.examples import Encoder, Example
 from lora_kit.data.reading.formats import code_digests
 from lora_kit.data.reading.reader import Reader
-from lora_kit.data.reading.rows import Row
+from lora_kit.data.reading.rows import Row, RowError
 from lora_kit.data.store import SUMMARY, ExampleStore, content_files, write_examples
 from lora_kit.settings import DataSettings
 
@@ -70,8 +73,17 @@ def prepare(
     model = vars(encoder) | {"chat": encoder.chat.fingerprint, "settings": encoder.settings.plain()}
     names = [Path(source).name for source in sources]  # the cached notices hold them
     key = [kind, reader.fingerprint(), names, settings.plain(), model, code_digests()]
-    lengths = LengthFilter(encoder.max_length, settings.overlong, encoder.enough)
-    store = ExampleStore(cached_folder("examples", key, lambda folder: _tokenise(reader, convert, lengths, folder)))
+
+    def tokenise(convert: Convert, folder: Path) -> None:
+        _tokenise(reader, convert, LengthFilter(encoder.max_length, settings.overlong, encoder.enough), folder)
+
+    try:
+        cached = functools.partial(_text_only, convert) if encoder.chat.attachments else convert
+        store = ExampleStore(cached_folder("examples", key, functools.partial(tokenise, cached)))
+    except _UncacheableError:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            tokenise(convert, Path(folder))
+            store = ExampleStore(Path(folder))
     for notice in store.summary["notices"]:
         encoder.chat.warn_once(notice, again=True)  # reading the same rows as prompts need not repeat it
     if not len(store):
@@ -80,6 +92,20 @@ def prepare(
             "plain text use --overlong split."
         )
     return store
+
+
+class _UncacheableError(Exception):
+    """The key has the rows, but not the files that they name. And only a process that read an attachment knows it."""
+
+
+def _text_only(convert: Convert, row: Row) -> list[tuple[Example, ...]]:
+    try:
+        groups = convert(row)
+    except RowError as error:
+        raise _UncacheableError if error.code == "attachment" else error from None
+    if any((example.ids >= FIRST_ID).any() for group in groups for example in group):
+        raise _UncacheableError
+    return groups
 
 
 def _tokenise(reader: Reader, convert: Convert, lengths: LengthFilter, folder: Path) -> None:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 from lora_kit.common import LoraKitError
 from lora_kit.data import reasoning
+from lora_kit.data.attachments import MARK, as_parts
 from lora_kit.data.reading.rows import RowError
-from lora_kit.data.templates import Messages, ModelTemplate, Options, Template, Tools
+from lora_kit.data.templates import Messages, ModelTemplate, Options, Template, Tools, template_error
 from lora_kit.data.vocabulary import Vocabulary
 
 SYSTEM, QUESTION, ANSWER, FOLLOW_UP = (
@@ -38,6 +39,7 @@ class ProbedTemplate:
 
     def __init__(self, template: Template, vocabulary: Vocabulary, end_tokens: Collection[str]) -> None:
         self.template, self._vocabulary, self._end_tokens = template, vocabulary, end_tokens
+        self._attachments = vocabulary.attachments if isinstance(template, ModelTemplate) else None
         self._roles_in_parts: set[str] = set()
         self._arguments_as_text = False
         self._header = ("", "")  # what to take off the end of a prompt, and what to put on
@@ -52,6 +54,13 @@ class ProbedTemplate:
 
     def write(self, messages: Messages, tools: Tools, where: str, ready: bool, options: Options = None) -> str:
         text = self.template.write([self._shaped(message) for message in messages], tools, where, ready, options)
+        if self._attachments and (
+            marks := [mark[0] for each in messages for mark in MARK.finditer(str(each["content"]))]
+        ):
+            first, *pieces = text.split(token := self._attachments.token)
+            if len(pieces) != len(marks):
+                raise template_error(where, f"writes {token} {len(pieces)} times, and not {len(marks)}")
+            text = first + "".join(map(str.__add__, marks, pieces))
         return text.removesuffix(self._header[0]) + self._header[1] if ready else text
 
     @functools.cached_property
@@ -89,7 +98,9 @@ class ProbedTemplate:
         return not self._shows([*asked, {key: value for key, value in result.items() if key != "name"}], _TOOLS)
 
     def _shaped(self, message: dict[str, Any]) -> dict[str, Any]:
-        if message["role"] in self._roles_in_parts and isinstance(message["content"], str):
+        if self._attachments and isinstance(message["content"], str) and MARK.search(message["content"]):
+            message = message | {"content": as_parts(message["content"])}
+        elif message["role"] in self._roles_in_parts and isinstance(message["content"], str):
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if "reasoning_content" in message:
             message = message | dict.fromkeys(_REASONING_KEYS, message["reasoning_content"])

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_kit.common import read_json
+from lora_kit.data.attachments import FIRST_ID
 from lora_kit.data.examples import Example
 
 SUMMARY = "summary.json"
@@ -19,12 +20,13 @@ _ENTRIES = np.dtype([("start", "<i8"), ("length", "<i4"), ("answer", "<i4")])
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> None:
-    start = 0
     with (folder / _TOKENS).open("wb") as tokens, (folder / _INDEX).open("wb") as index:
         for example in examples:
-            tokens.write((example.ids * 2 + example.answer).astype("<i4").tobytes())  # the low bit is the answer flag
-            index.write(_ENTRY.pack(start, len(example), int(example.answer.sum())))
-            start += len(example)
+            index.write(_ENTRY.pack(tokens.tell() // 4, len(example), int(example.answer.sum())))
+            # The low bit is the answer flag. The ids of attachments do not fit, and follow the others.
+            is_attached = example.ids >= FIRST_ID
+            tokens.write((np.where(is_attached, -1, example.ids) * 2 + example.answer).astype("<i4").tobytes())
+            tokens.write(example.ids[is_attached].astype("<i8").tobytes())
 
 
 class ExampleStore(Sequence[Example]):
@@ -50,7 +52,9 @@ class ExampleStore(Sequence[Example]):
             return [self[each] for each in wanted]
         start, length, _ = _ENTRY.unpack(self._read(_INDEX, wanted * _ENTRY.size, _ENTRY.size))
         packed = np.frombuffer(self._read(_TOKENS, start * 4, length * 4), dtype="<i4").astype(np.int64)
-        return Example(packed >> 1, (packed & 1).astype(np.bool_))
+        ids, is_attached = packed >> 1, packed < 0
+        ids[is_attached] = np.frombuffer(self._read(_TOKENS, (start + length) * 4, is_attached.sum() * 8), dtype="<i8")
+        return Example(ids, (packed & 1).astype(np.bool_))
 
     def lengths(self) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
         """Every example's length, and its answer's."""

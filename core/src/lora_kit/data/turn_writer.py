@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from reprlib import repr as brief
 
 from lora_kit.data import reasoning
+from lora_kit.data.attachments import MARK
 from lora_kit.data.probing import ANSWER, ProbedTemplate, shared_start
 from lora_kit.data.reading.rows import RowError
 from lora_kit.data.reading.standard import Conversation, Message, has_content, is_trained
@@ -158,7 +159,7 @@ def _is_reasoning_broken(thought: str, content: str, prompt: str, answer: str, r
 
 def _pieces(message: Message) -> list[str]:
     """The texts in a message that must reach the model. Templates may trim them, but for indentation."""
-    texts = [message["content"]]
+    texts = MARK.split(message["content"])[::3]
     if message["role"] == "assistant":
         inline = reasoning.split_inline(message["content"])
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]

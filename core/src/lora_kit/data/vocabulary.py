@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from lora_kit.common import digest
+from lora_kit.data.attachments import FIRST_ID, MARK, Attachments, expanded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -21,8 +22,10 @@ _ALWAYS_WHOLE = 1 << 16  # characters
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, also_control: Iterable[str]) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, also_control: Iterable[str], attachments: Attachments | None = None
+    ) -> None:
+        self.tokenizer, self.attachments = tokenizer, attachments
         self.ids: dict[str, int] = tokenizer.get_vocab()
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
@@ -66,6 +69,8 @@ class Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a template's output, in which users' strings were escaped."""
+        if self.attachments and MARK.search(text):
+            return expanded(text, self.attachments, self.encode)
         if _ESCAPE not in text:
             return self._encode(text)
         first, *rest = self.control.split(text)
@@ -110,13 +115,18 @@ class Vocabulary:
         pieces = (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
         return [token for piece in pieces for token in self.encode_text(piece)] if cuts else ids
 
+    def plain(self, ids: Iterable[int]) -> list[int]:
+        """As the tokenizer knows them: with its placeholder for each id of an attachment."""
+        placeholder = self.ids[self.attachments.token] if self.attachments else 0
+        return [each if each < FIRST_ID else placeholder for each in ids]
+
     def decode(self, ids: Iterable[int]) -> str:
-        return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
+        return self.tokenizer.decode(self.plain(ids), clean_up_tokenization_spaces=False)
 
     def show(self, ids: Iterable[int]) -> str:
         """As `decode`, but no leading space is hidden, and a control token that is mere text follows a backslash."""
         shown, lead = [], [self.tokenizer.eos_token_id]  # decoders drop the space at the very start
-        for are_controls, run in itertools.groupby(ids, self.control_ids.__contains__):
+        for are_controls, run in itertools.groupby(self.plain(ids), self.control_ids.__contains__):
             if are_controls:
                 shown += self.tokenizer.convert_ids_to_tokens(list(run))
             else:

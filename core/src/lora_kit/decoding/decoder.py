@@ -39,6 +39,8 @@ class Request:
     """Tokens that it must not choose, beyond those that the model never does: its `Loaded.barred`, and in a gap the
     control tokens.
     """
+    held: Sequence[object] = ()
+    """What keeps the prompt's attachments known."""
     continues: bool = False
     """Whether its text goes on from the prompt's, and so keeps any leading space. Otherwise it is a turn of a chat."""
     constraint: "Constraint | None" = None

@@ -34,5 +34,12 @@ def make_request(
     rng = np.random.default_rng([settings.seed, *stream])
     barred = parts.network.loaded.barred.union(() if canvas is None else tokens.chat.vocabulary.control_ids)
     return Request(
-        prompt=ids, length=length, settings=settings, rng=rng, canvas=canvas, decoder_start=start, barred=barred
+        prompt=ids,
+        length=length,
+        settings=settings,
+        rng=rng,
+        canvas=canvas,
+        decoder_start=start,
+        barred=barred,
+        held=tokens.hold(ids),
     )

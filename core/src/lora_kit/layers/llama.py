@@ -57,13 +57,17 @@ class LlamaBlock(nn.Module):
 class LlamaModel(PackedModel):
     """A whole model under Llama's tensor names."""
 
-    def __init__(self, shape: Shape, make_block: Callable[[Any], nn.Module] = LlamaBlock) -> None:
-        """`make_block` is called with the shape, once for each layer."""
+    def __init__(self, shape: Shape, make_block: Callable[[Any], nn.Module] = LlamaBlock, within: str = "") -> None:
+        """`make_block` is called with the shape for each layer. A checkpoint may have all but the head `within` a
+        further module of `model`.
+        """
         super().__init__(shape)
-        self.model = nn.ModuleDict({"embed_tokens": nn.Embedding(shape.vocabulary, shape.width)})
-        self.model["layers"] = nn.ModuleList(make_block(shape) for _ in range(shape.layers))
-        self.model["norm"] = RMSNorm(shape.width, shape.norm_eps)
+        trunk = nn.ModuleDict({"embed_tokens": nn.Embedding(shape.vocabulary, shape.width)})
+        trunk["layers"] = nn.ModuleList(make_block(shape) for _ in range(shape.layers))
+        trunk["norm"] = RMSNorm(shape.width, shape.norm_eps)
+        self.model, self._within = nn.ModuleDict({within: trunk}) if within else trunk, within
         self.lm_head = Linear(shape.width, shape.vocabulary)
 
     def parts(self) -> Parts:
-        return Parts(self.model["embed_tokens"], self.model["layers"], self.model["norm"], self.lm_head)
+        trunk: Any = self.model.get_submodule(self._within)
+        return Parts(trunk["embed_tokens"], trunk["layers"], trunk["norm"], self.lm_head)

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from lora_kit.batch import Batch
 from lora_kit.common import write_json
-from lora_kit.common.devices import dtype_name
+from lora_kit.common.devices import dtype_name, to_device
 from lora_kit.sources.folder import CONFIG
 
 
@@ -99,6 +99,8 @@ class PackedModel(PreTrainedModel):
         embedding, stack, norm, _ = self.parts()
         blocks = list(stack.children())
         x = self.embed(batch.to(_device(embedding)))  # [tokens, width]
+        if batch.attached:
+            x = x.index_copy(0, to_device(batch.attached.rows, x.device), batch.attached.vectors.to(x))
         for block in blocks:
             here = batch.to(_device(block))
             arguments = x.to(here.ids.device), here, here.rows if block is blocks[-1] else None

@@ -22,8 +22,9 @@ from lora_kit.common.devices import (
     least_capable,
     product_dtype,
 )
+from lora_kit.data.attachments import Attachments
 from lora_kit.keywords import LoadOptions
-from lora_kit.layers import NF4Linear, NF4Weight
+from lora_kit.layers import NF4Linear, NF4Weight, PackedModel
 from lora_kit.layers.config import check_sizes
 from lora_kit.model.adapter_files import attach
 from lora_kit.model.model import Model
@@ -47,7 +48,15 @@ from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
 _BLOCK_USAGE = ("block_size", "full_attention")
-_USAGE = ("mask_token", "add_tokens", "template", "template_options", "parse_control_tokens", *_BLOCK_USAGE)
+_USAGE = (
+    "mask_token",
+    "add_tokens",
+    "template",
+    "template_options",
+    "processor_options",
+    "parse_control_tokens",
+    *_BLOCK_USAGE,
+)
 
 
 @takes(ModelSettings)
@@ -181,12 +190,26 @@ class ModelSpec:
             resize_vocabulary(network, size)
         network.targets.new_tokens, network.targets.input_only = new, input_only
         max_length = loaded.max_length or source.config.get("max_position_embeddings")
-        tokens, adapters = Tokens(tokenizer, backbone, source, settings, max_length, self.warn_once), Adapters(network)
+        tokens = Tokens(tokenizer, backbone, source, settings, max_length, self.warn_once, self._attachments(loaded))
+        adapters = Adapters(network)
         tokens.fit_head(network.targets.vocabulary_size)
         tokens.files = files
         if self.record:
             adapters.describe(None, self.record, source.folder)
         return ModelParts(source, settings, network, tokens, adapters)
+
+    def _attachments(self, loaded: Loaded) -> Attachments | None:
+        options, plugins = self.settings.processor_options or {}, registry().plugins
+        if isinstance(loaded.module, PackedModel) and not self.settings.legacy_reading:
+            for plugin in plugins:
+                if found := plugin.hooks.attachments(source=self.source, tokenizer=loaded.tokenizer, options=options):
+                    return found
+        if options:
+            raise LoraKitError(
+                f"--processor-options is for images, and no installed plugin reads them for {self.source.name}. "
+                "Leave it out, or install plugin-images."
+            )
+        return None
 
 
 def _check_options(backbone: Backbone, settings: ModelSettings) -> None:

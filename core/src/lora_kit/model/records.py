@@ -95,7 +95,7 @@ def verify_base(parts: ModelParts, stored: StoredAdapter, allow_different_base: 
                 )
             raise LoraKitError(f"{message} Load it on {stored.base[0]} as it was, or pass --allow-different-base.")
         log.warning(message)
-    unset = {"template_options": None, "parse_control_tokens": False}  # which are recorded only when set
+    unset = {"template_options": None, "processor_options": None, "parse_control_tokens": False}  # recorded if set
     ours = {"backbone": parts.network.backbone.name, **unset, **usage_options(parts)}
     for name, value in {"backbone": stored.record.backbone, **unset, **stored.record.usage}.items():
         if ours.get(name, value) != value:

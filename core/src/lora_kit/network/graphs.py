@@ -14,6 +14,7 @@ from torch import Tensor
 from lora_kit.batch import KeyValueCache, Segment
 from lora_kit.common import log
 from lora_kit.common.devices import to_device
+from lora_kit.data.attachments import FIRST_ID
 from lora_kit.layers.experts import Experts
 from lora_kit.layers.fixed_batch import FixedBatch, NotFixedError, Sizes
 from lora_kit.layers.lean import Lean
@@ -129,5 +130,5 @@ class Graphs:
 def _fits(segments: Sequence[Segment], sizes: Sizes) -> bool:
     is_small = sizes.tokens <= _MOST_TOKENS and sizes.keys <= _MOST_KEYS
     is_even = sizes.sequences * sizes.queries <= 4 * sizes.tokens  # else most of attention would be padding
-    has_ids_alone = all(segment.vectors is None and segment.source is None for segment in segments)
+    has_ids_alone = all(each.vectors is None and each.source is None and each.ids.max() < FIRST_ID for each in segments)
     return is_small and is_even and has_ids_alone and sizes.sequences * sizes.keys <= _MOST_COPIED_KEYS

@@ -41,7 +41,7 @@ class Network:
         self.module = loaded.module.eval().requires_grad_(False)
         self.pattern: Pattern = "full" if settings.full_attention else self.backbone.pattern
         self.block_size = settings.block_size or loaded.block_size or self.backbone.block_size
-        self._mask_format: MaskFormat = installed.ask("mask_format", attention=loaded.attention) or "2d"
+        self._mask_format: MaskFormat = self.ask("mask_format", attention=loaded.attention) or "2d"
         check_choice(f"The mask format of the {self.backbone.name} backbone", self._mask_format, get_args(MaskFormat))
         self.is_packed = self._mask_format == "packed"
         self._takes_vectors = self.is_packed and getattr(self.module, "takes_vectors", True)
@@ -101,7 +101,7 @@ class Network:
 
     def inputs(self, segments: Sequence[Segment], tokens: Tokens, cache: KeyValueCache | None) -> dict[str, Any]:
         if self.is_packed:
-            return {"batch": pack(segments, cache).to(self.device)}
+            return {"batch": tokens.packed(segments, cache, self.weight_of(self.targets.embedding))}
         if cache:
             raise LoraKitError(f"{self.backbone.name}'s module takes no cache. If it `supports_cache`, use `states`.")
         inputs = padded_inputs(segments, self._mask_format, self.backbone, tokens.tokenizer.pad_token_id, self.dtype)
@@ -130,7 +130,7 @@ class Network:
         if self.is_packed and not (cache or stack or (path and path.is_mixed)) and self.needs_shape_buckets:
             segments = pad_to_buckets(segments, end_id)
         if self.is_packed:
-            return self.run_batch(pack(segments, cache).to(self.device), stack)[:count]
+            return self.run_batch(self.inputs(segments, tokens, cache)["batch"], stack)[:count]
         if stack:
             raise LoraKitError(f"{self.backbone.name} takes a stacked adapter only in a pass with a cache. Give one.")
         with elementwise.using(self.kernels):

@@ -1,5 +1,6 @@
 """A model's tokens: its tokenizer and chat format, its mask, and the ids that it may take and generate."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from tokenizers import AddedToken
 
+from lora_kit.batch import Attached, Batch, KeyValueCache, Segment, pack
 from lora_kit.common import LoraKitError, WarnOnce, cached_folder, name_some
+from lora_kit.data.attachments import FIRST_ID, Attachments, keys_and_places
 from lora_kit.data.chat import ChatFormat
 from lora_kit.data.legacy import LegacyChatFormat
 from lora_kit.plugin import Backbone
@@ -29,12 +32,13 @@ class Tokens:
         settings: SourceSettings,
         max_length: int | None,
         warn_once: WarnOnce,
+        attachments: Attachments | None,
     ) -> None:
         self.tokenizer, self.max_length, self._name = tokenizer, max_length, source.name
         self.files: list[Path] = []  # of a tokenizer that is not the base's own, to be saved with each adapter
         self.mask_token = _find_mask(tokenizer, backbone, source, settings) if backbone.has_mask_token else None
         kind = LegacyChatFormat if settings.legacy_reading else ChatFormat
-        self.chat = kind(tokenizer, backbone, source, settings, self.mask_token, warn_once)
+        self.chat = kind(tokenizer, backbone, source, settings, self.mask_token, warn_once, attachments)
         self.mask_id = self.chat.vocabulary.ids[self.mask_token] if self.mask_token else None
         self.stop_ids = self.chat.stop_ids
         if self.mask_id in self.stop_ids:
@@ -59,7 +63,8 @@ class Tokens:
         tokens = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
             raise LoraKitError("Give a list of sequences, each a list of one or more token ids, such as [[5, 9, 2]].")
-        if tokens.min() < 0 or tokens.max() >= self.vocabulary_size:
+        plain = tokens[tokens < FIRST_ID] if self.hold(tokens) else tokens
+        if plain.min(initial=0) < 0 or plain.max(initial=0) >= self.vocabulary_size:
             raise LoraKitError(f"Token ids must lie in 0 to {self.vocabulary_size - 1}. Use this model's tokenizer.")
         if self.max_length and len(tokens) > self.max_length:
             raise LoraKitError(
@@ -67,6 +72,25 @@ class Tokens:
                 code="context_length_exceeded",
             )
         return tokens.astype(np.int64)
+
+    def hold(self, ids: ArrayLike) -> list[object]:
+        """What keeps the attachments among these ids known."""
+        attachments = self.chat.attachments
+        return [attachments.hold(key) for key in np.unique(keys_and_places(ids)[0]).tolist()] if attachments else []
+
+    def packed(self, segments: Sequence[Segment], cache: KeyValueCache | None, like: torch.Tensor) -> Batch:
+        """On the device of `like`, with any attachments as their placeholders and their vectors."""
+        batch, attachments = pack(segments, cache), self.chat.attachments
+        if attachments and len(rows := np.flatnonzero(batch.ids.numpy() >= FIRST_ID)):
+            if any(each.ids.dtype.kind == "f" for each in segments):
+                raise LoraKitError("A segment has its ids as floats, which lose those of attachments. Keep them int64.")
+            keys, places = keys_and_places(batch.ids.numpy())
+            cuts = np.flatnonzero(np.diff(keys)) + 1
+            runs = zip(keys[[0, *cuts]].tolist(), np.split(places, cuts), strict=True)
+            vectors = torch.cat([attachments.vectors(key, like)[own] for key, own in runs])
+            batch.ids[rows] = self.chat.vocabulary.ids[attachments.token]
+            batch = dataclasses.replace(batch, attached=Attached(rows, vectors))
+        return batch.to(like.device)
 
     def prompt_ids(self, prompt: Any) -> NDArray[np.int64]:
         """For a string, a chat or token ids."""

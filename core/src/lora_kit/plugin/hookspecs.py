@@ -49,7 +49,7 @@ def lora_config(backbone: Backbone, module: nn.Module) -> LoraTargets | None:
 
 
 @hookspec(firstresult=True)
-def mask_format(backbone: Backbone, attention: str) -> MaskFormat | None:
+def mask_format(backbone: Backbone, attention: str, module: nn.Module) -> MaskFormat | None:
     """Say how the module takes a batch, given the attention implementation that `load` reported.
 
     - `packed`: `batch`, a `lora_kit.layers.Batch`, with no padding.
@@ -118,6 +118,14 @@ def sources(path: Path, config: Mapping[str, Any]) -> Source | None:
 @hookspec
 def readers() -> Sequence[str | type] | None:
     """Read other data: name subclasses of `lora_kit.readers.FileFormat` or `Layout`, as `module:name`."""
+
+
+@hookspec(firstresult=True)
+def attachments(source: Source, tokenizer: Any, options: Mapping[str, Any]) -> Any:
+    """Let prompts hold inputs beside their text: return a `lora_kit.readers.Attachments`, or None for other models.
+
+    Every plugin is asked when a `PackedModel` loads, also on the meta device. `options` is --processor-options.
+    """
 
 
 @hookspec

@@ -73,6 +73,9 @@ class SourceSettings(Settings):
     template_options: Annotated[dict[str, JsonValue], BeforeValidator(_named_values)] | None = Field(
         default=None, description="Variables for the chat template, such as enable_thinking=false, or a JSON object."
     )
+    processor_options: Annotated[dict[str, JsonValue], BeforeValidator(_named_values)] | None = Field(
+        default=None, description="Settings for the image processor, such as do_image_splitting=false."
+    )
     parse_control_tokens: bool = Field(
         default=False, description="Take control tokens that are typed in text as those tokens, not as text."
     )

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 DIFFUSION = Backbone(
     name="diffusion",
-    converts=("llama", "mistral", "qwen2", "qwen3"),
+    converts=("llama", "mistral", "qwen2", "qwen3", "idefics3", "smolvlm"),
     least_tokens=200_000,
     shift=1,
     mask_token="<|mask|>",
@@ -54,11 +54,13 @@ def backbones() -> list[Backbone]:
 
 @hookimpl
 def load(backbone: Backbone, request: LoadRequest) -> Loaded:
-    from lora_kit.layers import ConfigReader, LlamaModel, load_packed
+    from lora_kit.layers import ConfigReader, LlamaModel, load_packed, load_text_model
     from lora_kit_convert.model import longest_sequence, make_block, read_shape
 
     config = ConfigReader(request.source, backbone.name)
     config.require(model_type=backbone.converts)
+    if "text_config" in config.values:
+        return load_text_model(config, request)
     shape = read_shape(config)
     return load_packed(lambda: LlamaModel(shape, make_block), request, max_length=longest_sequence(config))
 

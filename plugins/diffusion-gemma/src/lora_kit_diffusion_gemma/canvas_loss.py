@@ -60,9 +60,12 @@ class CanvasLoss(Objective):
     def run(self, model: Model, step: Step) -> Mapping[str, Mean]:
         seeded = [(example, step.rng(index)) for index, example in enumerate(step.examples)]
         draws = [self.draw(model, example, rng) for example, rng in seeded * step.draws]
-        counts = [_next_token_count(model, draw.example) * bool(self.settings.next_token_weight) for draw in draws]
+        following = [
+            _following(model, draw.example)[: None if self.settings.next_token_weight else 0] for draw in draws
+        ]
+        counts = list(map(len, following))
         row_weights = self.settings.next_token_weight / max(1, sum(counts)), 1 / sum(len(d.scored) for d in draws)
-        items = [_scored(draw, count, row_weights) for draw, count in zip(draws, counts, strict=True)]
+        items = [_scored(draw, own, row_weights) for draw, own in zip(draws, following, strict=True)]
         loss, canvases = Mean(), Mean()
         for group in step.passes([len(item) for item in items]):
             conditioned = [index for index in group if draws[index].is_conditioned]
@@ -78,18 +81,21 @@ class CanvasLoss(Objective):
         return {"loss": loss, "cross_entropy": canvases}
 
 
-def _next_token_count(model: Model, example: Example) -> int:
-    """Every token but the first, up to and with the answer's end token. Those after it only fill the canvas."""
+def _following(model: Model, example: Example) -> NDArray[np.int64]:
+    """The positions of the text's tokens but the first, up to and with the answer's end token.
+
+    Those after it only fill the canvas, and those of an image cannot be predicted.
+    """
     last_word = np.flatnonzero(~np.isin(example.ids, list(model.stop_ids))).max(initial=0)
-    return min(int(last_word) + 1, len(example) - 1)
+    return 1 + np.flatnonzero(example.ids[1 : last_word + 2] < model.vocabulary_size)
 
 
-def _scored(draw: Draw, count: int, weights: tuple[float, float]) -> Scored:
-    """`count` next tokens, then the canvas, with a weight for each kind of row."""
+def _scored(draw: Draw, following: NDArray[np.int64], weights: tuple[float, float]) -> Scored:
+    """The next tokens at these positions, then the canvas, with a weight for each kind of row."""
     ids, scored = draw.example.ids, draw.scored
-    clean, canvas = ids[: max(count, draw.start)], {draw.start: draw.canvas}
-    segment = open_blocks(clean, canvas, clean_rows=np.arange(count), open_rows=scored)
-    return Scored(segment, np.concatenate([ids[1 : count + 1], ids[scored]]), np.repeat(weights, [count, len(scored)]))
+    clean, canvas = ids[: following.max(initial=draw.start)], {draw.start: draw.canvas}
+    segment = open_blocks(clean, canvas, clean_rows=following - 1, open_rows=scored)
+    return Scored(segment, ids[np.append(following, scored)], np.repeat(weights, [len(following), len(scored)]))
 
 
 @torch.no_grad()

@@ -17,7 +17,6 @@ from lora_kit.layers import (
     FusedExperts,
     GatedMLP,
     Linear,
-    PackedAttention,
     PackedModel,
     Parts,
     RMSNorm,
@@ -26,6 +25,7 @@ from lora_kit.layers import (
     project,
     to_device,
 )
+from lora_kit_diffusion_gemma.image_attention import ImageAttention
 from lora_kit_diffusion_gemma.shape import GemmaShape
 
 
@@ -65,7 +65,7 @@ class Attention(nn.Module):
         self.q_norm, self.k_norm = RMSNorm(size, shape.norm_eps), RMSNorm(size, shape.norm_eps)
         partial = ProportionalRotary(size, shape.full_rope_theta, shape.full_rotary_share)
         self.rotary = partial if is_full else Rotary(size, shape.rope_theta)
-        self.attend = PackedAttention(window=None if is_full else shape.window, scale=1.0)
+        self.attend = ImageAttention(None if is_full else shape.window)
 
     def forward(self, x: Tensor, norm: RMSNorm, batch: Batch, rows: Tensor | None) -> Tensor:
         projected = project(x, self.q_proj, self.k_proj, *([] if self.v_proj is None else [self.v_proj]), norm=norm)

@@ -54,6 +54,8 @@ def architecture_of(model: Model) -> Architecture:
             f"The {backbone.name} backbone is none of the architectures that export writes for llama.cpp "
             f"({', '.join(ARCHITECTURES)}). {ELSEWHERE}"
         )
+    if "vision_config" in model.source.config:
+        raise refusal(model, "a vision tower")
     architecture = ARCHITECTURES[backbone.gguf_architecture]
     if feature := _foreign_feature(model, architecture):
         raise refusal(model, feature)

@@ -41,6 +41,8 @@ class ExportOptions(TypedDict, total=False):
     """
     template_options: str | Mapping[str, Any] | None
     """Variables for the chat template, such as enable_thinking=false, or a JSON object."""
+    processor_options: str | Mapping[str, Any] | None
+    """Settings for the image processor, such as do_image_splitting=false."""
     parse_control_tokens: bool | None
     """Take control tokens that are typed in text as those tokens, not as text."""
     legacy_reading: bool | None

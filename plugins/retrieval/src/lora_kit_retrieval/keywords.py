@@ -68,7 +68,7 @@ class EncodeOptions(EncoderLoadOptions, ReadOptions, total=False):
     """Replace the index in the output folder."""
 
 
-class RetrieverTrainOptions(LoopOptions, EncoderLoadOptions, PlanOptions, ReadOptions, total=False):
+class RetrieverTrainOptions(EncoderLoadOptions, LoopOptions, PlanOptions, ReadOptions, total=False):
     negatives: int | None
     """Most hard negatives for each query in a step. Default: 15."""
     temperature: float | None

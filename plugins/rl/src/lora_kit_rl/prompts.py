@@ -1,5 +1,6 @@
 """Reads rows that need only a prompt, and passes the user's decoding options on."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from lora_kit import LoraKitError, Model, Prompt, Prompts
 from lora_kit.commands import DataSettings, GenerationSettings, ReadSettings, log
 from lora_kit.objectives import Example, content_digest
 
+_ADDRESS = re.compile(r" at 0x[0-9A-Fa-f]+>")  # of an object such as an image, which differs between processes
+
 
 class PromptList(list[Prompt]):
     @property
     def fingerprint(self) -> str:
         """For resuming. It leaves out where the rows lie."""
-        return content_digest([(np.array(prompt.ids), repr(prompt.columns)) for prompt in self])
+        return content_digest([(np.array(prompt.ids), _ADDRESS.sub(">", repr(prompt.columns))) for prompt in self])
 
 
 def read_prompts(

@@ -82,7 +82,7 @@ class Endpoints:
             return JSONResponse(self._card(name))
 
     async def chat(self, request: Request) -> Response:
-        given = await self._prepare(read_object, await read_body(request))
+        given = await self._prepare(read_object, await read_body(request, self.prompter.takes_images))
         return await self._answer(request, given, ChatBody, lambda job, body: ChatReply(job, self._readers(job, body)))
 
     async def complete(self, request: Request) -> Response:
@@ -90,7 +90,7 @@ class Endpoints:
         return await self._answer(request, given, TextBody, lambda job, _: TextReply(job))
 
     async def respond(self, request: Request) -> Response:
-        given = await self._prepare(read_object, await read_body(request))
+        given = await self._prepare(read_object, await read_body(request, self.prompter.takes_images))
         request.scope[FIELD_NAMES] = NAMES
 
         def reply(job: Job, body: ChatBody) -> ResponseReply:

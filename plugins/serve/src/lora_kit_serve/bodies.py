@@ -1,6 +1,6 @@
 """The shapes of the bodies of requests for chats and completions."""
 
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import pydantic
 from pydantic import BeforeValidator, Field
@@ -27,9 +27,21 @@ class Annotatable(Strict):
     model_config = pydantic.ConfigDict(extra="ignore")
 
 
-class TextPart(Annotatable):
-    type: Literal["text"]
-    text: str
+class ImageUrl(Annotatable):
+    url: str
+    detail: Literal["auto", "high"] | None = None  # the processor's settings decide
+
+
+class Part(Annotatable):
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: ImageUrl | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        if getattr(self, self.type) is None:
+            raise ValueError(f"it has no {self.type}. Add that")
+        return self
 
 
 class CalledFunction(Annotatable):
@@ -49,7 +61,7 @@ def _as_parts(content: Any) -> Any:
 
 class Message(Annotatable):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[TextPart] | None, BeforeValidator(_as_parts)] = None
+    content: Annotated[Items[Part] | None, BeforeValidator(_as_parts)] = None
     name: str | None = None
     tool_calls: Items[ToolCall] | None = Field(default=None, max_length=128)
     tool_call_id: str | None = None

@@ -1,6 +1,6 @@
 """From a request's body to token ids, within the server's limit on length."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,7 @@ class Prompt:
     opens_reasoning: bool = False
     suffix: list[int] | None = None
     echo: str = ""
+    images: Sequence[object] = ()  # which are forgotten with the request
 
     @property
     def tokens(self) -> int:
@@ -41,7 +42,7 @@ class Prompter:
     def __init__(self, model: Model, max_length: int | None, system: str | None) -> None:
         if max_length and model.max_length and max_length > model.max_length:
             raise LoraKitError(f"--max-length is over the model's limit of {model.max_length:,}. Lower it.")
-        self._model, self._system = model, system
+        self._model, self._system, self.takes_images = model, system, bool(model.chat.attachments)
         self.max_length = max_length or min(model.max_length or USUAL_MAX_LENGTH, USUAL_MAX_LENGTH)
         self.call_format, self.reasoning_tags = find_call_format(model), model.chat.reasoning_tags
         model.chat.encode_text("a")  # its first call sets up the tokenizer, which no other thread may be using then
@@ -58,9 +59,12 @@ class Prompter:
         if body.reasoning_effort and chat.template == "auto" and _SWITCH in str(self._model.tokenizer.chat_template):
             options = {_SWITCH: False} | options
         start = _text_to_continue(messages) if body.continue_final_message else ""
-        ids = self._encode("messages", chat.encode, messages, tools, template_options=options, start=start)
+        images: list[object] = []
+        ids = self._encode(
+            "messages", chat.encode, messages, tools, template_options=options, start=start, guest=images
+        )
         room = self._room(len(ids), body.max_new_tokens, "messages")
-        return Prompt(ids, room, _length(body, room), not start, chat.ends_in_reasoning(ids))
+        return Prompt(ids, room, _length(body, room), not start, chat.ends_in_reasoning(ids), images=images)
 
     def text(self, body: TextBody, index: int) -> Prompt:
         model, given, suffix, length = self._model, body.prompt[index], None, body.max_new_tokens
@@ -117,6 +121,7 @@ def _text_to_continue(messages: list[dict[str, Any]]) -> str:
         not messages
         or message["role"] != "assistant"
         or message.keys() & {"tool_calls", "reasoning_content", "reasoning"}
+        or any(part["type"] != "text" for part in message.get("content", ()))
     ):
         problem = "continue_final_message needs a chat that ends in a text from the assistant. Add one."
         raise ApiError(problem, "continue_final_message")

@@ -1,6 +1,6 @@
 """A request to /v1/responses, as the chat that it stands for. Nothing is stored, so each has its whole conversation."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import pydantic
 from pydantic import Field
@@ -14,8 +14,21 @@ NAMES |= {".json_schema": "", ".function": ""}
 
 
 class _Part(Annotatable):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_its_content(self) -> Self:
+        if getattr(self, name := "image_url" if self.type == "input_image" else "text") is None:
+            raise ValueError(f"it has no {name}. Add that")
+        return self
+
+    def as_chat(self) -> Json:
+        if self.type == "input_image":
+            return {"type": "image_url", "image_url": {"url": self.image_url, "detail": self.detail}}
+        return {"type": "text", "text": self.text}
 
 
 class _Item(Annotatable):
@@ -110,13 +123,16 @@ def _messages(items: list[_Item]) -> list[Json]:
     """An assistant's reasoning, text and calls are items in a row, and one message."""
     messages: list[Json] = []
     for index, item in enumerate(items):
-        text = "".join(part.text for part in (*item.content, *item.output))
+        parts = [part.as_chat() for part in (*item.content, *item.output)]
+        text, has_images = "".join(part.get("text", "") for part in parts), any("image_url" in part for part in parts)
         if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": text})
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": parts if has_images else text})
         elif item.type == "message" and item.role != "assistant":
             if not item.role:
                 raise ApiError(f"input[{index}].role is required. Add it.", f"input[{index}].role")
-            messages.append({"role": item.role, "content": text})
+            messages.append({"role": item.role, "content": parts if has_images else text})
+        elif has_images:
+            raise ApiError(f"input[{index}] is the assistant's, and has an image. Leave that out.", f"input[{index}]")
         elif text or item.type == "function_call":
             if not messages or messages[-1]["role"] != "assistant":
                 messages.append({"role": "assistant"})

@@ -16,7 +16,7 @@ from lora_kit.commands import log
 from lora_kit_serve.errors import ApiError, brief, server_error
 from lora_kit_serve.metrics import Metrics
 
-MOST_BYTES, BODY_SECONDS = 4 << 20, 60
+MOST_BYTES, MOST_BYTES_WITH_IMAGES, BODY_SECONDS = 4 << 20, 32 << 20, 60
 FIELD_NAMES = "field_names"  # in a request's scope: what its endpoint calls the fields that errors name
 _CLIENT_LEFT = 499  # as nginx logs it
 
@@ -74,26 +74,26 @@ class Gate:
             raise ApiError(message, status=401, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, takes_images: bool = False) -> bytes:
     # A web page can post other types to a local server without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise ApiError("The body must be JSON. Send the header 'Content-Type: application/json'.", status=415)
     body, declared = bytearray(), int(request.headers.get("content-length", 0))
-    _check_size(declared)
+    _check_size(declared, limit := MOST_BYTES_WITH_IMAGES if takes_images else MOST_BYTES)
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                _check_size(len(body))
+                _check_size(len(body), limit)
     except TimeoutError:
         message = f"The body did not arrive within {BODY_SECONDS} seconds. Send it again."
         raise ApiError(message, status=408, headers={"Connection": "close"}) from None
     return bytes(body)
 
 
-def _check_size(size: int) -> None:
-    if size > MOST_BYTES:
-        message = f"The body is over the limit of {MOST_BYTES >> 20} MiB. Shorten it."
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        message = f"The body is over the limit of {limit >> 20} MiB. Shorten it."
         raise ApiError(message, status=413, code="request_too_large")
 
 

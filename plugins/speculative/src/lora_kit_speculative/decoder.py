@@ -94,7 +94,8 @@ class SpeculativeDecoder(AutoregressiveDecoder):
         self._drafter = None if settings.drafter == LOOKUP else model.stack_adapter(settings.drafter)
         block = _block_of(model, self._drafter) if self._drafter else 0
         phrases = _phrases_of(model, self._drafter) if self._drafter and settings.draft_lookup else NO_PHRASES
-        self._planner = Planner(self.ids.tolist(), settings.draft_lookup, block, model.stop_ids, phrases)
+        text = self.ids[self.ids < len(model.allowed_tokens)].tolist()  # no answer repeats an image
+        self._planner = Planner(text, settings.draft_lookup, block, model.stop_ids, phrases)
         self._cost = settings.draft_cost or _TOKEN_COSTS.get(model.device.type, _TOKEN_COSTS["cuda"])
         self._noise = np.random.default_rng(0)  # apart from the request's, whose numbers decide the answer
         self._nodes: list[Node] = []  # of this pass, as its rows have them

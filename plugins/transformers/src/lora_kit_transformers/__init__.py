@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl
-from lora_kit_transformers.kinds import is_kind
+from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, ParallelPlan, hookimpl, packed
+from lora_kit_transformers.kinds import WITH_VISION, is_kind
 
 if TYPE_CHECKING:
     from torch import nn
@@ -57,9 +57,33 @@ def backbones() -> list[Backbone]:
 
 @hookimpl
 def load(backbone: Backbone, request: LoadRequest) -> Loaded:
+    from lora_kit.layers import ConfigReader, load_text_model
     from lora_kit_transformers.loading import load_model
 
+    if backbone.pattern == "causal" and request.source.config.get("model_type") in WITH_VISION:
+        return load_text_model(ConfigReader(request.source, backbone.name), request)
     return load_model(backbone, request)
+
+
+@hookimpl
+def mask_format(module: nn.Module) -> str | None:
+    return packed.mask_format() if _is_packed(module) else None
+
+
+@hookimpl
+def hidden_hook(module: nn.Module) -> Any:
+    return packed.hidden_hook(module) if _is_packed(module) else None
+
+
+@hookimpl
+def checkpointing(module: nn.Module, options: Any) -> bool:
+    return _is_packed(module) and packed.checkpointing(module, options)
+
+
+def _is_packed(module: nn.Module) -> bool:
+    from lora_kit.layers import PackedModel
+
+    return isinstance(module, PackedModel)
 
 
 @hookimpl

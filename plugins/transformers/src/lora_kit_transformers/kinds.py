@@ -8,6 +8,8 @@ AUTO_CLASSES = {
     "masked-lm": "AutoModelForMaskedLM",
     "causal-lm": "AutoModelForCausalLM",
 }
+# Their language models are causal, and run on core's layers, since only those take images.
+WITH_VISION = ("idefics3", "smolvlm")
 
 
 def is_kind(name: str, config: Mapping[str, Any]) -> bool:
@@ -20,6 +22,8 @@ def is_kind(name: str, config: Mapping[str, Any]) -> bool:
         "causal-lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     }
     model_type = config.get("model_type")
+    if model_type in WITH_VISION:
+        return name == "causal-lm"
     built_in = [kind for kind, table in tables.items() if model_type in table]
     declared = [kind for kind in built_in if tables[kind][model_type] in (config.get("architectures") or ())]
     downloaded = [kind for kind, auto in AUTO_CLASSES.items() if auto in (config.get("auto_map") or ())]

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+from lora_kit.layers import PackedModel
 from lora_kit.plugin import ParallelPlan
+from lora_kit.plugin.packed import LLAMA_ROLES
 from lora_kit_transformers.roles import ROLES
 
 # Others may normalise across heads, interleave a fused matrix or keep further values for each head.
@@ -24,6 +26,8 @@ _SIZES_OF_ALL_HEADS = ("split_size", "n_heads", "inner_dim")  # attributes that 
 
 
 def plan(module: Any) -> ParallelPlan | None:
+    if isinstance(module, PackedModel):
+        return ParallelPlan.from_roles(LLAMA_ROLES, counts={"key-value heads": module.shape.key_heads})
     config = module.config
     if config.model_type not in MODEL_TYPES:
         return None

@@ -20,7 +20,8 @@ from lora_kit.commands import (
 )
 
 _HELP = """Enter sends, and Alt-Enter starts a new line. Ctrl-C stops an answer, and Ctrl-D or /exit ends the chat.
-/clear forgets the conversation, /undo its last turn, and /system TEXT sets the system prompt. // sends a slash."""
+/clear forgets the conversation, /undo its last turn, and /system TEXT sets the system prompt.
+/image FILE shows the model an image with your next message. // sends a slash."""
 
 
 @command(ModelSettings, decoding_options())
@@ -41,7 +42,9 @@ def chat(model: ModelArgument, system: SystemOption = None, **options: Any) -> N
         if word in ("/exit", "/quit"):
             return
         if word == "/clear":
-            conversation.messages.clear()
+            conversation.messages, conversation.images = [], []
+        elif word == "/image":
+            conversation.add_image("".join(rest).strip("'\""))  # a terminal quotes a file that is dropped on it
         elif word == "/undo":
             del conversation.messages[-2:]
         elif word == "/system":
@@ -59,12 +62,22 @@ class Conversation:
 
         self.system, self._model, self._settings, self._asked = system, model, settings, 0
         self.messages: list[dict[str, str]] = []
+        self.images: list[str] = []  # for the next message, as their marks
         self._engine = Engine(model, token_budget=settings.token_budget)  # it keeps the earlier turns' keys
+
+    def add_image(self, path: str) -> None:
+        """It is read now, so that the chat outlives the file."""
+        message = {"role": "user", "content": [{"type": "image", "path": path}]}
+        try:
+            self.images.append(self._model.chat.layouts.chat("/image", [message]).messages[0]["content"])
+        except LoraKitError as error:
+            log.warning(str(error))
 
     def answer(self, text: str) -> None:
         """Print the answer, and keep the turn unless it came to nothing."""
         opening = [{"role": "system", "content": self.system}] if self.system else []
-        question, self._asked = {"role": "user", "content": text}, self._asked + 1
+        question = {"role": "user", "content": "".join(self.images) + text}
+        self.images, self._asked = [], self._asked + 1
         try:
             made = self._engine.add([*opening, *self.messages, question], self._settings, stream=(self._asked - 1, 0))
         except LoraKitError as error:

@@ -26,6 +26,7 @@ from lora_kit.commands import (
 def generate(
     model: ModelArgument,
     prompt: Annotated[str | None, typer.Option(help="One prompt. Its answer is printed.")] = None,
+    image: Annotated[list[str] | None, typer.Option(help="An image to put before --prompt. Can be repeated.")] = None,
     data: Annotated[
         list[str] | None, typer.Option(help="File, folder or Hub data set of prompts. Can be repeated.")
     ] = None,
@@ -37,8 +38,10 @@ def generate(
 ) -> None:
     if (prompt is None) != bool(data) or bool(data) != bool(output):
         raise LoraKitError("Give either --prompt TEXT, or --data FILE with --output FILE.")
-    if (resume and not data) or (live and data):
-        raise LoraKitError("--resume is for --data, and --live for --prompt. Leave out the one that does not apply.")
+    if (resume and not data) or ((live or image) and data):
+        raise LoraKitError(
+            "--resume is for --data, and --live and --image for --prompt. Leave out what does not apply."
+        )
     if data and output:
         from lora_kit.builtin.evaluation.generate import write_answers
 
@@ -48,8 +51,13 @@ def generate(
 
     loading, decoding, _ = split_options(options, ModelSettings, decoding_options(), ReadSettings)
     settings = (lazy := LazyModel(model, loading)).meta.decoding(**decoding.given())
+    parts = [*({"type": "image", "path": path} for path in image or ()), {"type": "text", "text": prompt}]
+    chat: list[dict[str, Any]] = [{"role": "system", "content": system}] * bool(system) + [
+        {"role": "user", "content": parts if image else prompt}
+    ]
+    if image:
+        lazy.meta.chat.encode(chat)  # refuses one before the weights are read
     loaded = lazy.load()
-    chat = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
     engine = Engine(loaded, token_budget=settings.token_budget, batch_size=settings.batch_size)
     made = [engine.add(chat, settings, stream=(0, sample)) for sample in range(settings.samples)]
     unfinished = collections.deque(made)

@@ -93,7 +93,10 @@ def _part_text(part: object, where: str, field: str) -> str:
     fields = {normal_name(key): value for key, value in part.items()}
     kind = normal_name(fields.get("type", "text"))
     if kind not in TEXT_PARTS:
-        raise field_error(where, field, f"is a part of type {brief(kind)}, and only text can be used. Remove it.")
+        other = ", or take a model that sees images, with plugin-images" * ("image" in kind)
+        raise field_error(
+            where, field, f"is a part of type {brief(kind)}, and only text can be used. Remove it{other}."
+        )
     if is_missing(fields.get("text")):
         raise field_error(where, field, "is a part with no 'text'. Add it, or remove the part.")
     return as_text(fields["text"], where, f"{field}.text")

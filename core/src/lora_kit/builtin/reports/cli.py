@@ -51,7 +51,7 @@ def preview(
     examples = meta_model.objective.read(meta_model, data, settings.with_defaults(meta_model.backbone.defaults))
     opening, closing = ("\x1b[1;32m⟦", "⟧\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     for number, example in enumerate(itertools.islice(examples, limit or (None if json else _PREVIEWED)), 1):
-        ids, answer = example.ids.tolist(), example.answer.astype(int).tolist()
+        ids, answer = meta_model.chat.vocabulary.plain(example.ids.tolist()), example.answer.astype(int).tolist()
         if json:
             print(json_text.dumps({"ids": ids, "answer": answer}))
             continue

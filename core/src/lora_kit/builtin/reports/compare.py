@@ -10,7 +10,14 @@ from typing import Any
 from lora_kit.builtin.reports.curves import HELD_OUT, Lines, draw_curves, main_metric, plot_output, points, smoothed
 from lora_kit.commands import DataSettings, LoraKitError, SplitSettings, TrainSettings, log, read_metrics
 
-_DECIDE_HELD_OUT = {"eval_data", "template", "template_options", *SplitSettings.options(), *DataSettings.options()}
+_DECIDE_HELD_OUT = {
+    "eval_data",
+    "template",
+    "template_options",
+    "processor_options",
+    *SplitSettings.options(),
+    *DataSettings.options(),
+}
 
 
 @dataclass(frozen=True)

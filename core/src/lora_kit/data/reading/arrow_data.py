@@ -39,8 +39,7 @@ class HubData:
 
     def records(self) -> Iterator[RawRow]:
         with self._explaining_failure():
-            for number, row in enumerate(self._dataset, 1):
-                yield _record(self.name, number, row)
+            yield from dataset_records(self._dataset, self.name)
 
     @functools.cached_property
     def _dataset(self) -> Any:
@@ -89,7 +88,12 @@ def is_dataset(value: object) -> bool:
 def dataset_records(dataset: Any, name: str) -> Iterator[RawRow]:
     if dataset.format["type"] != "custom":  # a transform is the user's, but a format only makes values into arrays
         dataset = dataset.with_format(None, columns=dataset.column_names)
-    return (_record(name, number, row) for number, row in enumerate(dataset, 1))
+    number = 0
+    try:
+        for number, row in enumerate(dataset, 1):
+            yield _record(name, number, row)
+    except OSError as error:  # datasets decodes a column of images or sounds as it goes
+        raise LoraKitError(f"{name}, row {number + 1} cannot be decoded: {error}. Mend or remove it.") from error
 
 
 def read_parquet(file: IO[bytes], name: str) -> Iterator[RawRow]:

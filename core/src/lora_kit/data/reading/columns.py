@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterable, Set
+from pathlib import Path
 from reprlib import repr as brief
 from typing import cast
 
@@ -49,7 +50,7 @@ class RowMaker:
         self._unmet = set(mapping.values())
         self._first_columns: list[str] = []
 
-    def make(self, where: str, value: object, is_flat: bool) -> Row:
+    def make(self, where: str, value: object, is_flat: bool, folder: Path) -> Row:
         fields = _checked_fields(where, value)
         self._first_columns = self._first_columns or list(fields)
         found = {path: item for path in self._mapping.values() for item in _reach(fields, path, where, is_flat)}
@@ -65,6 +66,7 @@ class RowMaker:
             fields=others | renamed,
             mapped=frozenset(renamed),
             is_flat=is_flat,
+            folder=folder,
             spellings=tuple(stored),
             as_stored={key: item for key, item in stored.items() if normal_name(key) not in self._ignored},
         )

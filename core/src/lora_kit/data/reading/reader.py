@@ -123,12 +123,12 @@ class Reader:
 
     def _rows(self, maker: RowMaker, parts: Sequence[Part]) -> Iterator[Row | RowError]:
         for part in parts:
-            name, is_empty = self._name(part), True
+            name, is_empty, folder = self._name(part), True, part.parent if isinstance(part, Path) else Path()
             is_flat = isinstance(part, Path) and getattr(format_of(part)[1], "is_flat", False)
             for record in self._file_records(part, name) if isinstance(part, Path) else part.records():
                 is_empty = False
                 try:
-                    yield record if isinstance(record, RowError) else maker.make(*record, is_flat)
+                    yield record if isinstance(record, RowError) else maker.make(*record, is_flat, folder)
                 except RowError as error:
                     yield error
             if is_empty:

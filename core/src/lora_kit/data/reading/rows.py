@@ -9,6 +9,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from lora_kit.common import LoraKitError
@@ -67,6 +68,10 @@ class Row:
     """--ignore-columns, which also reaches the keys of messages."""
     is_branch: bool = dataclasses.field(default=False, kw_only=True)
     """Whether it belongs with the row before it, as a further path through a message tree does."""
+    folder: Path = dataclasses.field(default=Path(), compare=False, kw_only=True)
+    """Where the relative paths in it start."""
+    guest: list[object] | None = dataclasses.field(default=None, compare=False, repr=False, kw_only=True)
+    """Set for a stranger's chat, which may name no file. What it attaches is kept in this list, and nowhere else."""
     notices: Callable[..., None] = dataclasses.field(default_factory=Notices, compare=False, repr=False, kw_only=True)
 
     def text(self, name: str) -> str:

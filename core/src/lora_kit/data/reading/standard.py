@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import pydantic
 
 from lora_kit.common import digest
+from lora_kit.data.attachments import Attachments
 from lora_kit.data.reading.formats import Layout, installed
 from lora_kit.data.reading.rows import Notices, Row, RowError, check_value, field_error
 from lora_kit.settings import SourceSettings
@@ -89,9 +90,10 @@ class Question(NamedTuple):
 class Layouts:
     """Reads a row for each use, through the installed layouts."""
 
-    def __init__(self, settings: SourceSettings) -> None:
-        self._each = [kind(settings) for kind in installed(Layout)]
+    def __init__(self, settings: SourceSettings, attachments: Attachments | None = None) -> None:
+        self._each, self._attachments = [kind(settings) for kind in installed(Layout)], attachments
         self.columns = {name for layout in self._each for name in layout.columns} or set(_Standard.model_fields)
+        self.columns.update(attachments.columns if attachments else ())
 
     def join(self, rows: Iterator[Row | RowError]) -> Iterator[Row | RowError]:
         return functools.reduce(lambda some, layout: layout.join(some), self._each, rows)
@@ -113,11 +115,14 @@ class Layouts:
         answer = answers[-1] if answers and is_trained(answers[-1]) else None
         return Question(asked, row.fields.get("start", ""), answer, tuple(row.fields.get("references", ())))
 
-    def chat(self, where: str, messages: object, tools: object = None) -> Conversation:
+    def chat(
+        self, where: str, messages: object, tools: object = None, guest: list[object] | None = None
+    ) -> Conversation:
         """One that is given from Python. It need not hold an answer."""
         for name, value in (fields := {"tools": tools, "messages": messages}).items():
             check_value(value, where, name)
-        return dataclasses.replace(_conversation(self._standard(Row(where, fields), "chat"), "messages"), notices=None)
+        row = self._standard(Row(where, fields, guest=guest), "chat")
+        return dataclasses.replace(_conversation(row, "messages"), notices=None)
 
     def prompt_keys(self, row: Row) -> list[int]:
         """48 bits that rows share if they ask the same, whatever their layout. Records store them: never change them.
@@ -138,8 +143,10 @@ class Layouts:
         return [int(digest(repr(each))[:12], 16) for each in prompts]
 
     def _standard(self, row: Row, use: str, *arguments: bool) -> Row:
-        for layout in self._each:
-            row = getattr(layout, use)(row, *arguments)
+        def read(given: Row) -> Row:
+            return functools.reduce(lambda each, layout: getattr(layout, use)(each, *arguments), self._each, given)
+
+        row = self._attachments.attach(row, read) if self._attachments else read(row)
         try:
             _Standard.model_validate(row.fields)
         except pydantic.ValidationError as error:

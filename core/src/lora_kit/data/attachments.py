@@ -1,0 +1,89 @@
+"""Inputs beside the text, such as images.
+
+In a message, one is a mark that holds its key. Among token ids, it is an id for each of its vectors, made of that key
+and the vector's place. So whatever compares, caches or fingerprints ids tells attachments apart, without knowing them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lora_kit.data.reading.rows import Row, RowError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MARK = re.compile(r"<\|([a-z]+):([0-9a-f]{12})\|>")
+FIRST_ID, _PLACE_BITS = 1 << 62, 14
+
+
+class Attachments(ABC):
+    """What one checkpoint takes beside text. A key is 48 bits that stand for an attachment's content."""
+
+    token: str
+    """What the chat template writes for an attachment, and what `text` has for each of its vectors."""
+    columns: Collection[str] = ()
+    """Those that `attach` reads."""
+
+    @abstractmethod
+    def attach(self, row: Row, read: Callable[[Row], Row]) -> Row:
+        """The standard row that `read` makes of it, with a `mark` in its text for each attachment.
+
+        For one that cannot be read, raise a `RowError` with the code "attachment".
+        """
+
+    @abstractmethod
+    def hold(self, key: int) -> object:
+        """Something that keeps an attachment known for as long as it lives. Raise a `RowError` for an unknown key."""
+
+    @abstractmethod
+    def text(self, key: int) -> str:
+        """What a prompt has in its place, with at most 16,384 of `token`."""
+
+    @abstractmethod
+    def vectors(self, key: int, like: Tensor) -> Tensor:
+        """The first block's input at those tokens, [tokens, width], in the dtype and on the device of `like`."""
+
+    @staticmethod
+    def mark(kind: str, key: int) -> str:
+        """`kind` is the type of its part in a chat template."""
+        return f"<|{kind}:{key:012x}|>"
+
+
+def expanded(text: str, attachments: Attachments, encode: Callable[[str], list[int]]) -> list[int]:
+    """The ids of a text that has marks."""
+    keys = [int(key, 16) for _, key in MARK.findall(text)]
+    texts = {key: attachments.text(key) for key in keys}
+    counts = [texts[key].count(attachments.token) for key in keys]
+    ids = np.array(encode(MARK.sub(lambda mark: texts[int(mark[2], 16)], text)), dtype=np.int64)
+    places = np.flatnonzero(np.isin(ids, encode(attachments.token)))
+    if len(places) != sum(counts) or max(counts) > 1 << _PLACE_BITS:
+        raise RowError(
+            f"A prompt has {len(places):,} of {attachments.token} for the {sum(counts):,} vectors of its attachments, "
+            f"each of which may have {1 << _PLACE_BITS:,}. Check --parse-control-tokens and --processor-options."
+        )
+    ids[places] = np.concatenate(
+        [FIRST_ID + (key << _PLACE_BITS) + np.arange(count) for key, count in zip(keys, counts, strict=True)]
+    )
+    return ids.tolist()
+
+
+def as_parts(text: str) -> list[dict[str, str]]:
+    """As chat templates take a message: a part for each mark, and for each text between them."""
+    pieces, parts = MARK.split(text), []  # a text, then a kind, a key and a text for each mark
+    for own, kind in itertools.zip_longest(pieces[::3], pieces[1::3]):
+        parts += [{"type": "text", "text": own}] * bool(own) + [{"type": kind}] * bool(kind)
+    return parts
+
+
+def keys_and_places(ids: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Of the ids that are attachments', each [those ids]."""
+    ids = np.asarray(ids, dtype=np.int64)
+    return np.divmod(ids[ids >= FIRST_ID] - FIRST_ID, 1 << _PLACE_BITS)

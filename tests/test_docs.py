@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lora_kit
+from images.seeing_toys import picture, write_smolvlm
 from lora_kit_serve import Server
 from support import IDS, ROOT, cli, toy_data, write_rows
 
@@ -22,6 +23,7 @@ TOYS = {
     "Qwen/Qwen3-0.6B": "diffusion",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "causal-lm",
     "diffusion-gemma": "diffusion-gemma",
+    "dllm-hub/Qwen3-0.6B-diffusion-bd3lm-v0.1": "a2d-block",
 }
 ON_LOOPBACK = ("--host", "127.0.0.1", "--port", "0")  # the last of a repeated option counts
 
@@ -50,6 +52,10 @@ def furnish(folder, text):
     write_rows(folder / "beir/queries.jsonl", [{"_id": "q", "text": "lift"}])
     for split in ("train", "test"):
         (folder / f"beir/qrels/{split}.tsv").write_text("query-id\tcorpus-id\tscore\nq\ta\t1\nq\tb\t0\n")
+    if "SmolVLM" in text:
+        write_smolvlm(folder / "HuggingFaceTB/SmolVLM-256M-Instruct")
+        picture(0).save(folder / "cat.png")
+        write_rows(folder / "pictures.jsonl", [{"image": "cat.png", "prompt": "What is this?", "completion": "A cat"}])
     if "dates/" in text:
         write_dates = runpy.run_path(ROOT / "examples/dates.py")["main"]
         write_dates.__globals__["SIZES"] = {"train": 48, "test": 2}

@@ -4,9 +4,11 @@ import importlib
 import json
 import re
 
+import torch
 from safetensors.torch import load_file, save_file
 
 import lora_kit
+from lora_kit.commands import ReadSettings
 from lora_kit.parts import parts_of
 from lora_kit.plugin import hookspecs, register
 from support import ROOT, cli, close, load, logits, toy_data
@@ -36,6 +38,10 @@ def test_every_hook_has_an_example_that_works(plugins, tmp_path, monkeypatch):
         "down_proj",
     )
     assert cli("width", folder).out == "width  64\n"
+
+    sensing = load(folder, processor_options="degrees=true", template="plain")
+    cold, warm = lora_kit.Prompts(sensing, [{"prompt": "Coat?", "degrees": n} for n in (3, 30)], ReadSettings())
+    assert not torch.allclose(*(states[-1] for states in sensing.hidden([cold.ids, warm.ids])))
 
     config = json.dumps(json.loads((folder / "config.json").read_text()))
     save_file(load_file(folder / "model.safetensors"), tmp_path / "toy.mine", {"config": config})

@@ -49,7 +49,9 @@ class Attachments(ABC):
 
     @abstractmethod
     def vectors(self, key: int, like: Tensor) -> Tensor:
-        """The first block's input at those tokens, [tokens, width], in the dtype and on the device of `like`."""
+        """The first block's input at those tokens, [tokens, width], in the dtype and on the device of `like`, which is
+        the embedding's weight.
+        """
 
     @staticmethod
     def mark(kind: str, key: int) -> str:

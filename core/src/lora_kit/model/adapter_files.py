@@ -63,7 +63,8 @@ def with_tokenizer_of(parts: ModelParts, stored: StoredAdapter) -> ModelParts:
         return parts
     log.info(f"Using the tokenizer saved with {stored.name}.")
     settings = parts.settings.replace(tokenizer=str(stored.folder))
-    tokens = Tokens(theirs, network.backbone, source, settings, parts.tokens.max_length, network.targets.warn_once)
+    kept = parts.tokens.max_length, network.targets.warn_once, parts.tokens.chat.attachments
+    tokens = Tokens(theirs, network.backbone, source, settings, *kept)
     tokens.fit_head(network.targets.vocabulary_size)
     return dataclasses.replace(parts, source=source, settings=settings, tokens=tokens)
 

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import lora_kit
+import lora_kit_rl
 from lora_kit import Engine, LoraKitError
 from lora_kit.objectives import Supervised
 from lora_kit.settings import DataSettings
@@ -113,3 +114,9 @@ def test_chats_do_not_think_unless_asked(tmp_path):
     assert model.tokenizer.decode(one.ids[~one.answer]) == prompt(model)
     lora_kit.train(model, rows, tmp_path / "run", steps=1)
     assert prompt(load(lora_kit.merge(tmp_path / "run", tmp_path / "merged").output)) == prompt(model)
+
+
+def test_replay_is_refused_where_blocks_would_differ_from_decodings(tmp_path):
+    rows, options = [{"prompt": "1?", "completion": "2"}], {"backbone": "a2d-block", "estimator": "replay"}
+    with pytest.raises(LoraKitError, match="from the prompt's end"):
+        lora_kit_rl.grpo(base(TOY), rows, tmp_path / "run", reward="exact", **options)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import numpy as np
+import openai
 import pytest
 import torch
 
@@ -12,6 +13,7 @@ from lora_kit import Engine, LoraKitError
 from lora_kit.objectives import masked
 from lora_kit.plugin import register
 from lora_kit_llada2.levenshtein import LevenshteinDecoder
+from serve.serving import chat, served
 from support import (
     assert_reference_states,
     base,
@@ -26,6 +28,7 @@ from support import (
     plugin_of,
     reference_generation,
     toy_data,
+    write_rows,
 )
 
 TOY, DELETE, INSERT = "llada22", 306, 307
@@ -154,3 +157,30 @@ def test_it_passes_the_checks_of_a_backbone(plugins):
     own = dataclasses.replace(lora_kit_llada2.LLADA2, name="llada22", model_types=(), toy_config=config)
     register(plugin_of(own, like=lora_kit_llada2), "llada22")
     assert len(lora_kit.check_backbone("llada22")) == 8
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"expert_capacity": None}, "seems to be LLaDA2"),
+        ({"split_token_id": 306}, "306 as both"),
+        ({"delete_token_id": 301}, "no token 301 that can stand for an edit"),
+    ],
+)
+def test_a_doubtful_config_is_refused(changes, problem, tmp_path):
+    with pytest.raises(LoraKitError, match=problem):
+        load(TOY, model_config=write_rows(tmp_path / "changes.json", [changes])).decoding()
+
+
+def test_an_adapter_of_full_attention_decodes_without_edits(tmp_path):
+    model = load(TOY, full_attention=True)
+    model.add_adapter()
+    model.save_adapter(tmp_path / "adapter")
+    assert load(tmp_path / "adapter").decoding().decoder == model.decoding().decoder != "levenshtein"
+
+
+def test_moved_tokens_have_no_logprobs():
+    with served(load(TOY)) as client:
+        with pytest.raises(openai.BadRequestError, match="moves tokens"):
+            chat(client, logprobs=True)
+        assert chat(client, logprobs=True, decoder="editing").choices[0].logprobs.content

@@ -1,6 +1,7 @@
 """Images in rows, as people have them."""
 
 import base64
+import copy
 import gc
 import io
 import json
@@ -36,6 +37,8 @@ ROWS = {
     "TRL's": chat({"type": "image", "text": None}, TEXT) | {"images": ["pictures/cat.png"]},
     "TRL's with no place": chat(TEXT) | {"images": [URL]},
     "a chat as JSON text": {"messages": json.dumps(chat({"type": "image"}, TEXT)["messages"]), "images": [URL]},
+    "a place in a column that is not read": PLAIN | {"problem": "<image>what is it", "image": URL},
+    "in its part and in the column": chat({"type": "image", "image": URL}, TEXT) | {"images": [URL]},
     "one image": PLAIN | {"image": "pictures/cat.png"},
     "LLaMA-Factory's": {"instruction": "<image>what is it", "output": "a cat", "images": ["pictures/cat.png"]},
     "LLaVA's": {
@@ -125,6 +128,10 @@ def test_exif_rotation_and_deep_pixels(model):
         (PLAIN | {"images": [URL] * 101}, "limit of 100 images"),
         (PLAIN | {"images": [URL], "image": URL}, "both 'images' and 'image'"),
         (PLAIN | {"prompt": "<image><image>", "images": [URL]}, "places for 2 images, and the column 'images' has 1"),
+        (PLAIN | {"prompt": "<image>it", "image": None}, "places for 1 images, and the column 'image' has 0"),
+        ({"instruction": "<image>a", "input": "<image>b", "output": "c", "image": URL}, "places for 2 images"),
+        (PLAIN | {"image": "~nobody.png"}, "cannot be read"),
+        (PLAIN | {"prompt": "<|image:0123456789ab|>"}, "has not read the image"),
         (chat({"type": "image"}, TEXT), "places for 1 images"),
         ({"text": "a cat", "image": URL}, "no user turn"),
         ({"messages": [*asking(), ANSWER | {"content": "<image>"}], "image": URL}, "Move it into a prompt"),
@@ -144,7 +151,32 @@ def test_a_bad_image_is_refused_with_its_row(row, problem, model, folder):
 def test_a_damaged_image_in_a_dataset_names_its_row(model):
     rows = datasets.Dataset.from_list([PLAIN | {"image": each} for each in (file_bytes(CAT), b"no")])
     with pytest.raises(LoraKitError, match="row 2 cannot be decoded"):
-        prompts(model, rows.cast_column("image", datasets.Image()))
+        prompts(model, rows := rows.cast_column("image", datasets.Image()))
+    (prompt,) = prompts(model, rows, skip_bad_rows=True)
+    assert not isinstance(prompt.row["image"], Image.Image) and not isinstance(prompt.columns["image"], Image.Image)
+    assert copy.deepcopy(prompt.row)["image"].tobytes() == CAT.tobytes()
+
+
+def test_a_part_can_name_its_image_by_index(model):
+    row = chat({"type": "image", "index": 1}, {"type": "image", "index": 0}, TEXT) | {"images": [CAT, DOG]}
+    assert prompts(model, [row])[0].ids == model.chat.encode(asking(DOG, CAT))
+
+
+def test_a_typed_mark_is_text_unless_it_is_ones_own_images(model):
+    mark = model.chat.layouts.chat("", asking(CAT, text="")).messages[0]["content"]
+    assert model.chat.encode([{"role": "user", "content": mark + "what is it"}]) == model.chat.encode(asking(CAT))
+    other = "<|commit:0123456789ab|>"
+    for text, guest in ((mark, []), ("<|image:0123456789ab|>", []), (other, None)):
+        assert text in model.tokenizer.decode(model.chat.encode([{"role": "user", "content": text}], guest=guest))
+    assert model.tokenizer.decode(model.chat.encode_text(mark)).endswith(mark)
+
+
+def test_rows_that_were_cached_without_the_plugin_are_read_again(smolvlm, model, folder, plugins):
+    path = [str(write_rows(folder / "rows.jsonl", [PLAIN | {"image": "pictures/cat.png"}]))]
+    lora_kit.plugin.unregister("images")
+    blind = load(smolvlm)
+    lengths = [len(each.objective.read(each, path, DataSettings())[0]) for each in (blind, model)]
+    assert lengths[0] < lengths[1]
 
 
 def test_a_file_that_was_missing_or_has_changed_is_read_again(model, folder):

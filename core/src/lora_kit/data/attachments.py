@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,6 +27,8 @@ FIRST_ID, _PLACE_BITS = 1 << 62, 14
 class Attachments(ABC):
     """What one checkpoint takes beside text. A key is 48 bits that stand for an attachment's content."""
 
+    kind: str
+    """The type of an attachment's part in a chat template, in lower-case letters."""
     token: str
     """What the chat template writes for an attachment, and what `text` has for each of its vectors."""
     columns: Collection[str] = ()
@@ -36,7 +38,8 @@ class Attachments(ABC):
     def attach(self, row: Row, read: Callable[[Row], Row]) -> Row:
         """The standard row that `read` makes of it, with a `mark` in its text for each attachment.
 
-        For one that cannot be read, raise a `RowError` with the code "attachment".
+        For one that cannot be read, raise a `RowError` with the code "attachment". Callers keep `row`, so replace
+        any large value in its `fields` and `as_stored` with a small one.
         """
 
     @abstractmethod
@@ -53,10 +56,21 @@ class Attachments(ABC):
         the embedding's weight.
         """
 
-    @staticmethod
-    def mark(kind: str, key: int) -> str:
-        """`kind` is the type of its part in a chat template."""
-        return f"<|{kind}:{key:012x}|>"
+    def mark(self, key: int) -> str:
+        return f"<|{self.kind}:{key:012x}|>"
+
+
+def live_marks(text: str, attachments: Attachments, where: str, guest: list[object] | None) -> Iterator[str]:
+    """Those in a message that stand for attachments, and are not mere text. A guest's stand only for its own."""
+    for mark in (mark for mark in MARK.finditer(text) if mark[1] == attachments.kind):
+        try:
+            held = attachments.hold(int(mark[2], 16))
+        except RowError as error:
+            if guest is None:
+                raise RowError(f"{where}: {error}", code="attachment") from None
+        else:
+            if guest is None or held in guest:
+                yield mark[0]
 
 
 def expanded(text: str, attachments: Attachments, encode: Callable[[str], list[int]]) -> list[int]:

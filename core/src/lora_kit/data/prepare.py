@@ -71,6 +71,7 @@ def prepare(
 ) -> ExampleStore:
     reader = encoder.chat.reader(sources, settings)
     model = vars(encoder) | {"chat": encoder.chat.fingerprint, "settings": encoder.settings.plain()}
+    model["attachments"] = type(encoder.chat.attachments).__name__
     names = [Path(source).name for source in sources]  # the cached notices hold them
     key = [kind, reader.fingerprint(), names, settings.plain(), model, code_digests()]
 

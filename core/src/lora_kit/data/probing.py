@@ -59,7 +59,8 @@ class ProbedTemplate:
         ):
             first, *pieces = text.split(token := self._attachments.token)
             if len(pieces) != len(marks):
-                raise template_error(where, f"writes {token} {len(pieces)} times, and not {len(marks)}")
+                problem = f"writes {token} {len(pieces)} times, and not {len(marks)}"
+                raise template_error(where, problem, "Keep attachments to user turns, or use --template plain")
             text = first + "".join(map(str.__add__, marks, pieces))
         return text.removesuffix(self._header[0]) + self._header[1] if ready else text
 

@@ -7,6 +7,7 @@ from reprlib import repr as brief
 from typing import Any
 
 from lora_kit.data import reasoning
+from lora_kit.data.attachments import live_marks
 from lora_kit.data.probing import ProbedTemplate
 from lora_kit.data.reading.standard import Conversation, Message, is_trained
 from lora_kit.data.templates import Messages, ModelTemplate, Tools
@@ -42,7 +43,7 @@ _CALL_ID = re.compile("[A-Za-z0-9]{9}")
 
 def fit(conversation: Conversation, probed: ProbedTemplate, vocabulary: Vocabulary) -> tuple[list[Message], Tools]:
     """The messages and tools to give the template, with users' text escaped."""
-    messages = [_escaped(message, vocabulary) for message in conversation.messages]
+    messages = [_escaped(message, vocabulary, conversation) for message in conversation.messages]
     tools = vocabulary.escape(conversation.tools)
     note_typed_controls(conversation, vocabulary, [messages, tools])
     if unused := set(conversation.template_options or ()) - probed.template.option_names:
@@ -85,9 +86,12 @@ def list_tools_as_text(messages: Messages, tools: list[dict[str, Any]]) -> list[
     return [{"role": "system", "content": f"{system}You may call these tools:\n{listing}"}, *messages[has_system:]]
 
 
-def _escaped(message: Message, vocabulary: Vocabulary) -> Message:
-    """The tags around an answer's reasoning are not typed text, even where they are control tokens."""
+def _escaped(message: Message, vocabulary: Vocabulary, conversation: Conversation) -> Message:
+    """The marks of attachments are not typed text, and nor are the tags around an answer's reasoning."""
     escaped, content = vocabulary.escape(message), message["content"]
+    if attachments := vocabulary.attachments:
+        for mark in set(live_marks(content, attachments, conversation.where, conversation.guest)):
+            escaped["content"] = escaped["content"].replace(vocabulary.escape(mark), mark)
     if message["role"] == "assistant" and content.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE in content:
         for tag in (reasoning.OPEN, reasoning.CLOSE):
             escaped["content"] = escaped["content"].replace(vocabulary.escape(tag), tag, 1)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 # Unicode noncharacters, which are reserved for a program's internal use.
 _ESCAPE = "\ufdd0"
 _ESCAPED = re.compile(f"{_ESCAPE}(\\d+)\ufdd1")
+_MARK_START = "<|"
 _ALWAYS_WHOLE = 1 << 16  # characters
 
 
@@ -30,9 +31,9 @@ class Vocabulary:
         added = tokenizer.added_tokens_decoder.values()
         special = [token.content for token in added if token.special]
         controls = {*special, *tokenizer.all_special_tokens, *also_control} & self.ids.keys()
-        self._controls = [*sorted(controls, key=lambda token: (-len(token), token)), _ESCAPE]
-        self.control = re.compile("(" + "|".join(map(re.escape, self._controls[:-1])) + ")")
-        self._unsafe = re.compile("|".join(map(re.escape, self._controls)))
+        self._controls = [*sorted(controls, key=lambda token: (-len(token), token)), _ESCAPE, _MARK_START]
+        self.control = re.compile("(" + "|".join(map(re.escape, self._controls[:-2])) + ")")
+        self._hide(self._controls[:-1])
         self.control_ids = {self.ids[token] for token in controls}
         self.added = {token.content for token in added if token.content.strip()}
         # The tokenizer cuts text at these before it does anything else.
@@ -40,7 +41,11 @@ class Vocabulary:
 
     def parse_typed_controls(self, but: str | None) -> None:
         """From now on, a control token that a user typed is that token."""
-        self._unsafe = re.compile("|".join(map(re.escape, [_ESCAPE, *filter(None, [but])])))
+        self._hide([_ESCAPE, *filter(None, [but])])
+
+    def _hide(self, texts: Iterable[str]) -> None:
+        typed_mark = [f"(?={MARK.pattern}){re.escape(_MARK_START)}"] * bool(self.attachments)
+        self._unsafe = re.compile("|".join([*map(re.escape, texts), *typed_mark]))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -63,7 +68,7 @@ class Vocabulary:
         """The first control token that `escape` hid in a value."""
         if isinstance(escaped, str):
             hidden = (self._controls[int(match[1])] for match in _ESCAPED.finditer(escaped))
-            return next((token for token in hidden if token != _ESCAPE), None)
+            return next((token for token in hidden if token not in (_ESCAPE, _MARK_START)), None)
         items = escaped.values() if isinstance(escaped, dict) else escaped if isinstance(escaped, list) else ()
         return next(filter(None, map(self.first_typed, items)), None)
 

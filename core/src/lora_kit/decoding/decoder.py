@@ -78,6 +78,8 @@ class Decoder(ABC):
     """
     cache_kind: Hashable = None
     """Whatever else its keys depend on, besides its class, the adapter and the tokens. Only equal kinds share keys."""
+    moves_tokens = False
+    """Whether a token can end at another place than the one that it was chosen for. It then has no logprobs."""
     concurrency = 1
     """How many requests are in progress, this one included. The engine sets it before each call of `segments`."""
     answer: list[int] | None = None

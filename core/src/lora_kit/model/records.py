@@ -26,7 +26,8 @@ def usage_record(parts: ModelParts, name: str | None) -> AdapterRecord:
     """How the model is to be used with this adapter."""
     decoding, training = parts.adapters.decoding(name), parts.adapters.infos[name].training
     own, usual = (_default_decoders(parts, source) for source in (parts.source, None))
-    if own and own != usual:  # it came from the checkpoint's name, which a merge or a copy lacks
+    # It may come from the checkpoint's name, which a merge or a copy lacks. Under --full-attention it does not apply.
+    if own and own != usual and parts.network.pattern == parts.network.backbone.pattern:
         decoding = {"decoder": own[0]} | decoding
     usage = usage_options(parts)
     if (

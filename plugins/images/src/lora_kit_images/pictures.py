@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import io
+import os
 import stat
 import threading
 import warnings
@@ -20,14 +21,17 @@ from lora_kit_images.spill import Spill
 
 MOST_BYTES, MOST_PIXELS = 50 << 20, 64_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow knows more, and runs other programs for some
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 class ImageError(Exception):
     """Its text goes on from the name of the field that has the image."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Picture:
+    """It stands in a row for an image that the row held in memory."""
+
     digest: bytes
     size: tuple[int, int]  # upright
     read: Callable[[], bytes]
@@ -40,6 +44,13 @@ class Picture:
     def open(self) -> Image.Image:
         return _decoded(self.read())
 
+    def __repr__(self) -> str:
+        return f"<Picture {self.key:012x}>"
+
+    def __deepcopy__(self, _: object) -> Image.Image:
+        """A reward function gets copies of a row's values, and expects an image."""
+        return self.open()
+
 
 _known = weakref.WeakValueDictionary[int, Picture]()
 _kept: set[Picture] = set()
@@ -48,8 +59,7 @@ _spill, _lock = Spill(), threading.Lock()
 
 def find(key: int) -> Picture:
     if not (picture := _known.get(key)):
-        reason = f"it refers to the image {key:012x}, which this process has not read. Give the image itself."
-        raise RowError(f"A prompt cannot be used: {reason}", code="attachment", reason=reason)
+        raise RowError(f"This process has not read the image {key:012x}. Give the image itself, not its mark or ids.")
     return picture
 
 
@@ -72,10 +82,19 @@ def _key(digest: bytes) -> int:
     return int.from_bytes(digest[:6])
 
 
+def content(given: object) -> object:
+    """Arrow has an image as its `bytes` or its `path`."""
+    return given.get("bytes") or given.get("path") or given if isinstance(given, dict) else given
+
+
+def is_in_memory(given: object) -> bool:
+    return isinstance(content(given), bytes | Image.Image)
+
+
 def _file_bytes(given: object, row: Row) -> bytes:
-    if isinstance(given, dict) and given.keys() & {"bytes", "path"}:
-        given = given.get("bytes") or given.get("path")
-    if isinstance(given, Image.Image):
+    if isinstance(given := content(given), Picture):
+        given = given.read()
+    elif isinstance(given, Image.Image):
         given = _as_file(given)
     elif isinstance(given, str) and given[:5].lower() == "data:":
         given = _from_data_url(given)
@@ -84,7 +103,7 @@ def _file_bytes(given: object, row: Row) -> bytes:
     elif isinstance(given, str) and given.lower().startswith(("http://", "https://")):
         raise ImageError(f"has the URL {brief(given)}, and nothing is fetched. Download the image, and give its path.")
     elif isinstance(given, str | Path):
-        given = _from_file(row.folder / Path(str(given).removeprefix("file://")).expanduser())
+        given = _from_file(row.folder / os.path.expanduser(str(given).removeprefix("file://")))  # noqa: PTH111 - Path raises
     if not isinstance(given, bytes):
         raise ImageError(f"has {brief(given)} for an image. Give a path, a data URL, a file's bytes or a PIL image.")
     _check_bytes(len(given))
@@ -109,15 +128,17 @@ def _from_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         problem = f"names the image {str(path)[:200]!r}, which cannot be read ({error.strerror})"
-        raise ImageError(f"{problem}. In a data file, a path counts from that file's folder.") from None
+        advice = "A path counts from the data file's folder, and --ignore-columns leaves out a column of other things."
+        raise ImageError(f"{problem}. {advice}") from None
 
 
 def _as_file(image: Image.Image) -> bytes:
     """Without loss, and the same each time."""
     upright, file = _upright(lambda: image), io.BytesIO()
-    (upright.convert("RGB") if upright.mode in ("CMYK", "YCbCr", "HSV") else upright).save(
-        file, "PNG", compress_level=1
-    )
+    try:
+        (upright if upright.mode in _PNG_MODES else upright.convert("RGB")).save(file, "PNG", compress_level=1)
+    except (OSError, ValueError) as error:
+        raise ImageError(f"has an image that cannot be stored ({error}). Give it pixels in RGB.") from None
     return file.getvalue()
 
 

@@ -1,5 +1,6 @@
 """Finds the images in a row, and the places of those that it has in a column of their own."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
@@ -36,22 +37,33 @@ def with_marks(row: Row, read: Callable[[Row], Row], mark: Callable[[object], st
     marks = [marked(each, column) for each in listed]
     fields = {name: value for name, value in row.fields.items() if name not in COLUMNS}
     prompts = {name: _parsed(row, name) for name in _PROMPTS if name in fields}
-    counts = {name: _count_places(value, bool(marks)) for name, value in prompts.items()}
+    has_column = fields.keys() != row.fields.keys()
+    counts = {name: _count_places(value, has_column) for name, value in prompts.items()}
     # A column with a place for each image tells the whole prompt, as each side of a pair may. The others share them.
     if (shared := sum(count for count in counts.values() if count != len(marks))) not in (0, len(marks)):
-        raise RowError(
-            f"{row.where}: the prompt has places for {shared} images, and the column '{column}' has {len(marks)}. "
-            f"Give each {_PLACEHOLDER} or empty image part one image.",
-            code="attachment",
-            reason="an image part has no image. Add it.",
-        )
+        raise _mismatch(row, shared, column, marks)
     rest = iter(marks)
     for name, value in prompts.items():
         own = iter(marks) if counts[name] == len(marks) else rest
-        if (placed := _Placer(own, bool(marks), marked).place(value, name)) != value:
+        if (placed := _Placer(own, marks, has_column, marked).place(value, name)) != value:
             fields[name] = placed
     standard = read(dataclasses.replace(row, fields=fields))
-    return _before_the_prompt(standard, "".join(marks)) if marks and not any(counts.values()) else standard
+    said = str(standard.fields) if marks else ""  # the layout need not have read every column that has a place
+    shown = {mark: said.count(mark) for mark in marks}
+    if marks and not any(shown.values()):
+        return _before_the_prompt(standard, "".join(marks))
+    if shown != collections.Counter(marks):
+        raise _mismatch(row, sum(shown.values()), column, marks)
+    return standard
+
+
+def _mismatch(row: Row, places: int, column: str, marks: list[str]) -> RowError:
+    return RowError(
+        f"{row.where}: the row has places for {places} images, and the column '{column}' has {len(marks)}. "
+        f"Give each {_PLACEHOLDER} or empty image part one image.",
+        code="attachment",
+        reason="an image part has no image. Add it.",
+    )
 
 
 def _listed(row: Row) -> tuple[str, list[Any]]:
@@ -60,7 +72,7 @@ def _listed(row: Row) -> tuple[str, list[Any]]:
     filled = {name: value for name, value in filled.items() if name in row.mapped} or filled
     if len(filled) > 1:
         raise RowError(f"{row.where}: the row has both 'images' and 'image'. Choose one: --columns images=images.")
-    column, value = next(iter(filled.items()), (COLUMNS[0], []))
+    column, value = next(iter(filled.items()), ("image" if "image" in row.fields else "images", []))
     if isinstance(value, str) and value.lstrip().startswith('["'):
         value = parse_json(value, row.where, column)
     return column, list(value) if isinstance(value, list | tuple) else [value]
@@ -81,7 +93,7 @@ def _parsed(row: Row, name: str) -> Any:
 
 def _count_places(value: object, has_column: bool) -> int:
     places = itertools.count()
-    _Placer(("" for _ in places), has_column, lambda *_: "").place(value, "")
+    _Placer(("" for _ in places), [], has_column, lambda *_: "").place(value, "")
     return next(places)
 
 
@@ -90,6 +102,7 @@ class _Placer:
     """Makes text of the image parts in a value. Those with no image of their own take the next of `marks`."""
 
     marks: Iterator[str]
+    listed: list[str]  # for a part that has an `index`
     has_column: bool  # without one, a typed placeholder is text
     marked: Callable[[object, str], str]
 
@@ -103,8 +116,10 @@ class _Placer:
             return value
         keyed = {normal_name(key): item for key, item in value.items() if item is not None}
         if keyed.get("type") in _PART_TYPES or ("type" not in keyed and _inline(keyed)):
-            given = _image_of(keyed)
-            return {"type": "text", "text": next(self.marks) if given is None else self.marked(given, field)}
+            if (given := _image_of(keyed)) is not None:
+                return {"type": "text", "text": self.marked(given, field)}
+            mark, index = next(self.marks), keyed.get("index")
+            return {"type": "text", "text": self.listed[int(index)] if index in range(len(self.listed)) else mark}
         return {
             key: self.place(item, f"{field}.{key}") if normal_name(key) in _INSIDE else item
             for key, item in value.items()

@@ -26,7 +26,7 @@ _KEPT_SIZES = 1024
 class Images(Attachments):
     """Nothing is loaded before the first image needs it."""
 
-    columns = rows.COLUMNS
+    kind, columns = "image", rows.COLUMNS
 
     def __init__(self, family: Family, source: Source, options: Mapping[str, Any]) -> None:
         self.token, self._family, self._source, self._options = family.token, family, source, options
@@ -38,11 +38,22 @@ class Images(Attachments):
             _ = self._processor  # which tries them
 
     def attach(self, row: Row, read: Callable[[Row], Row]) -> Row:
-        def mark(given: object) -> str:
-            self.text(key := pictures.add(given, row).key)  # so that what the processor refuses is blamed on its row
-            return self.mark("image", key)
+        found: dict[int, Picture] = {}
 
-        return rows.with_marks(row, read, mark)
+        def mark(given: object) -> str:
+            picture = found[id(pictures.content(given))] = pictures.add(given, row)
+            self.text(picture.key)  # so that what the processor refuses is blamed on its row
+            return self.mark(picture.key)
+
+        def light(value: object) -> object:
+            if isinstance(value, list) and any(map(pictures.is_in_memory, value)):
+                return list(map(light, value))
+            return found.get(id(pictures.content(value)), value) if pictures.is_in_memory(value) else value
+
+        standard = rows.with_marks(row, read, mark)
+        for values in (row.fields, row.as_stored) if found else ():
+            values.update({name: light(value) for name, value in values.items()})
+        return standard
 
     def hold(self, key: int) -> Picture:
         return pictures.find(key)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lora_kit.plugin import Backbone, Loaded, LoadRequest, LoraTargets, Method, ParallelPlan, hookimpl
 from lora_kit.plugin.packed import checkpointing, hidden_hook, mask_format  # noqa: F401
-from lora_kit_llada2.versions import edit_tokens, routes_by_block
+from lora_kit_llada2.versions import check_version, edit_tokens, routes_by_block
 
 if TYPE_CHECKING:
     from lora_kit.layers import PackedModel
@@ -65,6 +65,7 @@ def load(request: LoadRequest) -> Loaded:
     from lora_kit_llada2.model import LLaDA2
     from lora_kit_llada2.shape import BlockRoutedShape, read_shape
 
+    check_version(request.source.config, request.source.name)
     shape = read_shape(ConfigReader(request.source, LLADA2.name))
     loaded = load_packed(lambda: LLaDA2(shape), request)
     if not isinstance(shape, BlockRoutedShape):

@@ -52,9 +52,9 @@ class WithCorruption(Supervised):
             raise LoraKitError(
                 "--corruption teaches the editing decoder, which works in blocks. Omit --full-attention."
             )
-        if routes_by_block(model.source.config):
+        if routes_by_block(model.source.config) and model.pattern == "block-causal":
             self._decoder = "levenshtein"
-            advice = "" if self._share else " --corruption 0.1 trains replacing, though neither of those."
+            advice = "" if self._share else " --corruption 0.1 trains replacing, but not deleting or inserting."
             log.info(f"This model deletes and inserts tokens as it decodes, which this loss may erode.{advice}")
         elif not self._share and model.pattern == "block-causal" and model.decoding().decoder == "editing":
             log.info("This model decodes by editing, which masked training may erode. --corruption 0.1 trains it too.")

@@ -36,8 +36,8 @@ class LevenshteinDecoder(EditingDecoder):
 
     def __init__(self, model: DecodingModel, request: Request) -> None:
         super().__init__(model, request)
-        self._may_move = request.canvas is None and not request.constraint
-        if request.settings.steps and not self._may_move:
+        self.moves_tokens = request.canvas is None and not request.constraint
+        if request.settings.steps and not self.moves_tokens:
             problem = "--steps does not apply to this decoder in a gap or under a constraint. Leave it out."
             raise LoraKitError(problem, code="unsupported_parameter", option="steps")
         self._edits = edit_tokens(model.source.config)
@@ -56,15 +56,15 @@ class LevenshteinDecoder(EditingDecoder):
             problem = f"--decoder levenshtein is LLaDA2.2's, and {model.source.name} is an earlier model. Try editing."
             raise LoraKitError(problem, option="decoder")
         for key, token in edit_tokens(model.source.config)._asdict().items():
-            if token >= len(model.allowed_tokens) or not model.allowed_tokens[token]:
+            if token >= len(model.allowed_tokens) or not model.allowed_tokens[token] or token in model.stop_ids:
                 raise LoraKitError(
-                    f"The tokenizer of {model.source.name} has no token {token}, which stands for an edit. Give the "
+                    f"The tokenizer of {model.source.name} has no token {token} that can stand for an edit. Give the "
                     f"right {key} with --model-config, or take --decoder editing.",
                     option="decoder",
                 )
 
     def choose(self, logits: Tensor) -> Any:
-        if not self._may_move:
+        if not self.moves_tokens:
             return super().choose(logits)
         self._logits, best = logits, self._best(logits)
         drawn = self._drawn(logits) if self._settings.temperature else best
@@ -72,7 +72,7 @@ class LevenshteinDecoder(EditingDecoder):
         return Prediction(drawn.tokens.where(is_mask, best.tokens), drawn.probability.where(is_mask, best.probability))
 
     def fill(self, choice: Any) -> bool:
-        if not self._may_move:
+        if not self.moves_tokens:
             return super().fill(choice)
         positions = self.predicted
         old = self.ids[positions]  # [rows]

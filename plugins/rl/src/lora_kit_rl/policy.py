@@ -27,7 +27,7 @@ from lora_kit.commands import (
     log,
     takes,
 )
-from lora_kit.decoding import CanvasDecoder
+from lora_kit.decoding import BlockDecoder, CanvasDecoder
 from lora_kit.objectives import Mean, Objective, Scored, Step, StepError
 from lora_kit.processes import on_main_process
 from lora_kit.scores import Rewards, RewardSource, Scores
@@ -270,6 +270,11 @@ def _check_replayable(model: Model, options: Mapping[str, Any]) -> None:
         raise LoraKitError(
             "Replay needs a decoder that fills each mask once. Give --decoder confidence and no --choices, or use "
             "--estimator espo."
+        )
+    if isinstance(decoder, BlockDecoder) and decoder.origin % model.block_size:
+        raise LoraKitError(
+            "Replay counts blocks from position 0, and this decoder from the prompt's end. Give --decoder confidence, "
+            "or use --estimator espo."
         )
 
 

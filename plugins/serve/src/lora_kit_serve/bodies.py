@@ -41,6 +41,8 @@ class Part(Annotatable):
     def _has_its_content(self) -> Self:
         if getattr(self, self.type) is None:
             raise ValueError(f"it has no {self.type}. Add that")
+        if self.text and self.image_url:
+            raise ValueError("it has both a text and an image. Give each a part of its own")
         return self
 
 

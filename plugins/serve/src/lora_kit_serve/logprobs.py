@@ -24,6 +24,11 @@ class Recorder:
             raise ApiError(
                 "logprobs is not supported with these options. Leave it out.", "logprobs", code="unsupported_parameter"
             )
+        if made.decoder.moves_tokens:
+            message = (
+                "logprobs is not supported with a decoder that moves tokens. Leave it out, or give another decoder."
+            )
+            raise ApiError(message, "logprobs", code="unsupported_parameter")
         self._model, self._made, self._count, self._reported = model, made, alternatives, 0
         self._written: dict[int, tuple[int, Token]] = {}  # by place
         made.watcher = self._watch

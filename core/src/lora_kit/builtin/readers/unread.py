@@ -24,6 +24,10 @@ _COLUMN = (
     "{{count}} rows have the column {name}, which looks like content and is not read, first {{example}}. "
     "--columns can read it, as in --columns context={plain} or reasoning={plain}; --ignore-columns {plain} hides this."
 )
+_IMAGE_COLUMN = (
+    "{{count}} rows have the column {name}, which looks like content and is not read, first {{example}}. With "
+    "plugin-images and a model that sees, --columns image={plain} reads it; --ignore-columns {plain} hides this."
+)
 _LONE_MESSAGE = (
     "{count} rows look like single messages, and each is read on its own, first {example}. "
     "--columns message_id=YOUR_COLUMN,parent_id=YOUR_COLUMN joins them into chats."
@@ -46,7 +50,7 @@ def note_unread_columns(row: Row, read: Collection[str], messages: Sequence[Mess
     for name, value in unread.items():
         for _, text in zip(range(100), _content(name, value), strict=False):
             if text.strip() not in said and not (len(ends) == 2 and all(end in text for end in ends)):
-                row.note(_named(_COLUMN, name), brief(text))
+                row.note(_named(_IMAGE_COLUMN if "image" in name else _COLUMN, name), brief(text))
                 break
 
 

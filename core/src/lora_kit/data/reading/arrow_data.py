@@ -13,7 +13,8 @@ from reprlib import repr as brief
 from typing import IO, Any
 
 from lora_kit.common import LoraKitError, digest, file_digest, import_extra
-from lora_kit.data.reading.rows import RawRow, Unpadded
+from lora_kit.common.errors import one_line
+from lora_kit.data.reading.rows import RawRow, RowError, Unpadded
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 512
@@ -88,12 +89,16 @@ def is_dataset(value: object) -> bool:
 def dataset_records(dataset: Any, name: str) -> Iterator[RawRow]:
     if dataset.format["type"] != "custom":  # a transform is the user's, but a format only makes values into arrays
         dataset = dataset.with_format(None, columns=dataset.column_names)
-    number = 0
+    if "Image(" in str(dataset.features):  # which `datasets` decodes as it goes
+        return (_decoded(dataset, name, index) for index in range(len(dataset)))
+    return (_record(name, number, row) for number, row in enumerate(dataset, 1))
+
+
+def _decoded(dataset: Any, name: str, index: int) -> RawRow:
     try:
-        for number, row in enumerate(dataset, 1):
-            yield _record(name, number, row)
-    except OSError as error:  # datasets decodes a column of images or sounds as it goes
-        raise LoraKitError(f"{name}, row {number + 1} cannot be decoded: {error}. Mend or remove it.") from error
+        return _record(name, index + 1, dataset[index])
+    except Exception as error:  # Pillow's share no base class
+        return RowError(f"{name}, row {index + 1} cannot be decoded ({one_line(error)[:200]}). Mend or remove it.")
 
 
 def read_parquet(file: IO[bytes], name: str) -> Iterator[RawRow]:

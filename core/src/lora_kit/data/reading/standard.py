@@ -66,6 +66,7 @@ class Conversation:
     text: str | None = None
     template_options: dict[str, Any] | None = None
     notices: Callable[..., None] | None = field(default=None, compare=False, repr=False)
+    guest: list[object] | None = field(default=None, compare=False, repr=False)  # as a `Row` has it
 
     def note(self, message: str, text: str = "") -> None:
         if self.notices:
@@ -122,7 +123,7 @@ class Layouts:
         for name, value in (fields := {"tools": tools, "messages": messages}).items():
             check_value(value, where, name)
         row = self._standard(Row(where, fields, guest=guest), "chat")
-        return dataclasses.replace(_conversation(row, "messages"), notices=None)
+        return dataclasses.replace(_conversation(row, "messages"), notices=None, guest=guest)
 
     def prompt_keys(self, row: Row) -> list[int]:
         """48 bits that rows share if they ask the same, whatever their layout. Records store them: never change them.

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 import lora_kit
+from images.seeing_toys import data_url, picture, write_smolvlm
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
 from parallel.launching import HERE, accelerate_launch, torchrun, unsupervised
@@ -96,6 +97,9 @@ def jobs(toys, unmasked, files):
 
     adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
     gemma = str(lora_kit.init("diffusion-gemma", files["root"] / "gemma"))
+    seeing = str(write_smolvlm(files["root"] / "smolvlm"))
+    pictures = [{"image": data_url(picture(n)), "prompt": "what is it", "completion": "a cat" * n} for n in range(1, 6)]
+    pictures = str(write_rows(files["root"] / "pictures.jsonl", pictures))
     rewarded = {"steps": 2, "group_size": 3, "max_new_tokens": 3, "eval_every": 2}
     tied = {"select": [{"targets": "query,output", "tie": "A"}, {"targets": "embedding,head", "rank": 4}]}
     return {
@@ -112,6 +116,7 @@ def jobs(toys, unmasked, files):
         # It has gradients near 0, whose rounding Adam multiplies by lr / eps.
         "nemotron": (job("dream", source=str(base("nemotron")), steps=2, adam_eps=1e-5), MODES[1:]),
         "diffusion-gemma": (job("dream", source=gemma, plan={"targets": "all,experts"}, steps=2), MODES[1:]),
+        "images": (job("dream", source=seeing, data=pictures, backbone="block-diffusion", steps=2), MODES[1:]),
         "diffusion": converted("llama", "diffusion"),
         "block-diffusion": converted("qwen3", "block-diffusion"),
         "causal-diffusion": converted("llama", "causal-diffusion"),
@@ -222,7 +227,7 @@ def test_two_processes_train_as_one(two, alone, name, mode):
     "name",
     cases(
         *("dpo experts", "retrieval alone", "idle", "unmasked", "recomputed", "dropout", "rare dropout", "whole head"),
-        *("spin", "grpo", "replay", "distill", "a2d-block", "fast-dllm", "llada22"),
+        *("spin", "grpo", "replay", "distill", "a2d-block", "fast-dllm", "llada22", "images"),
         *("sdar", "llada-moe", "nemotron", "diffusion-gemma", "diffusion", "block-diffusion", "causal-diffusion"),
     ),
 )

@@ -15,10 +15,10 @@ from sklearn.datasets import load_digits
 
 import lora_kit
 
-TRAINED, HELD_OUT = 600, 300
+TRAINED, HELD_OUT = 900, 300
 # One small tile, of 16 tokens. The default is 17 large ones, which a picture of 8 by 8 pixels has no use for.
 PROCESSOR = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}}
-RUN: dict[str, Any] = {"steps": 150, "batch_size": 8, "lr": 1e-3, "weighting": "none", "min_noise": 0.1, "max_noise": 1}
+RUN: dict[str, Any] = {"steps": 320, "batch_size": 8, "lr": 1e-3, "weighting": "none", "min_noise": 0.8, "max_noise": 1}
 
 
 def digit_rows() -> list[dict[str, Any]]:

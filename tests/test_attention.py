@@ -18,6 +18,10 @@ from lora_kit.network.padding import pattern_spans
 from support import close
 
 
+def two_copies(clean, noisy, wanted, size):
+    return _two_copies(clean, noisy, wanted, wanted, size)
+
+
 def dense_attention(query, key, value, mask):
     key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
     scores = torch.einsum("qhd,khd->hqk", query, key) / query.shape[-1] ** 0.5
@@ -80,7 +84,7 @@ def stand_ins(monkeypatch):
 def segment(pattern, length, block=8):
     ids = np.arange(length)
     if pattern == "two-copies":
-        return _two_copies(ids, ids, ids[length // 3 :: 11], block)
+        return two_copies(ids, ids, ids[length // 3 :: 11], block)
     if pattern == "late-causal":
         return Segment(ids, ids, ids, (Span(range(1), (range(1),)), Span(range(1, length), (range(length),), True)))
     return Segment(ids, ids, ids, pattern_spans(pattern, length, block))
@@ -144,7 +148,7 @@ def test_variable_lengths_take_one_call_until_the_keys_to_copy_are_too_many(stan
 @pytest.mark.parametrize("kernel", ["sdpa", "flash2"])
 def test_a_long_block_diffusion_example_is_not_gathered_block_by_block(kernel, stand_ins):
     ids = np.arange(2048)
-    spans = _two_copies(ids, ids, ids, 32).spans
+    spans = two_copies(ids, ids, ids, 32).spans
     calls = attention_calls.plan_calls(spans, kernel, torch.device("meta"))  # as on any GPU
     copied = sum(len(call.keys) for call in calls if not isinstance(call.keys, slice))
     assert copied < sum(span.key_count for span in spans) / 16 and len(calls) < 10
@@ -153,7 +157,7 @@ def test_a_long_block_diffusion_example_is_not_gathered_block_by_block(kernel, s
 
 def test_small_blocks_are_not_sequences_of_a_variable_length_kernel(stand_ins):
     ids = np.arange(120)
-    spans = pack([_two_copies(ids, ids, ids[30:], 4)] * 64).spans
+    spans = pack([two_copies(ids, ids, ids[30:], 4)] * 64).spans
     calls = attention_calls.plan_calls(spans, "flash2", torch.device("meta"))
     assert len(calls) <= 32 and all(isinstance(call, attention_calls.BandCall) for call in calls)
 
@@ -190,7 +194,7 @@ def test_a_band_of_causal_and_open_spans():
 
 def test_two_copies_follow_the_block_diffusion_rule():
     ids = np.arange(30)
-    part = _two_copies(ids, -ids - 1, np.array([9, 26]), 8)
+    part = two_copies(ids, -ids - 1, np.array([9, 26]), 8)
     block, noisy = torch.from_numpy(part.positions // 8), torch.from_numpy(part.ids < 0)
     own, earlier = block[:, None] == block, block[:, None] > block
     wanted = (earlier & ~noisy) | (own & (noisy[:, None] == noisy))

@@ -46,7 +46,7 @@ def test_each_turn_is_an_example_for_diffusion_and_one_example_has_all_for_a_cau
         "\n<|im_start|>user\nQ2<|im_end|>\n<|im_start|>assistant\n",
     )
     assert spans(model, CHAT) == [[first, "A1<|im_end|>"], [f"{first}A1<|im_end|>{second}", "A2<|im_end|>"]]
-    assert spans(model, CHAT, is_causal=True, is_diffusion=False) == [[first, "A1<|im_end|>", second, "A2<|im_end|>"]]
+    assert spans(model, CHAT, is_causal=True, has_tail=False) == [[first, "A1<|im_end|>", second, "A2<|im_end|>"]]
 
 
 def test_other_templates_and_plain_text():

@@ -13,7 +13,7 @@ from standard_rows import to_conversation
 
 
 class Dataset(list):
-    _fingerprint = "abc"
+    _fingerprint, features, format = "abc", (), {"type": "custom"}
 
 
 @pytest.fixture(autouse=True)

@@ -47,7 +47,7 @@ def test_it_learns_and_keeps_the_best(data, tmp_path):
         ("llada", {"estimator": "diffu-grpo", "cache": "dual"}),
         ("llada2", {"estimator": "replay", "checkpointing": True}),
         ("sdar", {"quantize": "nf4"}),
-        ("a2d_qwen3", {"backbone": "a2d-block", "estimator": "replay"}),
+        ("a2d_qwen3", {"backbone": "a2d-block", "estimator": "replay", "decoder": "confidence"}),
         ("fast_dllm", {}),
         ("llada22", {}),
         ("nemotron", {}),

@@ -12,12 +12,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
 from lora_kit.data.reading.rows import Row, RowError
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `--help` imports this
+    import numpy as np
+    from numpy.typing import NDArray
     from torch import Tensor
 
 MARK = re.compile(r"<\|([a-z]+):([0-9a-f]{12})\|>")
@@ -78,17 +77,17 @@ def expanded(text: str, attachments: Attachments, encode: Callable[[str], list[i
     keys = [int(key, 16) for _, key in MARK.findall(text)]
     texts = {key: attachments.text(key) for key in keys}
     counts = [texts[key].count(attachments.token) for key in keys]
-    ids = np.array(encode(MARK.sub(lambda mark: texts[int(mark[2], 16)], text)), dtype=np.int64)
-    places = np.flatnonzero(np.isin(ids, encode(attachments.token)))
+    ids, placeholder = encode(MARK.sub(lambda mark: texts[int(mark[2], 16)], text)), encode(attachments.token)
+    places = [place for place, token in enumerate(ids) if token in placeholder]
     if len(places) != sum(counts) or max(counts) > 1 << _PLACE_BITS:
         raise RowError(
             f"A prompt has {len(places):,} of {attachments.token} for the {sum(counts):,} vectors of its attachments, "
             f"each of which may have {1 << _PLACE_BITS:,}. Check --parse-control-tokens and --processor-options."
         )
-    ids[places] = np.concatenate(
-        [FIRST_ID + (key << _PLACE_BITS) + np.arange(count) for key, count in zip(keys, counts, strict=True)]
-    )
-    return ids.tolist()
+    own = (FIRST_ID + (key << _PLACE_BITS) + at for key, count in zip(keys, counts, strict=True) for at in range(count))
+    for place, token in zip(places, own, strict=True):
+        ids[place] = token
+    return ids
 
 
 def as_parts(text: str) -> list[dict[str, str]]:
@@ -99,7 +98,6 @@ def as_parts(text: str) -> list[dict[str, str]]:
     return parts
 
 
-def keys_and_places(ids: ArrayLike) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def keys_and_places(ids: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Of the ids that are attachments', each [those ids]."""
-    ids = np.asarray(ids, dtype=np.int64)
-    return np.divmod(ids[ids >= FIRST_ID] - FIRST_ID, 1 << _PLACE_BITS)
+    return divmod(ids[ids >= FIRST_ID] - FIRST_ID, 1 << _PLACE_BITS)

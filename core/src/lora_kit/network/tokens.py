@@ -63,7 +63,7 @@ class Tokens:
         tokens = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
         if tokens.ndim != 1 or tokens.dtype.kind not in "iu" or not len(tokens):
             raise LoraKitError("Give a list of sequences, each a list of one or more token ids, such as [[5, 9, 2]].")
-        plain = tokens[tokens < FIRST_ID] if self.hold(tokens) else tokens
+        plain = tokens[tokens < FIRST_ID] if self.hold(tokens.astype(np.int64)) else tokens
         if plain.min(initial=0) < 0 or plain.max(initial=0) >= self.vocabulary_size:
             raise LoraKitError(f"Token ids must lie in 0 to {self.vocabulary_size - 1}. Use this model's tokenizer.")
         if self.max_length and len(tokens) > self.max_length:
@@ -73,7 +73,7 @@ class Tokens:
             )
         return tokens.astype(np.int64)
 
-    def hold(self, ids: ArrayLike) -> list[object]:
+    def hold(self, ids: NDArray[np.int64]) -> list[object]:
         """What keeps the attachments among these ids known."""
         attachments = self.chat.attachments
         return [attachments.hold(key) for key in np.unique(keys_and_places(ids)[0]).tolist()] if attachments else []

@@ -118,7 +118,7 @@ class _Placer:
         if keyed.get("type") in _PART_TYPES or ("type" not in keyed and _inline(keyed)):
             if (given := _image_of(keyed)) is not None:
                 return {"type": "text", "text": self.marked(given, field)}
-            mark, index = next(self.marks), keyed.get("index")
+            mark, index = next(self.marks), keyed.get("index", -1)
             return {"type": "text", "text": self.listed[int(index)] if index in range(len(self.listed)) else mark}
         return {
             key: self.place(item, f"{field}.{key}") if normal_name(key) in _INSIDE else item

@@ -22,7 +22,7 @@ from lora_kit.plugin.registry import registry
 from lora_kit.settings import ReadSettings, SourceSettings
 from lora_kit.sources import Source
 
-_OPTIONS = ("template_options", "parse_control_tokens", "processor_options")
+CHAT_OPTIONS = ("template_options", "parse_control_tokens", "processor_options")  # recorded only when set
 
 
 class ChatFormat:
@@ -45,7 +45,7 @@ class ChatFormat:
         self.has_encoder = backbone.pattern == "encoder-decoder"
         self.end_id: int = tokenizer.eos_token_id
         # The options that were set. An adapter must be used with those that it was trained with.
-        self.options = {name: value for name in _OPTIONS if (value := getattr(settings, name))}
+        self.options = {name: value for name in CHAT_OPTIONS if (value := getattr(settings, name))}
         if settings.template_options and self.template != "auto":
             raise LoraKitError(
                 f"--template-options is for a model's own template, not '{self.template}'. Leave it out, or overrule "

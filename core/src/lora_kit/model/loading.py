@@ -23,6 +23,7 @@ from lora_kit.common.devices import (
     product_dtype,
 )
 from lora_kit.data.attachments import Attachments
+from lora_kit.data.chat import CHAT_OPTIONS
 from lora_kit.keywords import LoadOptions
 from lora_kit.layers import NF4Linear, NF4Weight, PackedModel
 from lora_kit.layers.config import check_sizes
@@ -48,15 +49,7 @@ from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
 _BLOCK_USAGE = ("block_size", "full_attention")
-_USAGE = (
-    "mask_token",
-    "add_tokens",
-    "template",
-    "template_options",
-    "processor_options",
-    "parse_control_tokens",
-    *_BLOCK_USAGE,
-)
+_USAGE = ("mask_token", "add_tokens", "template", *CHAT_OPTIONS, *_BLOCK_USAGE)
 
 
 @takes(ModelSettings)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lora_kit.adapters import AdapterRecord, BaseRecord, StoredAdapter, read_record
 from lora_kit.common import LoraKitError, content_digest, log
+from lora_kit.data.chat import CHAT_OPTIONS
 from lora_kit.parts import ModelParts
 from lora_kit.settings import flag
 from lora_kit.sources import Source
@@ -96,7 +97,7 @@ def verify_base(parts: ModelParts, stored: StoredAdapter, allow_different_base: 
                 )
             raise LoraKitError(f"{message} Load it on {stored.base[0]} as it was, or pass --allow-different-base.")
         log.warning(message)
-    unset = {"template_options": None, "processor_options": None, "parse_control_tokens": False}  # recorded if set
+    unset = {name: type(parts.settings).model_fields[name].default for name in CHAT_OPTIONS}
     ours = {"backbone": parts.network.backbone.name, **unset, **usage_options(parts)}
     for name, value in {"backbone": stored.record.backbone, **unset, **stored.record.usage}.items():
         if ours.get(name, value) != value:

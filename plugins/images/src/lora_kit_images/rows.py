@@ -18,6 +18,8 @@ _PROMPTS = (
     *("system", "history", *_CHATS, "request", "body", "instruction", "prompt", "question", "problem"),
     *("input", "context", "chosen", "rejected"),
 )
+# The keys under which a request has its messages, and a message its content. A tool's arguments are left alone.
+_INSIDE = (*_CHATS, "content", "value", "parts", "text", "input", "human", "user")
 _PART_TYPES = ("image", "image_url", "input_image")
 
 
@@ -124,10 +126,6 @@ class _Placer:
             key: self.place(item, f"{field}.{key}") if normal_name(key) in _INSIDE else item
             for key, item in value.items()
         }
-
-
-# The keys under which a request has its messages, and a message its content. A tool's arguments are left alone.
-_INSIDE = (*_CHATS, "content", "value", "parts", "text", "input", "human", "user")
 
 
 def _inline(part: dict[str, Any]) -> str | None:

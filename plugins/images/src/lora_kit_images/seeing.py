@@ -149,7 +149,7 @@ class Images(Attachments):
             check_tensor_problems(source, sorted(wanted.keys() - stored.keys()), (), shapes)
             values = {name.removeprefix(f"{family.owner}."): source.read(name).to(like.dtype) for name in wanted}
             tower.load_state_dict(values, assign=True)
-            return tower.to(like.device).eval().requires_grad_(False)
+            return tower.eval().requires_grad_(False)
 
 
 def _reason(error: Exception) -> str:

@@ -113,6 +113,8 @@ def test_the_server_takes_data_urls_alone_and_keeps_none(smolvlm, tmp_path):
         parts = [{"type": "input_image", "image_url": urls[0]}, {"type": "input_text", "text": "what is it"}]
         reply = client.responses.create(model="toy", input=[{"role": "user", "content": parts}], temperature=0)
         assert reply.output_text == wanted[0]
+        with pytest.raises(openai.BadRequestError, match="both a text and an image"):
+            client.responses.create(model="toy", input=[{"role": "user", "content": [parts[0] | parts[1]]}])
         for url in (str(tmp_path / "red.png"), (tmp_path / "red.png").as_uri(), str(client.base_url), urls[0][:202]):
             with pytest.raises(openai.BadRequestError, match=r"messages\[0\].content\[0\] has .*(no data URL|damaged)"):
                 chat(client, message(url))

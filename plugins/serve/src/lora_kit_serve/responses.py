@@ -23,6 +23,8 @@ class _Part(Annotatable):
     def _has_its_content(self) -> Self:
         if getattr(self, name := "image_url" if self.type == "input_image" else "text") is None:
             raise ValueError(f"it has no {name}. Add that")
+        if self.text and self.image_url:
+            raise ValueError("it has both a text and an image. Give each a part of its own")
         return self
 
     def as_chat(self) -> Json:

@@ -1,31 +1,22 @@
-"""The dry run's memory estimate for the real models on GPUs. Calculated: nothing is loaded or run."""
+"""`plan`'s memory estimate for the real models on GPUs. Calculated: nothing is loaded or run."""
 
-import os
 from pathlib import Path
-from unittest import mock
 
-import torch
+import numpy as np
 
+import lora_kit
 from benchmarks.checkpoints import write_config
 from benchmarks.measure import GIB
-from lora_kit.adapters.plan import resolve_plan
-from lora_kit.model.loading import resolve
-from lora_kit.parts import parts_of
-from lora_kit.settings import ModelSettings, Plan
-from lora_kit.training.memory import Workload
+from lora_kit.objectives import Example
 
 TOKENS = 2048
 LAYOUTS = (("ddp", 1), ("fsdp", 2), ("fsdp", 8), ("tp", 2), ("tp", 4))
 
 
 def _estimate(toy: Path, config: Path, mode: str, count: int) -> float:
-    with mock.patch.dict(os.environ, RANK="0", WORLD_SIZE=str(count)):
-        model = resolve(toy, ModelSettings(model_config=config, parallel=mode, device="cpu")).meta_model()
-        layout, gpu = resolve_plan(Plan(), parts_of(model).network.targets), torch.device("cuda")
-        workload = Workload(
-            model, layout, gpu, torch.bfloat16, False, False, TOKENS, TOKENS, TOKENS * count, mode == "fsdp"
-        )
-        return sum(workload.parts().values()) / GIB
+    examples = [Example(np.zeros(TOKENS // 4, np.int64), np.ones(TOKENS // 4, np.bool_))]
+    placing = {"gpu": "H100", "gpus": count, "parallel": mode, "token_budget": TOKENS, "checkpointing": False}
+    return sum(lora_kit.plan(toy, examples, model_config=config, batch_size=4 * count, **placing).memory.values()) / GIB
 
 
 def table(scratch: Path) -> None:

@@ -20,9 +20,9 @@ from benchmarks import one_request
 from benchmarks.checkpoints import write_random
 from benchmarks.gpu_check import ROOT, environment
 from benchmarks.measure import timed
+from lora_kit.builtin.kernels.choosing import FastKernels
 from lora_kit.common.devices import dtype_name
 from lora_kit.layers import Experts
-from lora_kit.layers.few_rows import FewRows
 from lora_kit.parts import parts_of
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -95,10 +95,10 @@ def _worker(case: dict[str, Any], checkout: Path, scratch: Path) -> Iterator[Cal
 
 def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
     """Times `torch.mm` on the base's weights that each pass uses, with the projections of one input joined."""
-    model, calls, real = one_request.load(case), list[tuple[Tensor, int]](), FewRows.product
-    parts_of(model).network.few_rows.packed, ends = None, [0]  # of each pass's calls
+    model, calls, real = one_request.load(case), list[tuple[Tensor, int]](), FastKernels.products
+    parts_of(model).network.kernels.packed, ends = None, [0]  # of each pass's calls
 
-    def recording(self: FewRows, weights: Sequence[Tensor], *others: Any) -> Callable[[Tensor], Sequence[Tensor]]:
+    def recording(self: FastKernels, weights: Sequence[Tensor], *others: Any) -> Callable[[Tensor], Sequence[Tensor]]:
         product, joined = real(self, weights, *others), torch.cat(list(weights))
         return lambda x: calls.append((joined, len(x))) or product(x)
 
@@ -115,7 +115,7 @@ def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
     for module in model.module.modules():
         if isinstance(module, Experts):
             module.register_forward_pre_hook(routed)
-    with mock.patch.object(FewRows, "product", recording), mock.patch.object(model, "head", head):
+    with mock.patch.object(FastKernels, "products", recording), mock.patch.object(model, "head", head):
         one_request.pass_seconds(model, case["options"])
     inputs = functools.cache(lambda rows, width: torch.randn(rows, width).to(model.device, model.dtype))
     operands = [(inputs(rows, weight.shape[1]), weight.T) for weight, rows in calls]
@@ -131,14 +131,14 @@ def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
 def graphs(family: str, folder: Path, dtype: torch.dtype, device: torch.device) -> None:
     """One request with and without CUDA graphs, in turns. Each makes a new engine, so capturing is counted."""
     model = one_request.load({"model": folder, "loading": {"dtype": dtype, "device": device}})
-    network, seconds = parts_of(model).network, dict[bool, list[list[float]]]()
-    capture = network.capture
+    replays, seconds = parts_of(model).network.kernels.replays, dict[bool, list[list[float]]]()
+    capture = replays.capture
     if device.type == "cuda" and not capture:
         raise SystemExit(f"{folder.name} was not given CUDA graphs.")
     for uses_graphs in sorted({False, bool(capture)}) * (1 + _ROUNDS):
-        network.capture = capture if uses_graphs else None
+        replays.capture = capture if uses_graphs else None
         seconds.setdefault(uses_graphs, []).append(one_request.pass_seconds(model, OPTIONS[family]))
-        if uses_graphs and not (network.capture and network.has_replayed):
+        if uses_graphs and not (replays.capture and replays.has_replayed):
             raise SystemExit(f"No graph of {folder.name} passed its trial.")
     for uses_graphs, (first, *later) in seconds.items():
         a_pass, request = (1e3 * statistics.median(map(measure, later)) for measure in (statistics.median, sum))

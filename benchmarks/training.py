@@ -15,11 +15,11 @@ import torch
 import lora_kit
 from benchmarks.baseline import Baseline, Noise
 from benchmarks.measure import GIB, WidenedProducts, peak_memory, reset_peak_memory, timed
+from lora_kit.builtin.planning.memory import largest_budget
 from lora_kit.objectives import Example, Step, Supervised
 from lora_kit.objectives.base import averages
 from lora_kit.parts import parts_of
 from lora_kit.settings import TrainSettings
-from lora_kit.training.memory_fit import largest_budget
 from lora_kit.training.optimizer import Optimizer
 
 BATCH = 8
@@ -70,7 +70,9 @@ def _step(examples: Sequence[Example], model: Any = None) -> Step:
         seed=0,
         first_place=place,
         model=model,
-        token_budget=largest_budget(model, model.device) if model else 0,
+        token_budget=largest_budget(model.device, any(each.kind == "expert" for each in model.targets.values()))
+        if model
+        else 0,
         backward=torch.Tensor.backward,
     )
 

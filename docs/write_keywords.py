@@ -30,9 +30,14 @@ LOOSE = {
     **dict.fromkeys(("dtype", "adapter_dtype", "save_dtype"), "str | torch.dtype"),
     "device": "str | int | torch.device",
     "device_map": "str | Mapping[str, str | int]",
+    "decoder": "str | type",
     "layers": "str | int | Sequence[int]",
     "select": "Sequence[Mapping[str, Any] | Selection]",
     "template_options": "str | Mapping[str, Any]",
+}
+CONFIGS = {
+    "config": ("Any", "Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."),
+    "peft_config": ("Any", "The adapter's options, as a `LoraConfig` or its dict."),
 }
 IMPORTS = {
     "os.": "import os",
@@ -72,7 +77,7 @@ def wanted(package: str) -> Iterator[tuple[str, Fields]]:
         for function in (each for each in members if inspect.isroutine(each) and hasattr(each, "_options")):
             name = re.search(r"(\w+Options)\b", str(function.__annotations__))
             assert name, f"{function.__qualname__} has @takes, and no Unpack"
-            yield name[1], described(function._options)
+            yield name[1], described(function._options) | (CONFIGS if "_is_configurable" in vars(function) else {})
 
 
 def class_text(name: str, fields: Fields, earlier: dict[str, Fields]) -> str:

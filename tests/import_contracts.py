@@ -2,11 +2,15 @@
 
 import graphlib
 
-from importlinter import Contract, ContractCheck, output
+from importlinter import Contract, ContractCheck, fields, output
+from importlinter.application import contract_utils
 
 
 class NoFileCycles(Contract):
+    ignore_imports = fields.SetField(subfield=fields.ImportExpressionField())
+
     def check(self, graph, verbose):
+        contract_utils.remove_ignored_imports(graph, self.ignore_imports, contract_utils.AlertLevel.ERROR)
         imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
         try:
             graphlib.TopologicalSorter(imports).prepare()

@@ -65,5 +65,5 @@ def install(monkeypatch):
     stand_ins |= dict.fromkeys(("empty_cache", "get_sync_debug_mode", "set_sync_debug_mode"), lambda *_: None)
     for name, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    monkeypatch.setattr("lora_kit.network.capture._capture_stream", lambda _: stream)
+    monkeypatch.setattr("lora_kit.builtin.kernels.capture._capture_stream", lambda _: stream)
     return made

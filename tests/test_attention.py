@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from lora_kit import LoraKitError
 from lora_kit.batch import dense_mask
-from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, attention_kernels, open_blocks, pack
-from lora_kit.layers.attention_kernels import choose_kernel
+from lora_kit.builtin.kernels import attention as attention_kernels
+from lora_kit.builtin.kernels.attention import choose_kernel
+from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, open_blocks, pack
 from lora_kit.model.scoring import _two_copies
 from lora_kit.network.padding import pattern_spans
 from support import close

@@ -11,19 +11,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora_kit import LoraKitError
 from lora_kit.adapters.modules import LoraLinear
+from lora_kit.builtin.kernels import fused as fused_steps
+from lora_kit.builtin.kernels import grouped
 from lora_kit.common import devices
 from lora_kit.layers import (
     Experts,
+    Kernels,
     KeyValueCache,
     NF4Linear,
     NF4Weight,
     buckets,
     elementwise,
-    grouped_products,
     products,
 )
 from lora_kit.layers.dropout import dropout_mask, dropout_seed
-from lora_kit.layers.few_rows import FewRows
 from lora_kit.layers.lean import Lean, Share
 from lora_kit.network.network import Network
 from lora_kit.objectives import likelihood_draw, token_losses
@@ -157,7 +158,7 @@ def test_an_empty_groups_matrix_has_no_gradient_whatever_the_kernel_leaves(monke
         return grouped_mm(x, matrices, offs=offs)
 
     monkeypatch.setattr(F, "grouped_mm", as_on_a_b200)
-    assert grouped_products.try_kernel(grouped_products.TORCH, "cpu", torch.float32, quantized=True) is None
+    assert grouped.try_kernel(grouped.TORCH, "cpu", torch.float32, quantized=True) is None
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -208,7 +209,7 @@ def test_nf4_without_bitsandbytes_is_an_error(monkeypatch):
 
 def test_compiled_steps_give_the_same(monkeypatch):
     wanted, graphs, compile_ = loss_and_gradients(load_adapted("dream")), [], torch.compile
-    monkeypatch.setattr(elementwise, "compiled", elementwise.compiled.__wrapped__)
+    monkeypatch.setattr(fused_steps, "compiled", fused_steps.compiled.__wrapped__)
 
     def backend(graph, _):  # traces whole graphs, without the minutes that building them takes
         graphs.append(graph)
@@ -294,9 +295,9 @@ def test_a_decoding_pass_makes_few_launches():
     model = load(dtype="bf16")
     model.add_adapter()
     model.module.to("meta")
-    parts_of(model).network.kernels = elementwise.Kernels._make(map(fused, elementwise.EAGER))
+    parts_of(model).network.kernels.steps = elementwise.Steps._make(map(fused, elementwise.EAGER))
     cache, segment = KeyValueCache(40), model.segment(np.arange(33))
-    serving = Lean(FewRows()).serving([Share("default", 33, 33)], model.device)
+    serving = Lean(Kernels()).serving([Share("default", 33, 33)], model.device)
     with torch.no_grad(), serving, pytest.MonkeyPatch.context() as patch:
         patch.setattr(F, "scaled_dot_product_attention", fused(F.scaled_dot_product_attention))
         model.states([segment], cache)

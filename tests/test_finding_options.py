@@ -11,6 +11,7 @@ import typer
 import lora_kit
 import lora_kit_rl
 from lora_kit import LoraKitError
+from lora_kit.builtin.migrating import tables
 from lora_kit.cli.app import build_app
 from lora_kit.commands import ReadSettings
 from lora_kit.objectives import Supervised
@@ -95,7 +96,9 @@ def test_a_spelling_overrules_a_commands_own_default(tmp_path):
 
 
 def test_an_option_that_does_not_apply_gets_what_to_use():
-    assert "--batch-size counts" in cli("train", "dream", "--gradient-accumulation-steps", 4, succeeds=False).err
+    assert "--parallel fsdp" in cli("train", "dream", "--deepspeed", "zero3.json", succeeds=False).err
+    with pytest.raises(LoraKitError, match=r"^Unknown option 'dtyp'. Did you mean 'dtype'\?.{,50}$"):
+        lora_kit.load("dream", dtyp="fp32")
     with pytest.raises(LoraKitError, match="Use --quantize nf4"):
         lora_kit.load("dream", load_in_4bit=True)
     with pytest.raises(LoraKitError, match="r and rank are the same option"):
@@ -111,7 +114,10 @@ def test_a_value_is_never_taken_for_an_option():
 def test_the_tables_name_only_options_that_exist():
     commands = typer.main.get_command(build_app()).commands
     ours = {spelt for command in commands.values() for each in command.params for spelt in each.opts}
-    named = {"--" + name.replace("_", "-") for name in SYNONYMS} | {*re.findall(r"--[\w-]+", " ".join(ADVICE.values()))}
+    advice = [*ADVICE.values(), *(text for _, text in tables.ONLY.values())]
+    named = {"--" + name.replace("_", "-") for name in (*SYNONYMS, *tables.RENAMED) if name != "model"} | {
+        *re.findall(r"--[\w-]+", " ".join(advice))
+    }
     assert named <= ours
 
 
@@ -120,6 +126,12 @@ def test_help_has_the_usual_options_first_and_the_rest_under_headings():
     assert all(f"\n  {name} " in usual for name in ("--data", "--lr", "--rank")) and usual.count("\n  --") < 20
     assert re.search(r"\nAdapter:\n(  .*\n)*  --alpha", rest)
     assert "\nTraining:" in cli("retrieval", "train", "--help").out
+
+
+def test_the_commands_are_grouped_by_job():
+    sections = dict(re.findall(r"\n(\w+):\n((?:  .*\n)+)", cli("--help").out))
+    assert list(sections) == ["Options", "Prepare", "Train", "Use", "Measure", "Share", "Extend"]
+    assert {*re.findall(r"(?m)^  (\S+)", sections["Train"])} >= {"train", "grpo", "retrieval", "train-drafter"}
 
 
 def public_values():

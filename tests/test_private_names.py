@@ -5,8 +5,8 @@ import pytest
 import transformers
 
 from lora_kit import LoraKitError
-from lora_kit.data.reading.arrow_data import HubData
-from lora_kit.data.sandbox import run_template
+from lora_kit.builtin.readers.arrow_data import HubData
+from lora_kit.builtin.sandbox.metering import run_template
 from lora_kit_lm_eval.repairs import repair_tasks
 from lora_kit_transformers.packing import attention_of
 from support import load

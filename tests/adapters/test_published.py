@@ -60,9 +60,9 @@ def check_every_way_on(name, source, folder, wanted, size=None):
     model.logits(IDS, IDS if model.chat.has_encoder else None)[1].square().sum().backward()
     assert all(parameter.grad.any() for parameter in model.adapter_parameters().values())
     layout = model._adapters.layouts["default"]
-    assert layout.parameter_count(parts_of(model).network.targets) == sum(
-        p.numel() for p in model.adapter_parameters().values()
-    )
+    assert sum(
+        torch.Size(each).numel() for each in layout.trained_shapes(parts_of(model).network.targets).values()
+    ) == sum(p.numel() for p in model.adapter_parameters().values())
     model.merge_adapter()
     close(logits(model), wanted)
 

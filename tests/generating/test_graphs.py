@@ -11,9 +11,9 @@ import recorded_graphs
 from checked_passes import PLANS, traffic
 from generating.test_engine import alone, with_adapters
 from lora_kit import Engine
+from lora_kit.builtin.kernels.capture import CudaCapture
+from lora_kit.builtin.kernels.fixed_batch import FixedBatch, Sizes
 from lora_kit.layers import PackedAttention, RMSNorm, pack
-from lora_kit.layers.fixed_batch import FixedBatch, Sizes
-from lora_kit.network.capture import CudaCapture
 from lora_kit.parts import parts_of
 from support import close, load, slow
 from test_attention import PATTERNS, segment
@@ -22,17 +22,17 @@ from test_attention import PATTERNS, segment
 @pytest.fixture
 def graphs(monkeypatch, caplog):
     caplog.set_level("INFO", "lora_kit")
-    monkeypatch.setattr("lora_kit.network.graphs._PASSES_BEFORE", 2)
+    monkeypatch.setattr("lora_kit.builtin.kernels.graphs._PASSES_BEFORE", 2)
     return recorded_graphs.install(monkeypatch)
 
 
 def as_on_a_gpu(model):
-    parts_of(model).network.capture = CudaCapture(model.device)
+    parts_of(model).network.kernels.replays.capture = CudaCapture(model.device)
     return model
 
 
 def assert_replayed(model, graphs, caplog):
-    assert parts_of(model).network.capture, caplog.text
+    assert parts_of(model).network.kernels.replays.capture, caplog.text
     assert caplog.text.count("Decoding with CUDA graphs") == 1
     assert sum(max(each.replays - 1, 0) for each in graphs) >= 8  # beyond the trials, whose results are not used
 
@@ -52,7 +52,7 @@ CASES = {
 def test_replays_give_the_ordinary_logits(case, toys, graphs, checked, caplog):
     family, loading, options = CASES[case]
     model = as_on_a_gpu(with_adapters(load(toys(family), **loading), **PLANS))
-    parts_of(model).network.few_rows.fuses_nf4 = True
+    parts_of(model).network.kernels.fuses_nf4 = True
     traffic(Engine(model, batch_size=2), [None, *PLANS], 14, **options)
     assert_replayed(model, graphs, caplog)
 
@@ -139,7 +139,7 @@ def test_hooks_keep_running(graphs):
 def test_a_fixed_batch_attends_as_its_segments_say(shapes):
     segments = [segment(*shape) for shape in shapes]
     batch, fixed = pack(segments), FixedBatch(Sizes.of(segments), None, torch.device("cpu"))
-    rows, count = fixed.load(segments, np.zeros(len(batch.ids), np.int64)), len(batch.ids)
+    rows, count = fixed.load(segments, np.zeros((2, len(batch.ids)), np.int64)), len(batch.ids)
     inputs = [torch.randn(fixed.sizes.tokens, heads, 8) for heads in (4, 2, 2)]
     with torch.no_grad():
         found = PackedAttention()(*inputs, fixed.batch())

@@ -17,9 +17,10 @@ import lora_kit
 from checked_passes import PLANS, traffic
 from generating.test_engine import alone, with_adapters
 from lora_kit import Engine
-from lora_kit.common.pages import release_mapped
-from lora_kit.layers import NF4Weight, Rotary, few_rows, grouped_products, onednn, products
-from lora_kit.layers.stand_in import StandIn
+from lora_kit.builtin.kernels import nf4, onednn
+from lora_kit.builtin.kernels.pages import release_mapped
+from lora_kit.builtin.kernels.stand_in import StandIn
+from lora_kit.layers import Kernels, NF4Weight, Rotary, grouped_products, products
 from lora_kit.parts import parts_of
 from support import close, load, logits, slow, toy_data
 
@@ -88,7 +89,7 @@ def test_an_idle_engine_notices_training_hooks_and_merging(checked):
 def test_a_product_shared_among_threads(rows, outputs, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     x, weight, bias = torch.randn(rows, 8), torch.randn(outputs, 8), torch.randn(outputs)
-    (found,) = few_rows.FewRows().product([weight], [bias], torch.float32)(x)
+    (found,) = Kernels().products([weight], [bias], torch.float32)(x)
     close((found, products.multiply(x, weight, bias)), (x @ weight.T + bias,) * 2, 1e-5)
 
 
@@ -102,14 +103,14 @@ def test_few_rows_for_many_experts():
 
 def test_nf4_takes_the_fused_product_where_it_passed_its_trial(checked, monkeypatch):
     cpu, multiply, calls = torch.device("cpu"), NF4Weight.multiply, []
-    assert few_rows.try_fused_nf4(cpu, torch.float32) is None
+    assert nf4.try_fused_nf4(cpu, torch.float32) is None
     monkeypatch.setattr(NF4Weight, "multiply", lambda *a, **k: calls.append(1) or multiply(*a, **k))
     model = with_adapters(load(quantize="nf4"), a={"rank": 2})
-    parts_of(model).network.few_rows.fuses_nf4 = True
+    parts_of(model).network.kernels.fuses_nf4 = True
     traffic(Engine(model), ["a"], 1)
     assert len(calls) == 12 * len(checked)  # all but the two whose rows are no whole blocks
     monkeypatch.setattr(NF4Weight, "multiply", lambda *a: multiply(*a) * 0.9)
-    assert "was off" in few_rows.try_fused_nf4(cpu, torch.float32)
+    assert "was off" in nf4.try_fused_nf4(cpu, torch.float32)
 
 
 packs = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -141,9 +142,9 @@ def test_packed_weights_give_the_same_answers_and_come_back_whole(family, count,
 @packs
 @pytest.mark.parametrize("rows", [1, 2, 17, 200])
 def test_a_weight_that_is_not_packed_swaps_roles_with_few_rows(rows, eager_to_pack):
-    (chooser := few_rows.FewRows()).swaps = True
+    (chooser := parts_of(load()).network.kernels).before_training()
     x, weight, bias = torch.randn(rows, 60)[:, ::2], torch.randn(50, 30), torch.randn(50)
-    (found,) = chooser.product([weight], [bias], torch.float32)(x)
+    (found,) = chooser.products([weight], [bias], torch.float32)(x)
     close(found, x @ weight.T + bias)
     assert found.is_contiguous()
 

@@ -57,7 +57,7 @@ def test_a_gpu_without_kernels_is_refused_before_the_download(monkeypatch):
 
 
 def with_free_memory(monkeypatch, small, large):
-    for module in ("layers.loading", "training.memory_fit"):
+    for module in ("layers.loading", "builtin.planning.fitting", "training.spec"):
         monkeypatch.setattr(f"lora_kit.{module}.free_memory", {SMALL: small, LARGE: large}.get)
 
 

@@ -8,15 +8,15 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from lora_kit.layers import grouped_products, grouped_triton
+from lora_kit.builtin.kernels import grouped, grouped_triton
 
 CPU = torch.device("cpu")
 
 
 def interpret():
     for dtype in (torch.float32, torch.float16):  # the interpreter is wrong in bfloat16
-        kernel = grouped_products.triton_kernel(CPU, dtype)
-        assert (problem := grouped_products.try_kernel(kernel, CPU, dtype, quantized=True)) is None, problem
+        kernel = grouped.triton_kernel(CPU, dtype)
+        assert (problem := grouped.try_kernel(kernel, CPU, dtype, quantized=True)) is None, problem
     for sizes, inputs, outputs in (([64, 128, 1], 8, 5), ([0, 0, 0, 0, 1], 33, 65), ([1] * 6 + [0], 5, 8)):
         torch.manual_seed(0)
         given = (

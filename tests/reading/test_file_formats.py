@@ -9,9 +9,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from lora_kit.builtin.readers import json_arrays
 from lora_kit.commands import Reader, RowError
 from lora_kit.common.errors import LoraKitError
-from lora_kit.data.reading import json_files
 from lora_kit.data.reading.rows import MAX_CHARACTERS, MAX_DEPTH
 from lora_kit.settings import ReadSettings
 from standard_rows import to_conversation
@@ -205,7 +205,7 @@ def test_rows_know_where_they_start(reader, name, content, places):
 
 @pytest.mark.parametrize("chunk", range(1, 30))
 def test_an_array_can_be_cut_anywhere(reader, monkeypatch, chunk):
-    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    monkeypatch.setattr(json_arrays, "_CHUNK", chunk)
     rows = [{"a": '😀 \\ "x"', "b": [-1.5e-7, True, None, {}]}, {"c": 1234567}] * 3
     assert list(reader("a.json", json.dumps(rows, indent=1)).read(lambda row: row.fields)) == rows
 

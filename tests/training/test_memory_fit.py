@@ -7,10 +7,10 @@ import torch
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.builtin.planning import fitting
+from lora_kit.builtin.planning.memory import Workload
 from lora_kit.builtin.preference.spin import spin
 from lora_kit.parts import parts_of
-from lora_kit.training import memory_fit
-from lora_kit.training.memory import Workload
 from support import REFERENCE, base, close, toy_data
 
 LARGE = {"batch_size": 4096, "dtype": "fp32"}
@@ -40,15 +40,14 @@ def test_small_passes_come_before_checkpointing_and_the_users_choice_stands(data
         (needs[1024] * 1.1, {"token_budget": 1024}, "1024 and --checkpointing"),
         (needs[512] * 1.1, {"checkpointing": False}, "512 and --no-checkpointing"),
     ):
-        monkeypatch.setattr(memory_fit, "free_memory", lambda _, free=free: int(free))
+        monkeypatch.setattr(fitting, "free_memory", lambda _, free=free: int(free))
         assert estimate(data, **options) <= free and taken(caplog) == f"Taking --token-budget {wanted}"
 
 
 def test_passes_get_no_smaller_than_saves_memory(data, monkeypatch, caplog):
     caplog.set_level("INFO", "lora_kit")
-    of = Workload.of
-    monkeypatch.setattr(Workload, "of", lambda spec: Workload(**vars(of(spec)) | {"longest": 1024}))
-    monkeypatch.setattr(memory_fit, "free_memory", lambda _: 1)
+    monkeypatch.setattr(fitting, "Workload", lambda **given: Workload(**given | {"longest": 1024}))
+    monkeypatch.setattr(fitting, "free_memory", lambda _: 1)
     estimate(data)
     assert taken(caplog) == "Taking --token-budget 1024 and --checkpointing"
 
@@ -64,9 +63,8 @@ def test_resumed_self_play_keeps_what_its_last_round_took(tmp_path, caplog):
 
 def test_a_large_gpu_gets_larger_passes(data, monkeypatch, caplog):
     caplog.set_level("INFO", "lora_kit")
-    of = Workload.of
-    monkeypatch.setattr(Workload, "of", lambda spec: Workload(**vars(of(spec)) | {"device": torch.device("cuda")}))
-    monkeypatch.setattr(memory_fit, "free_memory", lambda _: 80 << 30)
+    monkeypatch.setattr(fitting, "Workload", lambda **given: Workload(**given | {"device": torch.device("cuda")}))
+    monkeypatch.setattr(fitting, "free_memory", lambda _: 80 << 30)
     estimate(data)
     assert taken(caplog) == "Taking --token-budget 16384 and --no-checkpointing"
 
@@ -76,11 +74,11 @@ def test_a_run_that_cannot_fit_stops_before_loading(data, tmp_path, monkeypatch)
     parts = lora_kit.train(base("dream"), data, tmp_path / "run", dry_run=True, **options).estimated_memory
     assert parts["weights"] == 4 * lora_kit.inspect(base("dream"))["model"]["parameters"]
     for free, advice in ((0.98 * estimate(data, **options), ""), (parts["activations"] / 10, r" --token-budget \d+")):
-        monkeypatch.setattr(memory_fit, "free_memory", lambda _, free=free: int(free))
+        monkeypatch.setattr(fitting, "free_memory", lambda _, free=free: int(free))
         with pytest.raises(LoraKitError, match=f"With --checkpointing{advice} it would need"):
             lora_kit.train(base("dream"), data, tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
-    monkeypatch.setattr(memory_fit, "free_memory", lambda _: 1)
+    monkeypatch.setattr(fitting, "free_memory", lambda _: 1)
     assert lora_kit.train(base("dream"), data, tmp_path / "run", steps=1, skip_memory_check=True).metrics
 
 

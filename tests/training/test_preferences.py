@@ -254,7 +254,7 @@ def test_self_play_checks_memory_and_takes_decoding_options_with_a_prefix(tmp_pa
     resumed = "spin", "--config", tmp_path / "run/config.toml", "--resume"
     cli(*resumed, "--generation-batch-size", 1)
     assert "--top-k was None, now 2" in cli(*resumed, "--top-k", 2, succeeds=False).err
-    monkeypatch.setattr("lora_kit.training.memory_fit.free_memory", lambda _: 1)
+    monkeypatch.setattr("lora_kit.builtin.planning.fitting.free_memory", lambda _: 1)
     assert "of memory" in cli(*start, "--output", tmp_path / "other", succeeds=False).err
 
 

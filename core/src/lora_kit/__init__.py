@@ -11,11 +11,13 @@ if TYPE_CHECKING:
     from lora_kit import commands, decoding, keywords, layers, objectives, plugin, processes, readers, scores, sources
     from lora_kit.builtin.evaluation.evaluate import evaluate
     from lora_kit.builtin.evaluation.untuned import Untuned
+    from lora_kit.builtin.planning.plan import RunEstimate, plan
     from lora_kit.builtin.plugin_kit.conformance import check_backbone
     from lora_kit.builtin.plugin_kit.random_model import init
     from lora_kit.builtin.preference.dpo import dpo
     from lora_kit.builtin.preference.pair import Pair, make_pair
     from lora_kit.builtin.preference.spin import spin
+    from lora_kit.builtin.prompts import Answer, Prompts, answer_all
     from lora_kit.builtin.reports.compare import Comparison, compare
     from lora_kit.builtin.scores.matching import extractor
     from lora_kit.builtin.sharing.combine import CombineResult, combine
@@ -31,6 +33,7 @@ __all__ = [
     "train", "TrainResult", "Callback", "Monitor", "Rounds", "Round", "dpo", "spin", "make_pair", "Pair",
     "merge", "MergeResult", "MergedWeights", "MergedSource", "combine", "CombineResult", "write_combined",
     "push", "PushResult", "adapter_record", "compare", "Comparison", "init", "check_backbone",
+    "plan", "RunEstimate", "Target",
 ]  # fmt: skip
 _MODULES = "commands decoding keywords layers objectives plugin processes readers scores sources"
 _HOMES = {  # of those that are not in `model`
@@ -46,6 +49,8 @@ _HOMES = {  # of those that are not in `model`
     "builtin.sharing.combine": "combine CombineResult",
     "builtin.sharing.push": "push PushResult",
     "builtin.reports.compare": "compare Comparison",
+    "builtin.prompts": "Prompts Answer answer_all",
+    "builtin.planning.plan": "plan RunEstimate",
     "builtin.plugin_kit.random_model": "init",
     "builtin.plugin_kit.conformance": "check_backbone",
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -157,6 +157,7 @@ class Batch:
     memo: dict[object, Any] = field(default_factory=dict, repr=False)  # what the layers derive once a pass
     vectors: Tensor | None = None  # [tokens, width], with zeros for the tokens that were given none
     attached: Attached | None = None
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # in place of attending by the spans
 
     def to(self, device: torch.device) -> Batch:
         if self.ids.device == device:

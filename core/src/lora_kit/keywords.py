@@ -12,6 +12,7 @@ __all__ = [
     "DPOOptions",
     "DataOptions",
     "DecodeOptions",
+    "EstimateOptions",
     "EvalOptions",
     "InitOptions",
     "LoadOptions",
@@ -110,6 +111,8 @@ class PlanOptions(TypedDict, total=False):
     """Precision of the adapter's weights while training. Default: float32."""
     tie: Literal["A", "B", "both"] | None
     """Share these factors across the selected layers. One of: A, B, both."""
+    full: bool | None
+    """Train every weight, with no LoRA. --lr is then 2e-05 by default."""
     select: Sequence[Mapping[str, Any] | Selection] | None
     """Per-layer selections (config file and Python only)."""
     rslora: bool | None
@@ -217,8 +220,8 @@ class SourceOptions(TypedDict, total=False):
 
 
 class DecodeOptions(TypedDict, total=False):
-    decoder: str | None
-    """A decoder that a plugin offers. Default: the backbone's."""
+    decoder: str | type | None
+    """A decoder that a plugin offers or, in Python, its class. Default: the backbone's."""
     max_new_tokens: int | None
     """Most tokens to generate. Default: the adapter's or the backbone's, else 256."""
     grow_by: int | None
@@ -413,6 +416,10 @@ class TrainOptions(LoopOptions, LoadOptions, PlanOptions, DataOptions, total=Fal
     """Also train on the complement of each mask."""
     long_canvas: int | None
     """Pad one answer in four with end tokens up to this length, to decode on such a canvas later."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""
 
 
 class DPOOptions(LoopOptions, LoadOptions, PlanOptions, DataOptions, total=False):
@@ -442,6 +449,17 @@ class DPOOptions(LoopOptions, LoadOptions, PlanOptions, DataOptions, total=False
     """Name of the frozen adapter in Python. Default: reference."""
     reference: str | None
     """Reference adapter. Default: the policy as it starts."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""
+
+
+class EstimateOptions(TrainOptions, total=False):
+    gpu: str | None
+    """A GPU's name, such as T4, A100-80GB or H100, or its memory, such as 24GB."""
+    gpus: int | None
+    """How many of them. Default: 1."""
 
 
 class SpinOptions(LoopOptions, DecodeOptions, LoadOptions, DataOptions, total=False):
@@ -479,3 +497,7 @@ class SpinOptions(LoopOptions, DecodeOptions, LoadOptions, DataOptions, total=Fa
     """Most answers at once. Default: 16."""
     generation_token_budget: int | None
     """Most tokens in one pass while generating. Default: 4096."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""

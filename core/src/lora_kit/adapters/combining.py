@@ -94,6 +94,8 @@ def _replacements(
 def _check_alike(terms: Sequence[Term]) -> None:
     first = terms[0]
     for term in terms:
+        if term.layout.full:
+            raise LoraKitError(f"{term.name} was trained with --full, and has no factors to combine. Merge it.")
         if term.layout.dora:
             raise LoraKitError(
                 f"{term.name} uses DoRA, whose updates do not add up. Merge it, and train on the result."

@@ -49,7 +49,9 @@ class AdapterLayout(Frozen):
     """Parameters of the base that the adapter replaces with values of its own, which it does not train."""
     token_rows: dict[str, tuple[int, ...]] = {}
     """For an embedding or a head, the ids of the tokens whose rows are trained: PEFT's `trainable_token_indices`."""
-    _later_fields = ("base_copies", "token_rows")
+    full: DtypeName | None = None
+    """If it has its own copy of every parameter, and nothing else: their dtype."""
+    _later_fields = ("base_copies", "token_rows", "full")
 
     def keys_of(self, module: str, targets: TargetMap) -> tuple[str, ...]:
         """The keys of a module's A, B and, with DoRA, magnitude."""
@@ -81,6 +83,8 @@ class AdapterLayout(Frozen):
         return {*self.modules, *self.whole_modules, *self.token_rows}
 
     def whole_parameters(self, targets: TargetMap) -> dict[str, DtypeName]:
+        if self.full:
+            return dict.fromkeys(targets.parameter_shapes, self.full)
         return {name: dtype for module, dtype in self.whole_modules.items() for name in targets.parameters_in(module)}
 
     def tensors(self, targets: TargetMap) -> dict[str, tuple[tuple[int, ...], DtypeName]]:
@@ -105,22 +109,22 @@ class AdapterLayout(Frozen):
         ours, theirs = (each.model_dump() | {"shared": set(map(frozenset, each.shared))} for each in (self, other))
         return ours == theirs
 
-    def parameter_count(self, targets: TargetMap) -> int:
-        """How many values are trained."""
+    def trained_shapes(self, targets: TargetMap) -> dict[str, tuple[int, ...]]:
+        """Of each parameter once."""
         others = {key for group in self.shared for key in group[1:]}
         others |= {self.copy_key(name, targets) for name in self.base_copies}
-        return sum(math.prod(shape) for key, (shape, _) in self.tensors(targets).items() if key not in others)
+        return {key: shape for key, (shape, _) in self.tensors(targets).items() if key not in others}
 
     def is_plain(self, targets: TargetMap) -> bool:
         """Whether it only adds B A to linear layers, so that each token of a pass can take it or not."""
         is_linear = all(targets[name].kind == "linear" and targets[name].expert is None for name in self.modules)
-        return is_linear and not (self.dora or self.whole_modules or self.base_copies or self.token_rows)
+        return is_linear and not (self.dora or self.full or self.whole_modules or self.base_copies or self.token_rows)
 
     def check_stackable(self, targets: TargetMap) -> None:
         if not self.is_plain(targets) or any(targets[name].layer is None for name in self.modules):
             raise LoraKitError(
-                "An adapter for some tokens only must be plain LoRA on the blocks' linear layers: no DoRA, experts, "
-                "embedding, head or whole modules. Train it without them, as with --targets attention."
+                "An adapter for some tokens only must be plain LoRA on the blocks' linear layers: no --full, DoRA, "
+                "experts, embedding, head or whole modules. Train it without them, as with --targets attention."
             )
 
     def check(self, targets: TargetMap) -> None:
@@ -141,6 +145,11 @@ class AdapterLayout(Frozen):
                     f"The trainable_token_indices of {name} repeat a token, or name one that the model lacks. "
                     "Restore the adapter, with its saved embeddings and tokenizer."
                 )
+        if self.full and (targets.split or targets.is_quantized):
+            raise LoraKitError(
+                "--full needs whole weights in each process, so it has no --quantize and no --parallel but ddp. Leave "
+                "that out. To run a result in those ways, merge it."
+            )
         for whole in self.whole_modules:
             self._check_whole(whole, targets)
         self._check_sharing(targets)

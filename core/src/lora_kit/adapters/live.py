@@ -83,7 +83,7 @@ class Adapters:
 
         @contextlib.contextmanager
         def as_before(name: str | None, dropout: bool, as_in_pass: Callable[[], Any]) -> Iterator[None]:
-            with self.using(name, dropout), elementwise.using(self._network.kernels), as_in_pass():
+            with self.using(name, dropout), elementwise.using(self._network.kernels.steps), as_in_pass():
                 yield
 
         def contexts() -> tuple[Any, Any]:

@@ -47,10 +47,15 @@ def checked_cast(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
 
 class Merger:
     def __init__(self, layout: AdapterLayout, tensors: Mapping[str, Tensor], targets: TargetMap) -> None:
-        self._layout, self._tensors, self._targets = layout, tensors, targets
+        self._layout, self._tensors, self._targets = layout, dict(tensors), targets
         # The keys of the adapter's tensors, by the parameter that they change.
         self._copies = {name: name for name in layout.whole_parameters(targets)}
         self._copies |= {name: layout.copy_key(name, targets) for name in layout.base_copies}
+        for target in (each for each in targets.modules.values() if layout.full and each.kind == "expert"):
+            stack = self._tensors[f"{target.path}.weight"]  # which checkpoints hold under the targets' names
+            self._tensors[target.weight] = stack if target.expert is None else stack[target.expert]
+            self._copies.pop(f"{target.path}.weight", None)
+            self._copies[target.weight] = target.weight
         self._rows = {f"{module}.weight": layout.rows_key(module) for module in layout.token_rows}
         self._modules = {targets[module].weight: module for module in layout.modules}
         self.changed = {*self._copies, *self._rows, *self._modules}
@@ -82,7 +87,12 @@ class Merger:
         """A new tensor for a changed parameter, computed in float32 and rounded once."""
         base = resized(parameter, base, self._targets)
         if parameter in self._copies:
-            base = self._tensors[self._copies[parameter]].to(base.device, copy=True)
+            base, old = self._tensors[self._copies[parameter]].to(base.device, copy=True), base
+            if self._layout.full:  # a short run's changes can be rounded away
+                self._drifts[parameter] = Drift()
+                return self.rounded(parameter, torch.atleast_2d(old), torch.atleast_2d(base).float(), dtype).view_as(
+                    base
+                )
         if parameter in self._rows:
             ids = torch.tensor(self._layout.token_rows[parameter.removesuffix(".weight")], device=base.device)
             base = base.to(dtype, copy=True)
@@ -112,6 +122,10 @@ class Merger:
         """Whether `merged` is the base plus an update that does not depend on the base."""
         return not (self._layout.dora or parameter in self._copies or parameter in self._rows)
 
+    @property
+    def is_full(self) -> bool:
+        return bool(self._layout.full)
+
     def rounded(self, name: str, old: Tensor, exact: Tensor, dtype: torch.dtype) -> Tensor:
         """Merged values [..., columns] in their final dtype. What that loses counts towards the drift."""
         new = checked_cast(name, exact, dtype)
@@ -122,7 +136,9 @@ class Merger:
         return new
 
     def update(self, parameter: str) -> Tensor:
-        """What merging adds to a parameter, in float32, if it `only_adds_to` it."""
+        """What merging adds to a parameter, in float32, if it `only_adds_to` it. If `is_full`, its new value."""
+        if self.is_full:
+            return self._tensors[parameter].float()
         module = self._modules[parameter]
         left, right = stacked_factors(self._targets[module], *self._factors(module, torch.device("cpu")))
         return (left @ right).mul_(self._layout.modules[module].scaling).view(self._targets.parameter_shapes[parameter])

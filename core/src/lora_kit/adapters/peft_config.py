@@ -17,6 +17,7 @@ from lora_kit.common import LoraKitError
 from lora_kit.common.errors import one_line
 from lora_kit.network.targets import TargetMap
 
+FULL = "ALL_WEIGHTS"
 _MATCHING = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
     "target_parameters",
@@ -37,6 +38,8 @@ _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal",
 
 def to_peft_config(layout: AdapterLayout, targets: TargetMap, base: str, revision: str | None) -> dict[str, Any]:
     """Where it can, only keys that every recent PEFT knows, so that servers pinned to an older one can load it."""
+    if layout.full:  # a type that PEFT refuses
+        return {"peft_type": FULL, "base_model_name_or_path": base, "revision": revision}
     named = targets.with_twins(layout.modules)
     modules = layout.modules.values()
     rank, alpha, dropout = collections.Counter((m.rank, m.alpha, m.dropout) for m in modules).most_common(1)[0][0]
@@ -114,6 +117,10 @@ def from_peft_config(
     config: Mapping[str, Any], targets: TargetMap, keys: Container[str], where: str, prefix: str = ""
 ) -> AdapterLayout:
     """The modules that PEFT would adapt, given this config and the part of this model whose names have the prefix."""
+    if config.get("peft_type") == FULL:
+        layout = AdapterLayout(modules={}, full="float32", shared=tuple(targets.ties))
+        layout.check(targets)
+        return layout
     _refuse_unknown_maths(config, where)
     try:
         layout = _layout(config, targets, keys, prefix)

@@ -15,6 +15,8 @@ _PRESETS = ("all", "attention", "qv")
 
 
 def resolve_plan(plan: Plan, targets: TargetMap) -> AdapterLayout:
+    if plan.full:
+        return _full_layout(plan, targets)
     for name in sorted(plan.given()):
         if plan.select and all(name in selection.given() for selection in plan.select):
             log.warning(f"{flag(name)} has no effect: every selection sets its own.")
@@ -38,6 +40,14 @@ def resolve_plan(plan: Plan, targets: TargetMap) -> AdapterLayout:
     for index, selection in enumerate(selections):
         shared += _tied_factors(selection, [name for name in modules if owners[name] == index], layout, targets)
     layout = layout.model_copy(update={"shared": tuple(g for g in shared if len(g) > 1), "token_rows": rows})
+    layout.check(targets)
+    return layout
+
+
+def _full_layout(plan: Plan, targets: TargetMap) -> AdapterLayout:
+    lora = {name: value for name, value in plan.given().items() if name not in ("full", "adapter_dtype")}
+    Plan(**lora).refuse("--full trains every weight, with no LoRA. Leave out one of the two")
+    layout = AdapterLayout.model_validate({"modules": {}, "full": plan.adapter_dtype, "shared": targets.ties})
     layout.check(targets)
     return layout
 

@@ -67,7 +67,7 @@ def write_adapter(
     rows = set(map(record.adapter.rows_key, record.adapter.token_rows))
     tied_rows = {key for group in record.adapter.shared for key in group[1:] if key in rows}  # PEFT saves them once
     tensors = {key: tensor for key, tensor in tensors.items() if key not in tied_rows}
-    both = targets.with_twins(tensors)
+    both = tensors if record.adapter.full else targets.with_twins(tensors)
     tensors = {key: tensor if key in tensors else tensor.clone() for key, tensor in both.items()}  # no shared storage
     save_file({PREFIX + key: tensor for key, tensor in tensors.items()}, folder / WEIGHTS, metadata={"format": "pt"})
     written = open_safetensors(folder / WEIGHTS)

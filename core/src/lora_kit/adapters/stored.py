@@ -12,7 +12,7 @@ from torch import Tensor
 from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.live import Adapters
 from lora_kit.adapters.names import Naming, base_name, namings, without_twins, without_wrappers
-from lora_kit.adapters.peft_config import from_peft_config, unknown_keys
+from lora_kit.adapters.peft_config import FULL, from_peft_config, unknown_keys
 from lora_kit.adapters.record import RECORD, BaseRecord, checksum, read_record
 from lora_kit.common import LoraKitError, name_some, read_json
 from lora_kit.network.resizing import resized
@@ -173,6 +173,8 @@ class StoredAdapter:
     def _naming(self, adapters: Adapters) -> Naming:
         """The first way to take its names that gives all its LoRA factors a place, or else the names as they are."""
         targets = adapters.targets
+        if self.config.get("peft_type") == FULL:
+            return Naming(self.config, self.plain_tensors)
         tensors = without_twins(self.plain_tensors, targets, self.name)
         for naming in () if self.record else namings(self.config, tensors, adapters.module):
             factors = {key for key in naming.tensors if ".lora_" in key and not _is_unused(key, targets)}

@@ -1,8 +1,8 @@
 """The `lora-kit` command. Nothing imported here loads torch."""
 
 import collections
-import contextlib
 import io
+import json
 import logging
 import os
 import pkgutil
@@ -14,22 +14,17 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer.core import TyperCommand
 
-from lora_kit.cli.help import GroupedHelp
+from lora_kit.cli.help import OTHERS, CommandsByJob, GroupedHelp
 from lora_kit.common import LoraKitError, log
 from lora_kit.common.errors import is_out_of_memory, printable
+from lora_kit.common.logs import StandardError
 from lora_kit.common.ranks import is_main_process
 from lora_kit.plugin import Command
 from lora_kit.plugin.registry import registry
 from lora_kit.settings import flag
-from lora_kit.settings.spellings import our_name, our_value, refuse_foreign
+from lora_kit.settings.spellings import our_name, our_value
 
-_TRAIN = Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data.")
-
-
-class _StandardError(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        with contextlib.suppress(OSError):  # the terminal has closed, and the run must still save
-            print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar redirects it
+_TRAIN = Command("train", "lora_kit.cli.training:train", "Train an adapter on instruction data.", "Train")
 
 
 def _version(wanted: bool) -> None:
@@ -48,7 +43,7 @@ def build_app(only: Container[str] | None = None) -> typer.Typer:
     """The commands not in `only` get a name and a summary, and their modules stay unread."""
     # Plain help: Rich's takes longer to import than all the rest.
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.callback()(_root)
+    app.callback(cls=CommandsByJob)(_root)
     owners: dict[str, str] = {}
     added = [(plugin.package, command) for plugin in registry().plugins for command in plugin.commands]
     for package, command in [("lora-kit", _TRAIN), *added]:
@@ -67,41 +62,52 @@ def build_app(only: Container[str] | None = None) -> typer.Typer:
         if isinstance(target, typer.Typer):
             for each in target.registered_commands:
                 each.cls = GroupedHelp if each.cls in (None, TyperCommand) else each.cls
-            app.add_typer(target, name=command.name, help=command.summary)
+            app.add_typer(target, name=command.name, help=command.summary, rich_help_panel=command.job)
         else:
-            app.command(command.name, cls=GroupedHelp, help=command.summary, short_help=command.summary)(target)
+            app.command(command.name, cls=GroupedHelp, help=command.summary, rich_help_panel=command.job)(target)
     return app
 
 
 def _checked(command: Any, words: list[str]) -> list[str]:
-    """The words of a command line, with other tools' spellings of its options changed to ours."""
+    """The words of a command line, with other tools' flags respelt as ours, or else gathered for translation."""
     if words and words[0] in getattr(command, "commands", ()):
         return [words[0], *_checked(command.commands[words[0]], words[1:])]
-    options = [each for each in command.params if each.param_type_name == "option"]
-    takes_value = {spelt: not each.is_flag for each in options for spelt in (*each.opts, *each.secondary_opts)}
-    known, found = [spelt[2:].replace("-", "_") for spelt in takes_value], list[str]()
-    lists = {each.opts[0] for each in options if each.metavar == "LIST"}
-    rest = collections.deque(words)
+    options = {
+        spelt: each for each in command.params for spelt in (*each.opts, *each.secondary_opts) if spelt[0] == "-"
+    }
+    known, found, others = [spelt[2:].replace("-", "_") for spelt in options], list[str](), dict[str, Any]()
+    rest, typed = collections.deque(words), {word.partition("=")[0] for word in words}
     while rest and rest[0] != "--":
         spelt, equals, value = (word := rest.popleft()).partition("=")
-        is_theirs = spelt.startswith("--") and spelt not in takes_value
-        if is_theirs and (name := our_name(theirs := spelt[2:].replace("-", "_"), known)) in known:
-            word = flag(name) + equals + str(our_value(theirs, value))
-        elif is_theirs:
-            refuse_foreign(name, spelt)
-        # Their parser takes True or False after a switch, and a list as several words.
-        if is_theirs and takes_value.get(word) is False and rest and rest[0].lower() in ("true", "false"):
-            found += [word] if rest.popleft().lower() == "true" else [f"--no-{word[2:]}"]
+        ours = flag(our_name(theirs := spelt[2:].replace("-", "_"), known))
+        if (
+            spelt in options
+            or not spelt.startswith("--")
+            or spelt == "--help"
+            or options.keys().isdisjoint([ours, OTHERS])
+        ):
+            takes_next = spelt in options and not (equals or options[spelt].is_flag) and rest
+            found += [word, rest.popleft()] if takes_next else [word]
             continue
-        found.append(word)
-        if takes_value.get(word) and rest:
-            found.append(str(our_value(theirs, rest.popleft())) if is_theirs else rest.popleft())
-            is_model_given = not words[0].startswith("-")  # or the last word could be it
-            while is_theirs and word in lists and is_model_given and rest and not rest[0].startswith("-"):
-                found[-1] += f",{rest.popleft()}"
-    found += rest
-    _check_repeats(command, found)
+        values = [value] if equals else _values(rest, options.get(ours), is_model_given=not words[0].startswith("-"))
+        if OTHERS in options and (ours not in options or (ours != flag(theirs) and ours not in typed)):
+            others[theirs] = values if values[1:] else values[0] if values else True
+        elif options[ours].is_flag:
+            found.append(f"--no-{ours[2:]}" if values and values[0].lower() == "false" else ours)
+        else:
+            found += [ours, *[str(our_value(theirs, ",".join(values)))] * bool(values)]
+    _check_repeats(command, found := found + [OTHERS, json.dumps(others)] * bool(others) + list(rest))
     return found
+
+
+def _values(rest: collections.deque[str], option: Any, is_model_given: bool) -> list[str]:
+    """Their parser takes True or False after a switch, and a list as several words. The last could be MODEL."""
+    if option and option.is_flag:
+        return [rest.popleft()] if rest and rest[0].lower() in ("true", "false") else []
+    values = [rest.popleft()] if rest and (option or not rest[0].startswith("--")) else []
+    while (not option or option.metavar == "LIST") and is_model_given and rest and not rest[0].startswith("-"):
+        values.append(rest.popleft())
+    return values
 
 
 def _check_repeats(command: Any, words: list[str]) -> None:
@@ -117,15 +123,15 @@ def _check_repeats(command: Any, words: list[str]) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     log.setLevel(logging.INFO)
-    log.handlers = [_StandardError()]
+    log.handlers = [StandardError()]
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a terminal may lack an answer's characters
-    if not is_main_process():
-        sys.stdout = io.StringIO()
     try:
+        if not is_main_process():
+            sys.stdout = io.StringIO()
         words = list(sys.argv[1:] if arguments is None else arguments)
         app = build_app(only=words[:1])
         words = _checked(typer.main.get_command(app), words)
@@ -133,7 +139,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             log.warning(problem)
         app(words, prog_name="lora-kit")
     except LoraKitError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print("Error: " * (error.code != "stopped") + str(error), file=sys.stderr)
         sys.exit(error.exit_code)
     except OSError as error:
         print(printable(f"Error: {error}. Check that path, its permissions and the free space."), file=sys.stderr)

@@ -1,15 +1,17 @@
-"""A command's help, with its options under headings and the usual ones first."""
+"""Help under headings: the commands by job, and a command's options with the usual ones first."""
 
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from lora_kit.settings import Settings
 
 USUAL = (
     *("eval_split", "epochs", "steps", "batch_size", "lr", "rank", "targets", "max_length", "quantize", "dry_run"),
-    *("resume", "overwrite", "adapter", "max_new_tokens", "temperature", "limit"),
+    *("resume", "overwrite", "adapter", "max_new_tokens", "temperature", "limit", "gpu", "gpus"),
 )
+OTHERS = "--other-flags"  # hidden: those of a command line that are not ours, as JSON
+_JOBS = ("Prepare", "Train", "Use", "Measure", "Share", "Extend")
 _FEW = 16  # options, which need no headings
 
 
@@ -17,6 +19,14 @@ def heading(group: type[Settings], name: str) -> str:
     """Of the group that first declares the option."""
     owner = next(base for base in reversed(group.__mro__) if issubclass(base, Settings) and name in base.options())
     return owner.model_config.get("title") or (owner.__doc__ or "More options").splitlines()[0].rstrip(".")
+
+
+class CommandsByJob(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {job: [] for job in _JOBS}
+        for name, command in self.commands.items():
+            sections.setdefault(getattr(command, "rich_help_panel", ""), []).append((name, command.help or ""))
+        _write(sections, formatter)
 
 
 class GroupedHelp(TyperCommand):
@@ -31,7 +41,11 @@ class GroupedHelp(TyperCommand):
             title = "Arguments" if parameter.param_type_name == "argument" else own or "Options"
             if record := parameter.get_help_record(ctx):
                 sections.setdefault(title, []).append(record)
-        for title, records in sections.items():
-            if records:
-                with formatter.section(title):
-                    formatter.write_dl(records)
+        _write(sections, formatter)
+
+
+def _write(sections: dict[str, list[tuple[str, str]]], formatter: Any) -> None:
+    for title, records in sections.items():
+        if records:
+            with formatter.section(title):
+                formatter.write_dl(records)

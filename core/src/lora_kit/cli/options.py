@@ -1,6 +1,7 @@
 """Builds a command's flags from groups of settings, and fills them in from a config file."""
 
 import inspect
+import json
 import typing
 from collections.abc import Callable
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from lora_kit.cli.config_files import read_config
-from lora_kit.cli.help import USUAL, heading
+from lora_kit.cli.help import OTHERS, USUAL, heading
 from lora_kit.common import LoraKitError, log
 from lora_kit.common.errors import printable
+from lora_kit.configs import gather_options
 from lora_kit.settings import Settings, flag
 from lora_kit.settings.base import short_repr
 from lora_kit.settings.describing import meaning, plain_type
@@ -48,14 +49,15 @@ def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable
         own = {p.name: p for p in inspect.signature(function).parameters.values() if p.kind != p.VAR_KEYWORD}
         fields = {name: field for group in groups for name, field in group.options().items()}
 
-        def run(config: Path | None, **flags: Any) -> None:
+        def run(config: Path | None, other_flags: str | None, **flags: Any) -> None:
             given = {name: value for name, value in flags.items() if value is not None and value != []}
-            values = (read_config(config, [*own, *fields], given) if config else {}) | given
+            values = gather_options(json.loads(other_flags or "{}") | given, config, [*own, *fields], groups)
+            if lacking := [_spelt(p) for name, p in own.items() if name not in values and p.default is p.empty]:
+                rest = f", as {'are' if lacking[2:] else 'is'} {' and '.join(lacking[1:])}" * bool(lacking[1:])
+                raise LoraKitError(
+                    f"{lacking[0]} is required{rest}. Give it on the command line or in --config; see --help."
+                )
             for name, parameter in own.items():
-                if name not in values and parameter.default is parameter.empty:
-                    marker = parameter.annotation.__metadata__[0]
-                    spelt = marker.metavar if isinstance(marker, typer.models.ArgumentInfo) else flag(name)
-                    raise LoraKitError(f"{spelt} is required. Give it on the command line or in --config; see --help.")
                 if name in values and name not in given:
                     values[name] = _own_value(name, values[name], parameter.annotation.__origin__)
             if "model" in own:  # importing PyTorch alone takes seconds
@@ -67,7 +69,7 @@ def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable
         order = [*(name for name in USUAL if name in fields), *(n for g in reversed(groups) for n in _own_first(g))]
         annotations = {name: p.annotation for name, p in own.items()}
         annotations |= {name: option for name in order if (option := _option(name, fields[name], headings[name]))}
-        annotations |= {"config": _CONFIG}
+        annotations |= {"config": _CONFIG, "other_flags": Annotated[str | None, typer.Option(OTHERS, hidden=True)]}
         parameters = [
             inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a)
             for n, a in annotations.items()
@@ -77,6 +79,11 @@ def command(*groups: type[Settings]) -> Callable[[Callable[..., None]], Callable
         return run
 
     return decorate
+
+
+def _spelt(parameter: inspect.Parameter) -> str:
+    marker = parameter.annotation.__metadata__[0]
+    return str(marker.metavar) if isinstance(marker, typer.models.ArgumentInfo) else flag(parameter.name)
 
 
 def _own_first(group: type[Settings]) -> list[str]:

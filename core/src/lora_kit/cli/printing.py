@@ -46,7 +46,8 @@ def print_run(run: "TrainResult") -> None:
     }
     if run.model is None:
         parts = {f"  {name}": size_text(size) for name, size in run.estimated_memory.items()}
-        return print_facts(facts | {"estimated memory": size_text(sum(run.estimated_memory.values()))} | parts)
+        total = {"estimated memory": size_text(sum(run.estimated_memory.values()))} if parts else {}
+        return print_facts(facts | total | parts)
     lines = run.metrics or [{}]
     seconds = sum(line["seconds"] for line in run.metrics)
     ends = lines[0] | lines[-1]

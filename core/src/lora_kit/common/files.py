@@ -35,7 +35,7 @@ def suggest_path(path: Path) -> str:
 
 def note_local_owner(hub_id: str) -> None:
     """Say that owner/name is taken for a Hub id, if a folder named like its owner could make it a mistyped path."""
-    if (path := Path(hub_id)).parent.is_dir():
+    if "/" in hub_id and (path := Path(hub_id)).parent.is_dir():
         message = f"There is no file or folder {hub_id}, so it is looked for on the Hub.{suggest_path(path)}"
         warn_once(message, key=str(path.absolute()))
 

@@ -15,15 +15,26 @@ log = logging.getLogger("lora_kit")
 Advance = Callable[..., None]
 _SECONDS_BETWEEN_LINES = 15
 _bars: list[Any] = []
+_subjects: list[str] = []
 
 
 def _prepare(record: logging.LogRecord) -> bool:
     """Escape a notice for whichever handler prints it, and say whether this process should."""
-    record.msg, record.args = printable(record.getMessage()), ()
+    record.msg, record.args = printable("".join(_subjects) + record.getMessage()), ()
     return is_main_process() or record.levelno >= logging.ERROR
 
 
+class StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # the terminal has closed, and the run must still save
+            print(record.getMessage(), file=sys.stderr)  # looked up each time: a progress bar redirects it
+
+
 log.addFilter(_prepare)
+if ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())) and not log.level:  # someone is watching
+    log.setLevel(logging.INFO)
+    log.addHandler(_unasked := StandardError())
+    _unasked.addFilter(lambda _: log.handlers == [_unasked] and not logging.root.handlers)  # a program's own come first
 
 
 class WarnOnce:
@@ -86,7 +97,9 @@ def _lines(title: str, total: int | None, done: int) -> Iterator[Advance]:
     def advance(count: int = 1, note: str = "") -> None:
         nonlocal done, last_line
         done += count
-        if (now := time.monotonic()) - last_line < _SECONDS_BETWEEN_LINES and not (note and done == total):
+        if (now := time.monotonic()) - last_line < min(_SECONDS_BETWEEN_LINES, 2 + last_line - started) and not (
+            note and done == total
+        ):
             return
         last_line = now
         parts = [f"{title} {done:,}" + (f"/{total:,}" if total else ""), note]
@@ -96,6 +109,16 @@ def _lines(title: str, total: int | None, done: int) -> Iterator[Advance]:
         log.info("  ".join(filter(None, parts)))
 
     yield advance
+
+
+@contextlib.contextmanager
+def about(subject: str) -> Iterator[None]:
+    """A block whose notices begin with this."""
+    _subjects.append(subject)
+    try:
+        yield
+    finally:
+        _subjects.pop()
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from lora_kit.common.files import is_partial, remove, staging_beside, sync
 from lora_kit.common.hashing import file_digest
 from lora_kit.common.ledger import Ledger
 from lora_kit.common.logs import log
-from lora_kit.common.ranks import rank
+from lora_kit.common.ranks import SRUN, rank, separate_tasks
 
 _LEDGER, _LOCK = ".lora-kit-files", ".lora-kit-lock"
 _SECONDS_TO_JOIN = 60  # for writers that share a folder to begin, one after another
@@ -172,7 +172,9 @@ def lock(file: Path, output: Path, seconds: float = 0) -> Iterator[None]:
         file.parent.mkdir(parents=True, exist_ok=True)
         held.acquire(timeout=seconds)
     except Timeout:
-        raise LoraKitError(f"Another run is using {output}. Wait for it, or choose another output.") from None
+        raise LoraKitError(
+            f"Another run is using {output}. Wait for it, or choose another output.{srun_advice()}"
+        ) from None
     except OSError as error:
         raise LoraKitError(f"Cannot write to {output}: {error}. Choose another output.") from error
     try:
@@ -181,6 +183,12 @@ def lock(file: Path, output: Path, seconds: float = 0) -> Iterator[None]:
         with contextlib.suppress(OSError):
             file.unlink()
         held.release()
+
+
+def srun_advice() -> str:
+    """A sentence, with a leading space, for a task that may share its output with others unawares."""
+    advice = f"Set {SRUN}=join to make them one run, or give each its own output."
+    return f" srun's {count} tasks each work alone. {advice}" if (count := separate_tasks()) else ""
 
 
 def input_paths(inputs: Inputs) -> Iterator[tuple[str, Path]]:

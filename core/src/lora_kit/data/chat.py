@@ -11,9 +11,10 @@ from lora_kit.common import LoraKitError, WarnOnce, digest, read_json, suggest
 from lora_kit.data import reasoning
 from lora_kit.data.attachments import Attachments
 from lora_kit.data.probing import ANSWER, QUESTION, THOUGHT, ProbedTemplate
-from lora_kit.data.reading.reader import ChatReader
-from lora_kit.data.reading.rows import Notices, RowError, check_value, field_error
-from lora_kit.data.reading.standard import Conversation, Layouts, Message
+from lora_kit.data.reading.reader import ChatReader, Reader
+from lora_kit.data.reading.rows import Notices, Row, RowError, check_value, field_error, normal_name
+from lora_kit.data.reading.standard import Conversation, Layouts, Message, Prompt
+from lora_kit.data.template_fit import message_text
 from lora_kit.data.templates import Messages, ModelTemplate, PlainTemplate, Template, Tools
 from lora_kit.data.turn_writer import TurnWriter
 from lora_kit.data.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ from lora_kit.plugin.registry import registry
 from lora_kit.settings import ReadSettings, SourceSettings
 from lora_kit.sources import Source
 
+MOST_TOKENS = 1 << 17  # of a prompt, for a model that states no limit
 CHAT_OPTIONS = ("template_options", "parse_control_tokens", "processor_options")  # recorded only when set
 
 
@@ -100,8 +102,30 @@ class ChatFormat:
         marked, bare = self.tokenizer.encode("a"), self.tokenizer.encode("a", add_special_tokens=False)
         return "".join(self.tokenizer.convert_ids_to_tokens(marked[: marked.index(bare[0])]))
 
-    def reader(self, sources: Sequence[str], settings: ReadSettings) -> ChatReader:
+    def reader(self, sources: Sequence[str], settings: ReadSettings) -> Reader:
         return ChatReader(sources, settings, self.layouts)
+
+    def read_prompt(
+        self, row: Row, max_length: int | None, *, system: str | None, as_trained: bool, continues: bool
+    ) -> Prompt:
+        """A row of its `reader`, by the rules that `lora_kit.Prompts` describes."""
+        asked, start, answer, references = self.layouts.question(row, as_trained, continues)
+        asked = asked.with_system(system)
+        spelt = {normal_name(key): key for key in row.spellings if normal_name(key) not in row.mapped}
+        columns = {spelt.get(name, name): value for name, value in row.fields.items()}
+        reference = message_text(answer) if answer else None
+        return Prompt(
+            row.where,
+            asked.messages + [{"role": "assistant", "content": start}] * bool(start),
+            asked.tools,
+            self.prompt_ids(asked, max_length or MOST_TOKENS, start),
+            reference,
+            answer.get("reasoning_content") if answer else None,
+            asked.template_options,
+            columns,
+            references or tuple(filter(None, [reference])),
+            row.as_stored | {name: row.fields[name] for name in row.mapped},
+        )
 
     def render(self, messages: Messages, tools: Tools, where: str, ready: bool) -> str:
         """`ready` ends the text with the opening of an assistant turn."""

@@ -62,6 +62,10 @@ class ExampleStore(Sequence[Example]):
         return entries["length"], entries["answer"]
 
     @property
+    def longest(self) -> int:
+        return int(self.lengths()[0].max())
+
+    @property
     def longest_answer(self) -> int:
         return int(self.lengths()[1].max())
 

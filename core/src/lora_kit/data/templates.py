@@ -1,15 +1,18 @@
 """The two kinds of template that write a chat as text: the model's own, and our plain ones."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lora_kit.common import LoraKitError, suggest
+from lora_kit.data.reading.formats import TemplateRunner, installed
 from lora_kit.data.reading.rows import RowError
 
 Messages = Sequence[dict[str, Any]]
 Tools = list[dict[str, Any]] | None
 Options = Mapping[str, Any] | None
+_GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")  # transformers' own
 _OURS = ("messages", "tools", "add_generation_prompt")
 
 
@@ -20,7 +23,7 @@ def template_error(where: str, problem: str, advice: str = "Use --template plain
 
 class ModelTemplate:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._runner = tokenizer, [*installed(TemplateRunner), TemplateRunner][0]()
         self._variables = {"documents": None, **tokenizer.special_tokens_map, **options}
         for name in options:
             if name not in self.option_names:
@@ -31,26 +34,26 @@ class ModelTemplate:
 
     @functools.cached_property
     def option_names(self) -> set[str]:
-        from jinja2 import TemplateError
+        from jinja2 import Environment, TemplateError, nodes
 
-        from lora_kit.data.sandbox import variable_names
-
+        parse = Environment(extensions=["jinja2.ext.loopcontrols"]).parse
         named = self._tokenizer.chat_template
         sources = named.values() if isinstance(named, dict) else [named]
         try:
-            return {name for source in sources for name in variable_names(source)} - set(_OURS)
+            trees = (parse(_GENERATION_TAG.sub("", source)) for source in sources)
+            return {each.name for tree in trees for each in tree.find_all(nodes.Name) if each.ctx == "load"} - set(
+                _OURS
+            )
         except (TemplateError, RecursionError) as error:
             raise LoraKitError(f"The model's chat template is broken ({error}). Use --template plain.") from error
 
     def write(self, messages: Messages, tools: Tools, where: str, ready: bool, options: Options = None) -> str:
         """`ready` asks for the opening of an assistant turn at the end. `options` are a row's own."""
-        from lora_kit.data.sandbox import RunawayTemplateError, run_template
-
         ours = dict(zip(_OURS, (list(messages), tools, ready), strict=True))
         try:
             source = self._tokenizer.get_chat_template(tools=tools)
-            return run_template(source, {**self._variables, **(options or {}), **ours})
-        except RunawayTemplateError:
+            return self._runner.run(source, {**self._variables, **(options or {}), **ours})
+        except LoraKitError:
             raise
         except Exception as error:  # templates are programs, and raise what they like
             problem = f"refuses this conversation ({str(error)[:300]!r})"

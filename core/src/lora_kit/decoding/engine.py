@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import sys
 import traceback
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any, Unpack
@@ -300,15 +300,24 @@ class Engine:
 
 
 def generate_in_order(
-    model: DecodingModel, requests: Iterable[tuple[int, Any]], settings: DecodeSettings, canvas: ArrayLike | None = None
+    model: DecodingModel,
+    requests: Iterable[tuple[int, Any]],
+    settings: DecodeSettings,
+    canvas: ArrayLike | None = None,
+    watch: Callable[[Generation, int, int], object] | None = None,
 ) -> Iterator[Generation]:
-    """The finished `samples` of each numbered prompt. Prompts are read as there is room, and an error is raised."""
+    """The finished `samples` of each numbered prompt. Prompts are read as there is room, and an error is raised.
+
+    `watch` gets each generation as it is queued, with its prompt's number and its sample's.
+    """
     engine = Engine(model, token_budget=settings.token_budget, batch_size=settings.batch_size)
     streams = ((prompt, (number, n)) for number, prompt in requests for n in range(settings.samples))
     pending: collections.deque[Generation] = collections.deque()
     while True:
         for prompt, stream in itertools.islice(streams, max(0, settings.batch_size - len(engine))):
             pending.append(engine.add(prompt, settings, stream=stream, canvas=canvas))
+            if watch:
+                watch(pending[-1], *stream)
         if not pending:
             return
         for error in filter(None, (update.generation.error for update in engine.step())):

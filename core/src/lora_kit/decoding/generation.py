@@ -29,7 +29,7 @@ class Generation:
         self.group: Hashable = None
         """Set it, as to a client, for the generations that are to share one request's part of the passes."""
         self.watcher: Callable[[Sequence[Gaps], Tensor], object] | None = None
-        """Set it to be called after each pass, with the decoder's `gaps` before it and the logits of all its rows."""
+        """Set it to be called after each pass, with any `gaps` of its decoder before it, and all its rows' logits."""
 
     def __repr__(self) -> str:
         return f"<Generation {reprlib.repr(self.text)} after {self.passes} passes: {self.finish_reason or 'running'}>"

@@ -27,6 +27,7 @@ class Job(Generation):
     ) -> None:
         super().__init__(decoder, adapter, to_text)
         self.history, self._to_settled_text = history, to_settled_text
+        self.has_gaps = type(decoder).gaps is not Decoder.gaps
         self.region: Region | None = None
         self.segments: Sequence[Segment] = ()  # of its next pass, once its decoder has said
         self.watched: tuple[Sequence[Gaps], Tensor] | None = None  # of that pass, for the watcher
@@ -133,7 +134,7 @@ def choose(jobs: Sequence[Job], logits: Tensor) -> dict[Job, Any]:
             continue
         with (job := some[0]).failing():
             choices[job] = job.decoder.choose(own)
-            job.watched = (job.decoder.gaps(), own) if job.watcher else None
+            job.watched = (job.decoder.gaps() if job.has_gaps else (), own) if job.watcher else None
     return choices
 
 

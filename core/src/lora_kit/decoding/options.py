@@ -27,7 +27,7 @@ def resolve_decoding(parts: ModelParts, adapter: str | None, options: Mapping[st
     for option, core in DecodeSettings.options().items():
         if group.options()[option].default != core.default and option not in parts.adapters.decoding(adapter):
             defaults.pop(option, None)  # the decoder has a default of its own, which comes before the backbone's
-    settings = group(**given | {"decoder": method.name}).with_defaults(defaults)
+    settings = group(**given | {"decoder": given.get("decoder", method.name)}).with_defaults(defaults)
     _warn_of_idle_options(settings, given)
     return settings
 
@@ -60,9 +60,15 @@ def _decoder(parts: ModelParts, adapter: str | None, settings: DecodeSettings) -
     return kind
 
 
-def _method(parts: ModelParts, name: str | None, given: Container[object] = (), default: str | None = None) -> Method:
+def _method(parts: ModelParts, name: Any, given: Container[object] = (), default: str | None = None) -> Method:
     """The one that is named, else one that a `given` option chooses, else the default."""
     methods = decoders_of(parts.network.installed, parts.source, parts.network.pattern)
+    if isinstance(name, type):
+        if not issubclass(name, Decoder):
+            raise _refusal("decoder", f"cannot be {name.__name__}. Give a subclass of lora_kit.decoding.Decoder.")
+        offered = {imported(each.target): each for each in methods.values()}  # a subclass has its parent's options
+        parent = next((offered[each] for each in name.__mro__ if each in offered), Method("", name))
+        return Method(name.__name__, name, parent.options)
     chosen = next((each.name for each in methods.values() if each.chosen_by in given), None)
     name = name or chosen or default or next(iter(methods))
     check_choice(f"For {parts.network.backbone.name}, --decoder", name, methods, "decoder")

@@ -1,19 +1,19 @@
 """Runs an engine's passes on the lean path, and knows which adapters can share one."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from lora_kit.adapters.overlays import TokenRows
-from lora_kit.batch import KeyValueCache, Segment
+from lora_kit.batch import Batch, KeyValueCache, Segment
+from lora_kit.layers.kernels import Pass
 from lora_kit.layers.lean import CannotMixError, Lean, Share
 from lora_kit.layers.projection import has_global_hooks, has_hooks
-from lora_kit.layers.stacking import stacked_names
-from lora_kit.layers.stand_in import StandIn
-from lora_kit.network.graphs import Graphs
+from lora_kit.layers.stacking import Stack, stacked_names, stacked_places
 from lora_kit.parts import DecodingModel, ModelParts
 
 _KEPT = 4  # routes, and places for adapters in each, that an idle engine keeps
@@ -21,7 +21,7 @@ _KEPT = 4  # routes, and places for adapters in each, that an idle engine keeps
 
 class _Route(NamedTuple):
     lean: Lean
-    graphs: Graphs
+    run: Callable[[Pass], Tensor]
 
 
 class Passes:
@@ -49,16 +49,33 @@ class Passes:
         self, model: DecodingModel, shares: Sequence[Share], segments: Sequence[Segment], cache: KeyValueCache | None
     ) -> Tensor:
         """As `model.states`, with each run of tokens under its adapter. The first must be the active one."""
-        if packed := self._parts.network.few_rows.packed:
-            packed.count_pass(sum(share.tokens for share in shares))
+        self._parts.network.kernels.before_pass(sum(share.tokens for share in shares))
         with self._serving(shares, stacked_names(segments)) as route:
             if not route or self._is_observed or not self._parts.network.runs_batches(cache):
                 return model.states(segments, cache)
-            return route.graphs.states(segments, cache, lambda: model.states(segments, cache))
+            return route.run(self._described(route.lean, segments, cache, lambda: model.states(segments, cache)))
 
     def logits(self, model: DecodingModel, share: Share, states: Tensor) -> Tensor:
         with self._serving([share]):
             return model.head(states)
+
+    def _described(
+        self, lean: Lean, segments: Sequence[Segment], cache: KeyValueCache | None, run: Callable[[], Tensor]
+    ) -> Pass:
+        stacked, places = stacked_names(segments), lean.token_places
+
+        def adapters() -> np.ndarray:
+            on_top = np.repeat(stacked_places(segments), [len(each.ids) for each in segments])
+            return np.stack([lean.places_by_token(), on_top])
+
+        def run_batch(batch: Batch, taken: Tensor) -> Tensor:
+            lean.set_places(None if places is None else taken[0])
+            try:
+                return self._parts.network.run_batch(batch, Stack(stacked, taken[1]) if stacked else None)
+            finally:
+                lean.set_places(places)
+
+        return Pass(segments, cache, run, lambda: (lean.pass_kind(), stacked), lean.moves, adapters, run_batch)
 
     @contextlib.contextmanager
     def _serving(self, shares: Sequence[Share], stacked: Sequence[str] = ()) -> Iterator[_Route | None]:
@@ -68,7 +85,7 @@ class Passes:
             return
         key = None if self.can_mix(shares[0].adapter) else shares[0].adapter
         if not (route := self._routes.pop(key, None)):
-            route = _Route(lean := Lean(network.few_rows, self._is_observed), Graphs(network, lean))
+            route = _Route(Lean(network.kernels, self._is_observed), network.kernels.replayer())
         self._routes[key] = route
         try:
             with route.lean.serving(shares, network.device, stacked):
@@ -82,7 +99,7 @@ class Passes:
     def _refresh(self) -> None:
         """Drop the routes unless the model is as it was. A pass alone costs only a look at some counters."""
         adapters, network = self._parts.adapters, self._parts.network
-        versions = [*adapters.histories.values(), network.few_rows.version]
+        versions = [*adapters.histories.values(), network.kernels.version]
         has_new_hooks = RemovableHandle.next_id != self._hooks_made
         if not self._may_have_changed and not has_new_hooks and versions == self._versions:
             return
@@ -101,10 +118,10 @@ class Passes:
         self._may_have_changed, self._hooks_made = False, RemovableHandle.next_id
 
 
-def _weights_of(modules: Sequence[nn.Module]) -> list[tuple[int | None, bool]]:
-    """Where each lies, and whether it is trained."""
+def _weights_of(modules: Sequence[nn.Module]) -> list[tuple[int, bool]]:
+    """Where each lies, unless it only stands for values elsewhere, and whether it is trained."""
     parameters = (each for module in modules for each in vars(module)["_parameters"].values() if each is not None)
-    return [(None if isinstance(each, StandIn) else each.data_ptr(), each.requires_grad) for each in parameters]
+    return [("__torch_dispatch__" in vars(type(p)) or p.data_ptr(), p.requires_grad) for p in parameters]
 
 
 def _has_own_code(module: nn.Module) -> bool:

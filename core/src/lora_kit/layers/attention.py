@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lora_kit.batch import Batch
 from lora_kit.common.devices import cast, product_dtype
-from lora_kit.layers.attention_calls import Call, VariableLengthCall, plan_calls
+from lora_kit.layers.attention_calls import GATHERED_KEYS, SMALLEST_BLOCK, Call, VariableLengthCall, plan_calls
 
 
 def _keys(call: Call, key: Tensor, value: Tensor, dtype: torch.dtype) -> list[Tensor]:
@@ -84,6 +84,9 @@ class PackedAttention(nn.Module):
     the queries of any other span see one another and the `window` - 1 keys before them.
     """
 
+    gathered_keys, smallest_block = GATHERED_KEYS, SMALLEST_BLOCK
+    """For estimating memory: the most keys that a call copies, and the least queries that get a copy on a GPU."""
+
     def __init__(self, kernel: str = "sdpa", *, window: int | None = None, scale: float | None = None) -> None:
         super().__init__()
         self.kernel, self.window, self.scale = kernel, window, scale
@@ -94,6 +97,9 @@ class PackedAttention(nn.Module):
             key, value = batch.cache.update(self, batch.slots, key, value)
         if self.scale is not None:
             query = query * (self.scale * query.shape[-1] ** 0.5)  # every kernel divides by that root
+        if batch.attend and not self.window:
+            with _without_cudnn():
+                return batch.attend(query, key, value).flatten(1)
         if (plan := self.window or self.kernel) not in batch.memo:
             batch.memo[plan] = plan_calls(batch.spans, self.kernel, query.device, self.window)
         calls = batch.memo[plan]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lora_kit.batch import Span
 from lora_kit.common.devices import to_device
-from lora_kit.layers.attention_kernels import Bounds, load_kernel
+from lora_kit.layers.kernels import kernels_type
 
 GATHERED_KEYS = 1 << 16  # the most that a variable-length call copies together, unless a single span has more
 _PADDED_KEYS = 1 << 12  # the same for a padded call, which copies every head in float32 on a CPU
@@ -136,12 +136,7 @@ def _within(span: Span, window: int) -> Iterator[Span]:
         yield Span(span.queries[first : first + step], tuple(filter(None, keys)), span.causal)
 
 
-def key_runs(spans: Sequence[Span]) -> list[range]:
-    """The keys that any of them sees, in order and each once."""
-    return _union([run for span in spans for run in span.keys])
-
-
-def key_rows(runs: Sequence[range]) -> NDArray[np.int64]:
+def _key_rows(runs: Sequence[range]) -> NDArray[np.int64]:
     return np.concatenate([np.arange(run.start, run.stop) for run in runs])
 
 
@@ -153,11 +148,11 @@ def _selector(rows: NDArray[np.int64], device: torch.device) -> slice | Tensor:
 class VariableLengthCall:
     def __init__(self, spans: Sequence[Span], kernel: str, device: torch.device) -> None:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
-        self.keys = _selector(np.concatenate([key_rows(span.keys) for span in spans]), device)
+        self.keys = _selector(np.concatenate([_key_rows(span.keys) for span in spans]), device)
         counts = [len(span.queries) for span in spans], [span.key_count for span in spans]
         starts = (to_device(np.cumsum([0, *each], dtype=np.int32), device) for each in counts)
-        self._bounds = Bounds(next(starts), next(starts), max(counts[0]), max(counts[1]))
-        self._kernel, self._causal = load_kernel(kernel), spans[0].causal
+        self._bounds = *starts, max(counts[0]), max(counts[1])
+        self._kernel, self._causal = kernels_type().attention(kernel), spans[0].causal
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return self._kernel(query, key, value, self._bounds, self._causal)
@@ -171,7 +166,7 @@ class PaddedCall:
         self._count = len(spans)
         queries, keys = torch.tensor([[len(span.queries), span.key_count] for span in spans]).T[..., None, None]
         rows, columns = torch.arange(int(queries.max()))[:, None], torch.arange(int(keys.max()))
-        padded = [np.pad(key_rows(span.keys), (0, len(columns) - span.key_count), mode="edge") for span in spans]
+        padded = [np.pad(_key_rows(span.keys), (0, len(columns) - span.key_count), mode="edge") for span in spans]
         self.keys = _selector(np.concatenate(padded), device)
         self._pad = self._unpad = self._mask = None
         if (queries < len(rows)).any():
@@ -188,7 +183,7 @@ class PaddedCall:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._pad is not None:
             query = query.index_select(0, self._pad)
-        output = attend_padded(query, key, value, self._count, self._mask, self._is_causal)
+        output = _attend_padded(query, key, value, self._count, self._mask, self._is_causal)
         return output if self._unpad is None else output.index_select(0, self._unpad)
 
 
@@ -197,7 +192,7 @@ class BandCall:
 
     def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         self.queries = slice(spans[0].queries.start, spans[-1].queries.stop)
-        rows = key_rows(key_runs(spans))
+        rows = _key_rows(_union([run for span in spans for run in span.keys]))
         self.keys, self._columns = _selector(rows, device), to_device(rows.astype(np.int32), device)
         # Only the bounds are kept, since every band's mask together would be quadratic in the length.
         parts, counts = max(len(span.keys) for span in spans), [len(span.queries) for span in spans]
@@ -215,10 +210,10 @@ class BandCall:
             mask = seen.any(0)[None, None]
             if mask.numel() <= _KEPT_SCORES:
                 mask = self._masks[query.dtype] = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
-        return attend_padded(query, key, value, 1, mask, False)
+        return _attend_padded(query, key, value, 1, mask, False)
 
 
-def attend_padded(
+def _attend_padded(
     query: Tensor, key: Tensor, value: Tensor, count: int, mask: Tensor | None, is_causal: bool
 ) -> Tensor:
     """`count` sequences of one length, end to end: [count * length, heads, size]."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lora_kit.common.devices import product_dtype
 from lora_kit.layers import elementwise
 from lora_kit.layers.grouped_products import TORCH, multiply_frozen
 from lora_kit.layers.products import Weight
@@ -46,7 +47,7 @@ class _WeightedGate(torch.autograd.Function):
 
 
 class GroupedLinear(nn.Module):
-    """One frozen matrix for each expert."""
+    """One matrix for each expert."""
 
     weight: Weight  # [experts, outputs, inputs]
     split: Split | None = None  # if that is one process's part of each matrix
@@ -61,6 +62,9 @@ class GroupedLinear(nn.Module):
         """x [rows, inputs], sorted by expert, and where each expert's rows end -> [rows, outputs]"""
         if not torch.is_grad_enabled():
             return multiply_frozen(x, self.weight, ends, True, self.kernel)
+        if isinstance(weight := self.weight, Tensor) and weight.requires_grad:
+            dtype = product_dtype(x)
+            return self.kernel.product(x.to(dtype).contiguous(), weight.to(dtype).mT, ends).to(x.dtype)
         return _FrozenGroupedProduct.apply(x, ends, self)
 
 

@@ -1,4 +1,4 @@
-"""Products of groups of rows, each with its own matrix, and the choice of a kernel for them."""
+"""Products of groups of rows, each with its own matrix."""
 
 import functools
 import warnings
@@ -13,13 +13,13 @@ from lora_kit.common.devices import cast, product_dtype
 from lora_kit.layers import buckets
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.products import Weight, tiles
-from lora_kit.layers.trials import best_seconds, problem_with, random_inputs
 
 _FEW_ROWS_EACH, _MANY_GROUPS = 2, 32  # as when decoding a block with many experts
-_SPEED_TRIAL = 32, 4096, 1024, 512  # groups, rows, inputs and outputs, about as in a training pass
 
 
 class GroupedKernel(NamedTuple):
+    """How routed experts multiply."""
+
     product: Callable[[Tensor, Tensor, Tensor], Tensor]
     """Each group's rows of x [rows, inputs] times its matrix in [groups, inputs, outputs]. `ends` [groups] is int32."""
     dequantize: Callable[[NF4Weight, torch.dtype, Tensor], Tensor] = lambda weight, dtype, _: weight.dequantize(dtype)
@@ -76,52 +76,6 @@ def _torch_product(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 TORCH = GroupedKernel(_torch_product)
-
-
-def has_native_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    """Elsewhere, PyTorch waits for the device and then multiplies group by group."""
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10)
-
-
-def triton_kernel(device: torch.device, dtype: torch.dtype) -> GroupedKernel:
-    """Raises ImportError without Triton."""
-    from lora_kit.layers import grouped_triton
-
-    product = _torch_product if has_native_kernel(device, dtype) else grouped_triton.grouped_product
-    return GroupedKernel(product, grouped_triton.dequantize_chosen)
-
-
-def try_kernel(kernel: GroupedKernel, device: torch.device, dtype: torch.dtype, quantized: bool) -> str | None:
-    """What is wrong with it on this device, if anything. Two of the groups are empty."""
-    sizes = [0, 70, 0, 3]
-    ends = torch.tensor(sizes).cumsum(0).to(device, torch.int32)
-
-    def plain(x: Tensor, matrices: Tensor) -> Tensor:
-        return torch.cat([rows @ matrix.T for rows, matrix in zip(x.split(sizes), matrices, strict=True)])
-
-    x, matrices = random_inputs(device, dtype, (sum(sizes), 96), (len(sizes), 72, 96))
-    problem = problem_with(lambda x, matrices: kernel.product(x, matrices.mT, ends), plain, [x, matrices])
-    if problem or not quantized:
-        return problem
-    (weight := NF4Weight(tuple(matrices.shape), dtype, device)).store(matrices)
-    wanted = functools.partial(plain, matrices=weight.dequantize(torch.float32))
-    return problem_with(
-        lambda x: kernel.product(x, kernel.dequantize(weight, dtype, ends).mT, ends), wanted, [x], False
-    )
-
-
-def is_faster(kernel: GroupedKernel, device: torch.device, dtype: torch.dtype) -> bool:
-    """Than PyTorch's product. Triton's is right on a T4, but uses no tensor cores there."""
-    groups, rows, inputs, outputs = _SPEED_TRIAL
-    x, matrices = (
-        torch.ones(shape, device=device, dtype=dtype) for shape in ((rows, inputs), (groups, outputs, inputs))
-    )
-    ends = torch.arange(1, groups + 1, device=device, dtype=torch.int32) * (rows // groups)
-    own, usual = (
-        best_seconds(functools.partial(each.product, x, matrices.mT, ends), device) for each in (kernel, TORCH)
-    )
-    return own < usual
 
 
 def multiply_frozen(x: Tensor, weight: Weight, ends: Tensor, transpose: bool, kernel: GroupedKernel) -> Tensor:

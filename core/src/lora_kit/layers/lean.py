@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lora_kit.common.devices import cast, product_dtype, to_device
-from lora_kit.layers.few_rows import FewRows
+from lora_kit.layers.kernels import Kernels
 from lora_kit.layers.linear import Linear, frozen_projection
 from lora_kit.layers.norm import RMSNorm
 from lora_kit.layers.projection import Projection, has_hooks, lean
@@ -104,9 +104,9 @@ class _Factors:
 class _Joined:
     """The projections of one input."""
 
-    def __init__(self, modules: Sequence[nn.Module], bases: list[Projection], x: Tensor, few_rows: FewRows) -> None:
+    def __init__(self, modules: Sequence[nn.Module], bases: list[Projection], x: Tensor, kernels: Kernels) -> None:
         self._dtype, self._splits = product_dtype(x), [p.split for p in bases]
-        self._multiply = few_rows.product([p.weight for p in bases], [p.bias for p in bases], self._dtype)
+        self._multiply = kernels.products([p.weight for p in bases], [p.bias for p in bases], self._dtype)
         self._is_plain = self._dtype == x.dtype and not any(self._splits)
         shapes, like = [p.weight.shape for p in bases], x.new_empty(0, dtype=self._dtype)
         self.factors = _Factors(modules, shapes, like)
@@ -131,14 +131,14 @@ class _Joined:
 class Lean:
     """Holds for as long as the model keeps its modules and its base's weights."""
 
-    def __init__(self, few_rows: FewRows, is_observed: bool = False) -> None:
+    def __init__(self, kernels: Kernels, is_observed: bool = False) -> None:
         self.is_observed = is_observed  # whether some module has hooks, so that all must really be called
         self.adapters: list[str | None] = []  # by place
         self.moves = 0  # how often a buffer was replaced, which ends every captured pass
         self.is_bypassed = False  # whether some layer applies the active adapter by itself
         self.is_adapted = self.is_mixed = False
         self.token_places: Tensor | None = None  # [tokens], unless all take the only place there is
-        self._few_rows, self._joined = few_rows, dict[object, _Joined | None]()
+        self._kernels, self._joined = kernels, dict[object, _Joined | None]()
         self._shares: Sequence[Share] = ()
         self._stacked: set[str] = set()  # those whose factors are copied
         self._masks: dict[object, Tensor] = {}
@@ -229,7 +229,7 @@ class Lean:
         held = itertools.product(modules, filter(None, self.adapters))
         if len(bases) < len(modules) or not all(itertools.starmap(_describe, held)):
             return None
-        joined = _Joined(modules, bases, x, self._few_rows)
+        joined = _Joined(modules, bases, x, self._kernels)
         if self.adapters:
             joined.factors.hold(self.adapters, range(len(self.adapters)))
         for name in self._stacked:

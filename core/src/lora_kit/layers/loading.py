@@ -11,12 +11,9 @@ from torch import nn
 from lora_kit.common import LoraKitError, name_some
 from lora_kit.common.devices import free_memory, least_capable
 from lora_kit.layers.attention import PackedAttention
-from lora_kit.layers.attention_kernels import choose_kernel
-from lora_kit.layers.config import ConfigReader
 from lora_kit.layers.experts import GroupedLinear
+from lora_kit.layers.kernels import kernels_type
 from lora_kit.layers.linear import Linear, NF4Linear
-from lora_kit.layers.llama import LlamaModel
-from lora_kit.layers.llama_shape import LlamaShape
 from lora_kit.layers.nf4 import NF4Weight
 from lora_kit.layers.packed_model import PackedModel
 from lora_kit.layers.weights import check_tensors, fill
@@ -57,7 +54,7 @@ def load_packed(
         raise LoraKitError(f"{request.source.name} has a window, which only sdpa takes. Leave out --attention.")
     if device.type != "meta" and not has_window:
         spread = request.device_map.values() if isinstance(request.device_map, Mapping) else request.device_map
-        kernel = choose_kernel(
+        kernel = kernels_type().choose_attention(
             request.attention, least_capable(spread or [device]), request.dtype, model.shape.head_size
         )
     if reads_weights:
@@ -75,18 +72,6 @@ def load_packed(
         config_values=dataclasses.asdict(model.shape),
         max_length=max_length,
         fillable=Fillable(unused=unused),
-    )
-
-
-def load_text_model(config: ConfigReader, request: LoadRequest) -> Loaded:
-    """As `load_packed`, for a `LlamaModel` that a checkpoint has as `model.text_model`, beside its vision tower."""
-    (text := config.section("text_config")).require(model_type=("llama",))
-    shape = dataclasses.replace(LlamaShape.read(text), tied_head=config.get("tie_word_embeddings", bool, False))
-    return load_packed(
-        lambda: LlamaModel(shape, LlamaShape.block, "text_model"),
-        request,
-        max_length=text.get("max_position_embeddings", int, 0) or None,
-        unused=[r"^model\.(?!text_model\.)"],
     )
 
 

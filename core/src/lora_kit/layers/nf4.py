@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from lora_kit.common import LoraKitError, import_extra
 
 BLOCK = 64  # values that share a scale
-BYTES_PER_WEIGHT = 0.5 + 4 / BLOCK
 
 
 @contextlib.contextmanager
@@ -38,6 +37,8 @@ class NF4Weight(nn.Module):
     """Stands in for a weight of shape [..., outputs, inputs]."""
 
     requires_grad = False
+    block = BLOCK
+    """How many values share a scale."""
     packed: Tensor  # [values / 2], uint8
     scales: Tensor  # [values / BLOCK], float32
 

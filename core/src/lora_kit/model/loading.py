@@ -26,10 +26,10 @@ from lora_kit.data.attachments import Attachments
 from lora_kit.data.chat import CHAT_OPTIONS
 from lora_kit.keywords import LoadOptions
 from lora_kit.layers import NF4Linear, NF4Weight, PackedModel
-from lora_kit.layers.config import check_sizes
+from lora_kit.layers.experts import GroupedLinear
+from lora_kit.layers.kernels import kernels_type
 from lora_kit.model.adapter_files import attach
 from lora_kit.model.model import Model
-from lora_kit.network.kernels import choose_kernels
 from lora_kit.network.network import Network
 from lora_kit.network.placement import plan_split
 from lora_kit.network.resizing import resize_vocabulary
@@ -45,6 +45,7 @@ from lora_kit.sources import Source
 from lora_kit.sources.folder import CONFIG, FolderSource, read_model_config
 from lora_kit.sources.hub import Repository, locate, locate_tokenizer
 from lora_kit.sources.identity import earlier_reading
+from lora_kit.sources.source import check_sizes
 from lora_kit.sources.tokenizer import stored_template
 
 _META = torch.device("meta")
@@ -129,8 +130,10 @@ class ModelSpec:
         precision = dtype_name(model.dtype) + (f" and {self.settings.quantize}" if self.settings.quantize else "")
         if (count := ranks.process_count()) > 1:
             where = f"{self.devices[0].type}, in {count} processes ({network.dims.mode})"
-        fused = choose_kernels(network, self.settings, least_capable(self.devices))
-        kernels = ", ".join([f"{network.loaded.attention} attention", *fused])
+        network.kernels = kernels_type()(model, least_capable(self.devices))
+        for stack in (each for each in model.module.modules() if isinstance(each, GroupedLinear)):
+            stack.kernel = network.kernels.grouped
+        kernels = ", ".join([f"{network.loaded.attention} attention", *network.kernels.names])
         log.info(
             f"Loaded {self.source.name} as {model.backbone.name} in {precision} on {where}, with {kernels}"
             + (f" and the adapter {self.adapter.name}." if self.adapter else ".")
@@ -178,7 +181,7 @@ class ModelSpec:
         new, input_only, files = add_new_tokens(tokenizer, backbone, source, settings)
         size, rows = max(new.values(), default=0) + 1, network.targets.vocabulary_size
         if size > rows + len(new):
-            raise lacks_tokens(source.name)
+            raise lacks_tokens(source)
         if size > rows:
             resize_vocabulary(network, size)
         network.targets.new_tokens, network.targets.input_only = new, input_only

@@ -125,7 +125,7 @@ class MergedSource(Source):
         if merger and parameter and parameter in merger.changed:
             if parameter in self._stored_names:
                 return merger.merged(parameter, base, dtype)
-            return merger.rounded(name, base, base.float() + self._updates(parameter)[name], dtype)
+            return merger.rounded(name, base, self._updates(parameter)[name] + (0 if merger.is_full else base), dtype)
         base = resized(parameter or name, base, self._targets)
         is_weight = parameter or (name.endswith(".weight") and base.is_floating_point())
         return checked_cast(name, base, dtype) if self._dtype and is_weight else base
@@ -201,7 +201,8 @@ class MergedSource(Source):
     def _pieces(self, parameter: str) -> list[str]:
         """The checkpoint's tensors that make up a parameter which it does not hold under that name."""
         stored, shape, merger = self._base.tensors(), self._targets.parameter_shapes.get(parameter), self._merger
-        if shape and merger and merger.only_adds_to(parameter) and isinstance(self.model.module, PreTrainedModel):
+        is_apart = merger and (merger.is_full or merger.only_adds_to(parameter))
+        if shape and is_apart and isinstance(self.model.module, PreTrainedModel):
             pieces = self._as_stored(parameter, torch.empty(shape, device="meta"))
             if all(name in stored and stored[name].shape == piece.shape for name, piece in pieces.items()):
                 return list(pieces)

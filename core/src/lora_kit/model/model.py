@@ -4,8 +4,10 @@ import contextlib
 import functools
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, Unpack
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
@@ -13,28 +15,38 @@ from torch import Tensor, nn
 from lora_kit.adapters import AdapterInfo, Adapters, StoredAdapter, resolve_plan
 from lora_kit.adapters.merging import merge_in_place
 from lora_kit.batch import KeyValueCache, Segment
-from lora_kit.common import LoraKitError
+from lora_kit.common import LoraKitError, progress
 from lora_kit.common.devices import dtype_name
 from lora_kit.data.chat import ChatFormat
 from lora_kit.decoding.engine import generate_in_order
-from lora_kit.decoding.infilling import infill
 from lora_kit.decoding.options import checked_methods, resolve_decoding
 from lora_kit.keywords import DecodeOptions, PlanOptions
 from lora_kit.layers.stacking import stacked_names
 from lora_kit.model.adapter_files import attach, save, with_tokenizer_of
-from lora_kit.model.likelihood import Likelihood, LikelihoodSettings, log_likelihood
 from lora_kit.model.records import origin, usage_record
 from lora_kit.model.stacked import add_stored
 from lora_kit.network import head
+from lora_kit.network.targets import Target
 from lora_kit.parts import ModelParts, parts_of
 from lora_kit.plugin import Backbone, Pattern
 from lora_kit.plugin.choices import make_objective
+from lora_kit.plugin.methods import built_in
 from lora_kit.settings import DecodeSettings, ModelSettings, Plan, split_options, takes
 from lora_kit.sources import Source
 from lora_kit.sources.hub import locate
 
 _TOKENS_PER_PASS = 4096  # of `logits` and `hidden`
 _Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """What `Model.log_likelihood` finds for one answer."""
+
+    value: float
+    """log p(answer | prompt) in nats or, for diffusion, the ELBO."""
+    is_greedy: bool
+    """Whether taking the most probable token each time, left to right, writes the answer."""
 
 
 class _Kept(Generic[_Value]):
@@ -69,6 +81,7 @@ class Model:
     pattern = _Kept[Pattern]("network.pattern")
     block_size = _Kept[int]("network.block_size")
     supports_cache = _Kept[bool]("network.supports_cache")
+    targets = _Kept[Mapping[str, Target]]("network.targets.modules")
     tokenizer = _Kept[Any]("tokens.tokenizer")
     chat = _Kept[ChatFormat]("tokens.chat")
     max_length = _Kept[int | None]("tokens.max_length")
@@ -140,8 +153,10 @@ class Model:
         For diffusion, `guidance` is as in `generate`, and the ids of `suffix` follow each answer, neither masked
         nor scored.
         """
-        settings = LikelihoodSettings(draws=draws, guidance=guidance, seed=seed, token_budget=token_budget)
-        return log_likelihood(self, self.objective, prompts, answers, suffix, settings)
+        checked = self._parts.tokens.checked
+        ids = [*map(checked, prompts)], [*map(checked, answers)], checked(suffix) if len(suffix) else np.arange(0)
+        options = {"draws": draws, "guidance": guidance, "seed": seed, "token_budget": token_budget}
+        return built_in("evaluation.likelihood:log_likelihood")(self, *ids, **options)
 
     def segment(
         self, ids: ArrayLike, rows: ArrayLike | None = None, *, pattern: Pattern | None = None, source: Any = None
@@ -193,6 +208,8 @@ class Model:
         prompts: Sequence[str | Sequence[Mapping[str, Any]]],
         *,
         system: str | None = None,
+        trace: str | os.PathLike[str] | None = None,
+        trace_plot: str | os.PathLike[str] | None = None,
         **options: Unpack[DecodeOptions],
     ) -> list[str]:
         """Strings or chats -> answers, with each prompt's `samples` in a row. `options` are `lora-kit generate`'s."""
@@ -201,7 +218,17 @@ class Model:
         ids = [
             self._parts.tokens.chat_ids(prompt, f"Prompt {number}", system) for number, prompt in enumerate(prompts, 1)
         ]
-        return [each.text for each in generate_in_order(self, enumerate(ids), self.decoding(**options))]
+        settings, texts = self.decoding(**options), []
+        with contextlib.ExitStack() as stack:
+            watch = stack.enter_context(built_in("evaluation.trace:tracing")(trace, trace_plot))
+            count = len(ids) * settings.samples
+            advance = (
+                stack.enter_context(progress("Generating", count)) if count > settings.batch_size else lambda: None
+            )
+            for each in generate_in_order(self, enumerate(ids), settings, watch=watch):
+                texts.append(each.text)
+                advance()
+        return texts
 
     @takes(DecodeSettings)
     def generate_ids(self, prompts: Sequence[ArrayLike], **options: Unpack[DecodeOptions]) -> list[list[int]]:
@@ -217,7 +244,8 @@ class Model:
 
         A gap of three tokens is `<mask:3>` in a string, or 3 in a list of parts such as ["It opens on", 3, "."].
         """
-        return infill(self, text, prompt, options)
+        ids = None if prompt is None else self._parts.tokens.prompt_ids(prompt).tolist()
+        return built_in("evaluation.infilling:infill")(self, text, ids, options)
 
     @takes(DecodeSettings)
     def decoding(self, **options: Unpack[DecodeOptions]) -> DecodeSettings:

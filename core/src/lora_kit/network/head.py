@@ -51,7 +51,7 @@ def cross_entropy(network: Network, states: Tensor, targets: ArrayLike, recomput
     trained = any(p.requires_grad for p in network.module.get_submodule(network.targets.head).parameters())
     wanted = to_device(torch.as_tensor(targets, dtype=torch.int64), _device(network))
     options = {"rows": network.head_rows, "head_is_frozen": not trained, **recompute}
-    with elementwise.using(network.kernels):
+    with elementwise.using(network.kernels.steps):
         return chunked_cross_entropy(
             states.to(_device(network)), wanted, functools.partial(all_logits, network), **options
         )

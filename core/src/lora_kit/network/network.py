@@ -16,13 +16,12 @@ from lora_kit.common import LoraKitError, WarnOnce, check_choice
 from lora_kit.common.devices import favour_memory, to_device
 from lora_kit.layers import elementwise
 from lora_kit.layers.buckets import needs_shape_buckets, pad_to_buckets
-from lora_kit.layers.few_rows import FewRows
+from lora_kit.layers.kernels import Kernels
 from lora_kit.layers.loss import chunk_rows
 from lora_kit.layers.products import FEW_ROWS
 from lora_kit.layers.projection import lean
 from lora_kit.layers.stacking import Stack, stacking
 from lora_kit.network import hook_defaults
-from lora_kit.network.capture import CudaCapture
 from lora_kit.network.padding import group_by_budget, padded_inputs
 from lora_kit.network.split_head import SplitHead
 from lora_kit.network.targets import TargetMap
@@ -47,10 +46,9 @@ class Network:
         self._takes_vectors = self.is_packed and getattr(self.module, "takes_vectors", True)
         self.supports_cache = self.is_packed or bool(loaded.packed_attention)
         self.targets = TargetMap(self.module, self.ask("lora_config"), self.backbone.defaults, warn_once)
+        self.targets.is_quantized = bool(settings.quantize)
         self.targets.unused = loaded.fillable.unused if loaded.fillable else ()
-        self.dims, self.kernels = ParallelDims.of(settings), elementwise.EAGER
-        self.few_rows, self.has_replayed = FewRows(), False
-        self.capture: CudaCapture | None = None  # while passes may be replayed as graphs
+        self.dims, self.kernels = ParallelDims.of(settings), Kernels()
         self._loaded_layers = self._layer_classes()
         self.dtype, self.width = self.weight_of(self.targets.embedding).dtype, self.targets[self.targets.head].shape[1]
         self._is_checkpointed, self.deals = False, 0
@@ -133,7 +131,7 @@ class Network:
             return self.run_batch(self.inputs(segments, tokens, cache)["batch"], stack)[:count]
         if stack:
             raise LoraKitError(f"{self.backbone.name} takes a stacked adapter only in a pass with a cache. Give one.")
-        with elementwise.using(self.kernels):
+        with elementwise.using(self.kernels.steps):
             states = self._to_head(**self.inputs(segments, tokens, cache))  # [batch, length, width]
         rows = np.concatenate([segment.rows + index * states.shape[1] for index, segment in enumerate(segments)])
         return states.flatten(0, 1)[to_device(rows, states.device)]
@@ -153,8 +151,8 @@ class Network:
 
     def run_batch(self, batch: Batch, stack: Stack | None = None) -> Tensor:
         """[rows, width]"""
-        is_short = lean.get() and self.kernels is elementwise.EAGER and len(batch.ids) <= FEW_ROWS
-        with elementwise.using(elementwise.FEW_TOKENS if is_short else self.kernels), self._in_pass(stack):
+        is_short = lean.get() and self.kernels.steps is elementwise.EAGER and len(batch.ids) <= FEW_ROWS
+        with elementwise.using(elementwise.FEW_TOKENS if is_short else self.kernels.steps), self._in_pass(stack):
             if self.loaded.packed_states and not self.is_packed:
                 return self.loaded.packed_states(batch)
             return self._to_head(batch=batch)

@@ -42,6 +42,15 @@ class Target:
         return self.kind == "parameter" or (self.kind == "expert" and self.expert is None)
 
     @property
+    def block(self) -> str | None:
+        """The path of the block that holds it."""
+        return (
+            None
+            if self.layer is None
+            else f".{self.path}.".partition(f".{self.layer}.")[0].lstrip(".") + f".{self.layer}"
+        )
+
+    @property
     def weight(self) -> str:
         """The name of the parameter."""
         return self.name if self.is_parameter else f"{self.name}.weight"
@@ -65,6 +74,7 @@ class TargetMap:
         buffers = module.state_dict().keys() & dict(module.named_buffers())
         self.stateful = {name.rpartition(".")[0] for name in buffers}
         self.blocks = _blocks(module)
+        self.is_quantized = False
         self.split: set[str] = set()  # the parameters of which a process holds only a part
         self._roles = [
             (re.compile(rf"(.*\.)?({end})"), roles) for end, roles in (declared.roles if declared else {}).items()

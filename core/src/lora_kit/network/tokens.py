@@ -13,14 +13,12 @@ from tokenizers import AddedToken
 from lora_kit.batch import Attached, Batch, KeyValueCache, Segment, pack
 from lora_kit.common import LoraKitError, WarnOnce, cached_folder, name_some
 from lora_kit.data.attachments import FIRST_ID, Attachments, keys_and_places
-from lora_kit.data.chat import ChatFormat
+from lora_kit.data.chat import MOST_TOKENS, ChatFormat
 from lora_kit.data.legacy import LegacyChatFormat
 from lora_kit.plugin import Backbone
 from lora_kit.settings import SourceSettings
 from lora_kit.sources import Source
-from lora_kit.sources.tokenizer import tokenizer_files
-
-_MOST_TOKENS = 1 << 17  # of a prompt, for a model that states no limit
+from lora_kit.sources.tokenizer import owner, tokenizer_files
 
 
 class Tokens:
@@ -34,7 +32,7 @@ class Tokens:
         warn_once: WarnOnce,
         attachments: Attachments | None,
     ) -> None:
-        self.tokenizer, self.max_length, self._name = tokenizer, max_length, source.name
+        self.tokenizer, self.max_length, self._source = tokenizer, max_length, source
         self.files: list[Path] = []  # of a tokenizer that is not the base's own, to be saved with each adapter
         self.mask_token = _find_mask(tokenizer, backbone, source, settings) if backbone.has_mask_token else None
         kind = LegacyChatFormat if settings.legacy_reading else ChatFormat
@@ -52,12 +50,7 @@ class Tokens:
 
     def check_rows(self, size: int) -> None:
         if max(self.mask_id or 0, *self.stop_ids) >= size:
-            raise lacks_tokens(self._name)
-
-    @property
-    def prompt_limit(self) -> int:
-        """The length at which a prompt is refused, and not tokenised any further."""
-        return self.max_length or _MOST_TOKENS
+            raise lacks_tokens(self._source)
 
     def checked(self, ids: ArrayLike) -> NDArray[np.int64]:
         tokens = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
@@ -101,7 +94,7 @@ class Tokens:
         chat = self.chat.layouts.chat(
             where, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         )
-        limit = self.prompt_limit + self.chat.has_encoder  # an encoder's input needs no room for the answer
+        limit = (self.max_length or MOST_TOKENS) + self.chat.has_encoder  # which needs no room for the answer
         return self.chat.prompt_ids(chat.with_system(system), limit)
 
 
@@ -129,16 +122,16 @@ def add_new_tokens(
     return {token: tokenizer.convert_tokens_to_ids(token) for token in wanted}, mask, files
 
 
-def lacks_tokens(name: str) -> LoraKitError:
-    return LoraKitError(f"The tokenizer of {name} has tokens that its model lacks. Use the model's own.")
+def lacks_tokens(source: Source) -> LoraKitError:
+    return LoraKitError(f"The tokenizer of {owner(source)} has tokens that the model lacks. Use the model's own.")
 
 
 def _find_mask(tokenizer: Any, backbone: Backbone, source: Source, settings: SourceSettings) -> str:
     if (chosen := settings.mask_token) and chosen not in tokenizer.get_vocab():
-        raise LoraKitError(f"The tokenizer of {source.name} has no token '{chosen}'. {_spare_tokens(tokenizer)}")
+        raise LoraKitError(f"The tokenizer of {owner(source)} has no token '{chosen}'. {_spare_tokens(tokenizer)}")
     if token := chosen or _own_mask(tokenizer, backbone, source):
         return token
-    raise LoraKitError(f"{source.name} has no mask token. {_spare_tokens(tokenizer)}")
+    raise LoraKitError(f"{owner(source)} has no mask token. {_spare_tokens(tokenizer)}")
 
 
 def _own_mask(tokenizer: Any, backbone: Backbone, source: Source) -> str | None:

@@ -11,11 +11,12 @@ from lora_kit.plugin.records import (
     LoraTargets,
     MaskFormat,
     ParallelPlan,
+    Translation,
 )
 from lora_kit.plugin.registry import InstalledBackbone, find_backbone, installed_backbones, register, unregister
 
 __all__ = [
     "hookimpl", "Backbone", "Command", "Method", "MaskFormat", "Noise", "Pattern",
-    "LoadRequest", "Loaded", "Fillable", "LoraTargets", "ParallelPlan",
+    "LoadRequest", "Loaded", "Fillable", "LoraTargets", "ParallelPlan", "Translation",
     "register", "unregister", "installed_backbones", "find_backbone", "InstalledBackbone",
 ]  # fmt: skip

@@ -6,7 +6,7 @@ arguments that it does not need, and may return None to get the default.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -17,7 +17,16 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from lora_kit.plugin.methods import Method
-    from lora_kit.plugin.records import Backbone, Command, Loaded, LoadRequest, LoraTargets, MaskFormat, ParallelPlan
+    from lora_kit.plugin.records import (
+        Backbone,
+        Command,
+        Loaded,
+        LoadRequest,
+        LoraTargets,
+        MaskFormat,
+        ParallelPlan,
+        Translation,
+    )
     from lora_kit.sources import Source
 
 hookspec = pluggy.HookspecMarker("lora_kit")
@@ -117,7 +126,7 @@ def sources(path: Path, config: Mapping[str, Any]) -> Source | None:
 
 @hookspec
 def readers() -> Sequence[str | type] | None:
-    """Read other data: name subclasses of `lora_kit.readers.FileFormat` or `Layout`, as `module:name`."""
+    """Read other data: name subclasses of `lora_kit.readers.FileFormat`, `RowStore`, `Layout` or `TemplateRunner`."""
 
 
 @hookspec(firstresult=True)
@@ -125,6 +134,19 @@ def attachments(source: Source, tokenizer: Any, options: Mapping[str, Any]) -> A
     """Let prompts hold inputs beside their text: return a `lora_kit.readers.Attachments`, or None for other models.
 
     Every plugin is asked when a `PackedModel` loads, also on the meta device. `options` is --processor-options.
+    """
+
+
+@hookspec
+def kernels() -> Sequence[str | type] | None:
+    """Compute faster: name a subclass of `lora_kit.layers.Kernels`. It takes the place of the built-in one."""
+
+
+@hookspec(firstresult=True)
+def translate(options: Mapping[str, Any], settled: Mapping[str, Any], known: Collection[str]) -> Translation | None:
+    """Put other tools' options, from a config or a command line, into a command's `known` ones. Import nothing heavy.
+
+    `settled` are those of ours that overrule them. Each plugin gets what the one before it returned, the built-in last.
     """
 
 

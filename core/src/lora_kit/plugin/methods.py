@@ -33,6 +33,11 @@ def imported(target: str | type) -> Any:
         raise LoraKitError(f"A plugin names {target}, which cannot be imported ({error}). Reinstall it.") from error
 
 
+def built_in(name: str) -> Any:
+    """What does the work of a public member that no run needs, and that the kernel therefore leaves to builtin/."""
+    return imported(f"lora_kit.builtin.{name}")
+
+
 class Defaults(NamedTuple):
     noise: Noise | None
     objective: Method

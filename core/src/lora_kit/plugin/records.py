@@ -223,3 +223,16 @@ class Command(NamedTuple):
     target: str
     """`module:name` of a function that Typer can run, or of a `typer.Typer` for a group of commands."""
     summary: str
+    job: str = "Other"
+    """Its heading in --help: Prepare, Train, Use, Measure, Share, Extend, or one of your own."""
+
+
+class Translation(NamedTuple):
+    """What the `translate` hook makes of some options."""
+
+    options: dict[str, Any]
+    """Ours, and any that it does not know."""
+    unneeded: list[str]
+    """The keys that need nothing."""
+    problems: dict[str, str]
+    """What to do about each key that has no meaning here."""

@@ -17,7 +17,7 @@ from lora_kit.common.errors import one_line
 from lora_kit.plugin import hookspecs
 from lora_kit.plugin.records import Backbone, Command
 
-_BUILTIN = ("evaluation", "chat", "preference", "sharing", "reports", "plugin-kit", "readers")
+_BUILTIN = "planning preference evaluation chat sharing reports plugin-kit readers kernels migrating sandbox"
 _DISABLE = "LORA_KIT_DISABLE_PLUGINS"
 
 
@@ -129,9 +129,9 @@ class Registry:
 def registry() -> Registry:
     """The built-in and installed plugins, less those that are switched off, which are never imported."""
     found, off = Registry(), set(os.environ.get(_DISABLE, "").replace(",", " ").split())
-    for name in (name for name in _BUILTIN if name not in off):
+    for name in (name for name in _BUILTIN.split() if name not in off):
         found.add(importlib.import_module(f"lora_kit.builtin.{name.replace('-', '_')}"), name, "lora-kit", "built in")
-    known = set(_BUILTIN)
+    known = set(_BUILTIN.split())
     for entry in sorted(metadata.entry_points(group="lora_kit"), key=lambda entry: entry.name):
         known |= (names := {entry.name, entry.dist.name if entry.dist else entry.name})
         if not names & off:

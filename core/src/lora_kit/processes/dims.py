@@ -35,6 +35,7 @@ class ParallelDims:
         if mode != "ddp" and not ranks.is_launched():
             raise LoraKitError(
                 f"--parallel {mode} needs several processes. Start them with: torchrun --nproc-per-node N -m lora_kit"
+                + f", or under srun set {ranks.SRUN}=join" * bool(ranks.separate_tasks())
             )
         if count % tp_size:
             raise LoraKitError(f"--tp-size {tp_size} does not divide the {count} processes. Choose one that does.")

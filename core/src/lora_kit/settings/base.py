@@ -7,8 +7,8 @@ from typing import Any, Self
 import pydantic
 from pydantic.fields import FieldInfo
 
-from lora_kit.common import LoraKitError, suggest
-from lora_kit.settings.spellings import our_name, refuse_foreign, respelt
+from lora_kit.common import LoraKitError
+from lora_kit.settings.spellings import our_name, respelt, unknown
 
 CONFIG_VERSION = 1  # of config files, whose keys are the options below
 RUN_CONFIG, RUN_MARK = "config.toml", ".lora-kit-run"  # the config that a run writes, and a marker beside it
@@ -87,8 +87,7 @@ class Settings(pydantic.BaseModel):
             return f"{reason}."
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            refuse_foreign(name)
-            return f"Unknown option '{name}'.{suggest(name, cls.options())} Choose from: {', '.join(cls.options())}."
+            return unknown(name, cls.options())
         if problem["type"] == "missing":
             return f"{flag(name)} is required. Give it as a flag or in --config."
         return f"{flag(name)} cannot be {short_repr(problem['input'])}: {reason[0].lower()}{reason[1:]}."
@@ -122,10 +121,7 @@ def split_options(options: Mapping[str, Any], *groups: type[Settings]) -> list[A
     """One settings object for each group, from keyword options. None stands for an option left out."""
     known = [name for group in groups for name in group.options()]
     options = respelt(options, known)
-    if unknown := [name for name in options if name not in known]:
-        refuse_foreign(unknown[0])
-        raise LoraKitError(
-            f"Unknown option '{unknown[0]}'.{suggest(unknown[0], known)} Choose from: {', '.join(known)}."
-        )
+    if strays := [name for name in options if name not in known]:
+        raise LoraKitError("\n".join(unknown(name, known) for name in strays[:20]))
     given = {name: value for name, value in options.items() if value is not None}
     return [group(**{name: given[name] for name in group.options() if name in given}) for group in groups]

@@ -1,13 +1,15 @@
 """Options for generating and evaluating."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, PlainSerializer
 
 from lora_kit.settings.base import Settings
 from lora_kit.settings.data import SplitSettings
 from lora_kit.settings.values import Location, Numbers, Texts
+
+_BY_NAME = PlainSerializer(lambda given: getattr(given, "__name__", given), when_used="json")
 
 
 class DecodeSettings(Settings):
@@ -16,7 +18,9 @@ class DecodeSettings(Settings):
     model_config = ConfigDict(title="Decoding")
     thresholds: ClassVar[tuple[str, ...]] = ("threshold", "factor", "entropy_threshold")  # rules that fill many masks
 
-    decoder: str | None = Field(default=None, description="A decoder that a plugin offers. Default: the backbone's.")
+    decoder: Annotated[str | type, _BY_NAME] | None = Field(
+        default=None, description="A decoder that a plugin offers or, in Python, its class. Default: the backbone's."
+    )
     max_new_tokens: int = Field(
         default=256, ge=1, description="Most tokens to generate. Default: the adapter's or the backbone's, else 256."
     )

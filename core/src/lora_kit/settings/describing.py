@@ -27,7 +27,9 @@ def meaning(field: FieldInfo) -> str:
     choices = typing.get_args(kind) if typing.get_origin(kind := plain_type(field)) is Literal else ()
     default = ",".join(field.default) if isinstance(field.default, tuple) else field.default
     text = " ".join(filter(None, [field.description, f"One of: {', '.join(choices)}." * bool(choices)]))
-    has_default = default not in (None, "") and default is not False and "Default" not in text
+    has_default = (
+        not field.is_required() and default not in (None, "") and default is not False and "Default" not in text
+    )
     return text + f" Default: {default}." * has_default
 
 
@@ -39,7 +41,7 @@ def takes(*groups: type[Settings]) -> Callable[[_F], _F]:
         fields = {name: field for group in groups for name, field in group.options().items() if name not in own}
         lines = "\n".join(f"    {name}: {meaning(field)}" for name, field in fields.items())
         function.__doc__ = inspect.cleandoc(function.__doc__ or "") + OPTIONS_HEADING + lines
-        vars(function)["_options"] = fields  # `make docs` writes their types from this
+        vars(function).update(_options=fields, _groups=groups)  # for `make docs` and `configurable`
         return function
 
     return decorate

@@ -141,6 +141,7 @@ class Selection(Settings):
 class Plan(Selection):
     """What an adapter adapts: one selection, or with `select` several that take their defaults from it."""
 
+    full: bool = Field(default=False, description="Train every weight, with no LoRA. --lr is then 2e-05 by default.")
     select: tuple[Selection, ...] = Field(default=(), description="Per-layer selections (config file and Python only).")
     rslora: bool = Field(default=False, description="Scale by alpha / sqrt(rank).")
     dora: bool = Field(default=False, description="Learn each output's magnitude apart from its direction.")

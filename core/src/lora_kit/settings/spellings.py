@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from lora_kit.common import LoraKitError
+from lora_kit.common import LoraKitError, suggest
 
 SYNONYMS = {
     "rank": ("r", "lora_r"),
@@ -38,41 +38,11 @@ SYNONYMS = {
 }
 """For each of our options, the names that are taken for it."""
 
-ADVICE = {
-    ("gradient_accumulation_steps", "per_device_train_batch_size"): (
-        "--batch-size counts the examples of a whole optimiser step, over all processes, and the step is cut into "
-        "passes that fit in memory. Give it per-device batch size x accumulation steps x processes."
-    ),
-    ("per_device_eval_batch_size", "auto_find_batch_size"): "--token-budget sets the size of a pass.",
-    ("model_name_or_path",): "Give the model first, as in `lora-kit train MODEL`, or in a config as `model`.",
-    ("dataset_name", "dataset_args", "dataset_config", "dataset_train_split"): "Use --data owner/name:config:split.",
-    (
-        "dataset_test_split",
-        "eval_strategy",
-        "evaluation_strategy",
-    ): "Use --eval-data or --eval-split, and --eval-every.",
-    ("train_dataset", "eval_dataset"): "Use `data` and `eval_data`, which take a Dataset.",
-    ("max_prompt_length",): "--max-length bounds the prompt and its answer together.",
-    ("peft_config",): "Give its fields as options, such as --rank and --targets.",
-    ("dataset_text_field",): "Use --columns text=NAME.",
-    ("packing", "padding_free", "group_by_length"): "Batches are always packed, with no padding. Leave it out.",
-    ("assistant_only_loss", "completion_only_loss", "mask_prompt_loss"): "Only answers are trained on. Leave it out.",
-    ("use_peft", "lora", "lora_task_type"): "Every run trains an adapter. Leave it out.",
+ADVICE = {  # for functions that load or generate. The others have the `translate` hook
     ("bf16", "fp16", "torch_dtype"): "Use --dtype bf16, fp16 or fp32.",
-    ("load_in_4bit", "load_in_8bit", "bnb_4bit_quant_type"): "Use --quantize nf4.",
+    ("load_in_4bit", "load_in_8bit", "quantization_config"): "Use --quantize nf4.",
     ("attn_implementation",): "The fastest kernel that works is chosen. --attention chooses another.",
-    ("optim", "adam_beta1", "adam_beta2"): "The optimiser is AdamW with betas 0.9 and 0.999. Leave it out.",
-    ("logging_steps", "logging_strategy"): "metrics.jsonl has every step. Leave it out.",
-    ("save_strategy",): "Use --save-every.",
-    ("load_best_model_at_end", "metric_for_best_model"): "best/ has the best adapter, by --best.",
-    ("resume_from_checkpoint",): "Use --resume, with the same --output.",
-    ("overwrite_output_dir",): "Use --overwrite.",
-    ("deepspeed", "fsdp"): "Use --parallel fsdp, under torchrun.",
-    ("truncation", "truncation_mode"): "Use --overlong drop, truncate or split.",
-    ("loss_weight_type", "loss_norm_type"): "Use --weighting.",
-    ("right_shift_logits",): "The backbone knows its own shift. Leave it out.",
     ("remasking",): "Use --order confidence or random.",
-    ("push_to_hub", "hub_model_id"): "Run `lora-kit push` afterwards.",
 }
 _OURS = {theirs: ours for ours, names in SYNONYMS.items() for theirs in names}
 
@@ -107,7 +77,8 @@ def respelt(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any
     return found
 
 
-def refuse_foreign(name: str, spelt: str | None = None) -> None:
-    """For an option that is unknown here: raise, with what to use, if it is another tool's."""
+def unknown(name: str, known: Collection[str]) -> str:
+    """What to say of an option that is not among these."""
     if advice := next((text for names, text in ADVICE.items() if name in names), None):
-        raise LoraKitError(f"{spelt or name} does not apply. {advice}")
+        return f"{name} does not apply. {advice}"
+    return f"Unknown option '{name}'.{suggest(name, known)} help() lists a function's options."

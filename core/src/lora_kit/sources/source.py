@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lora_kit.common import read_json
+from lora_kit.common import LoraKitError, read_json
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# Far above any real model. Beyond them, merely describing the model would take minutes.
+_LIMITS = {r"layers?$": 1000, r"experts$": 10_000, r"(size|dim|heads?|d_model|d_ff|d_kv|n_embd|n_inner)$": 1 << 24}
+_MOST_EXPERTS = 100_000  # in all layers
 
 
 class TensorInfo(NamedTuple):
@@ -78,3 +83,17 @@ class Source(ABC):
     def weights_folder(self) -> Path | None:
         """A folder that transformers' `from_pretrained` can load, weights included, if there is one."""
         return None
+
+
+def check_sizes(config: Mapping[str, Any], name: str) -> None:
+    """Refuse a config of any family whose sizes are absurd."""
+    largest = dict.fromkeys(_LIMITS, 1.0)
+    for key, value in config.items():
+        if isinstance(value, dict):
+            check_sizes(value, name)
+        for pattern in (p for p in _LIMITS if isinstance(value, int | float) and re.search(p, key)):
+            largest[pattern] = max(largest[pattern], value)
+            layers, experts, _ = largest.values()
+            if not value <= _LIMITS[pattern] or layers * experts > _MOST_EXPERTS:
+                limit = f"{_LIMITS[pattern]:,}" if value > _LIMITS[pattern] else f"{_MOST_EXPERTS:,} experts in all"
+                raise LoraKitError(f"The config of {name} has {key}={value}, over the limit of {limit}. Fix it.")

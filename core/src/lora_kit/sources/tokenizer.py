@@ -29,19 +29,23 @@ def load_tokenizer(source: Source, stand_ins: dict[str, str] | None = None) -> P
     except LoraKitError:
         raise
     except Exception as error:  # the tokenizers library raises bare Exception
-        where = source.given_tokenizer or source.name
-        raise LoraKitError(f"Cannot load the tokenizer of {where}: {error}. Restore its files.") from error
+        raise LoraKitError(f"Cannot load the tokenizer of {owner(source)}: {error}. Restore its files.") from error
     if tokenizer.eos_token is None:
         by_config = (token for token, id in tokenizer.get_vocab().items() if id == source.config.get("eos_token_id"))
         if (end := tokenizer.sep_token or next(by_config, None)) is None:
             raise LoraKitError(
-                f"The tokenizer of {source.name} has no end token. Set eos_token in tokenizer_config.json, or "
+                f"The tokenizer of {owner(source)} has no end token. Set eos_token in tokenizer_config.json, or "
                 "eos_token_id with --model-config."
             )
         tokenizer.eos_token = end
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     return tokenizer
+
+
+def owner(source: Source) -> str:
+    """What to blame for a tokenizer."""
+    return str(source.given_tokenizer or source.name)
 
 
 def find_tokenizer(source: Source) -> Path:
@@ -55,8 +59,7 @@ def find_tokenizer(source: Source) -> Path:
     # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
     if not folder or not _has_vocabulary(folder):
         raise LoraKitError(
-            f"{source.given_tokenizer or source.name} has no tokenizer. Put its tokenizer.json and {_SETTINGS} there, "
-            "or give --tokenizer."
+            f"{owner(source)} has no tokenizer. Put its tokenizer.json and {_SETTINGS} there, or give --tokenizer."
         )
     return folder
 
@@ -138,7 +141,7 @@ def _load(source: Source, folder: Path, stand_ins: dict[str, str]) -> PreTrained
     generic = transformers.PreTrainedTokenizerFast
     if not (folder / "tokenizer.json").exists():
         if known is None:
-            raise LoraKitError(f"{source.name} has a custom tokenizer ({declared}). Put a tokenizer.json for it there.")
+            raise LoraKitError(f"{owner(source)} has a custom tokenizer ({declared}). Put its tokenizer.json there.")
         return known.from_pretrained(folder)
     # transformers' own classes rebuild the pipeline and can drop steps, such as splitting digits, so tokenizer.json
     # is taken as it is. The class supplies only the special tokens that the files leave unsaid.

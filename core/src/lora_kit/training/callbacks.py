@@ -39,11 +39,23 @@ class Monitor:
     decoding: dict[str, Any]
     """The options that the adapter's record will have."""
     folder: Path
+    trained: Mapping[str, tuple[int, ...]]
+    """The shape of each tensor that the run trains, by its key in a PEFT file."""
+    total_examples: int
+    """How many the run will see."""
+    devices: Mapping[Any, float]
+    """Each one's share of the weights."""
     evaluates = False
     """Set it, on the class or in `__post_init__`, for `evaluate` to be called."""
 
     def __post_init__(self) -> None:
         """Called before the weights are loaded, and so the place to refuse options."""
+
+    def fit(self, recorded: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, float]]:
+        """Called last before loading, also in a dry run, with the settings of any run that is resumed. Returns the
+        `token_budget` and `checkpointing` to take, if it chooses them, and any estimate of the bytes at the peak.
+        """
+        return {}, {}
 
     def evaluate(self, model: Model) -> dict[str, Any]:
         """Further held-out metrics, at each evaluation. Called in every process."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from lora_kit.common import LoraKitError
+from lora_kit.configs import configurable
 from lora_kit.data.reading.sources import Data
 from lora_kit.keywords import TrainOptions
 from lora_kit.model import Model
@@ -20,6 +21,7 @@ from lora_kit.training.spec import RunOptions, resolve_run
 
 
 @sync_errors()
+@configurable
 @takes(ModelSettings, Plan, DataSettings, NoiseSettings, TrainSettings)
 def train(
     model: Model | str | os.PathLike[str],
@@ -36,7 +38,8 @@ def train(
     `model` is a loaded model, or anything that `load` takes. Its active adapter is trained; if it has none, one is
     added. `data` is a file, a folder, a Hub data set, a list of dicts or a `datasets.Dataset`; a list of those; or a
     sequence of the objective's own examples.
-    `options` are those of `lora-kit train`, by their config-file names.
+    `options` are those of `lora-kit train`, by their config-file names. `config` gives them as a file, a dict or a
+    `TrainingArguments`, and `peft_config` as a `LoraConfig`.
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise LoraKitError("`callbacks` must be a list of functions of the model and a step's metrics. Give one.")

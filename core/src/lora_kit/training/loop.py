@@ -289,7 +289,7 @@ def _signed(line: dict[str, Any], name: str, goal: str) -> float:
 
 class InterruptedRunError(LoraKitError):
     def __init__(self, message: str, signal_number: int) -> None:
-        super().__init__(message)
+        super().__init__(message, code="stopped")
         self.exit_code = 128 + signal_number
 
 
@@ -302,6 +302,8 @@ def deferred_signals() -> Iterator[list[int]]:
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
+        with contextlib.suppress(RuntimeError):  # it came while something else was being printed
+            log.warning(f"{signal.Signals(number).name}: the run will be saved and stopped after this step.")
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup means to carry on

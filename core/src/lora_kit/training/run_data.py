@@ -9,6 +9,7 @@ from typing import Any
 
 from lora_kit.adapters import TrainedPrompts
 from lora_kit.common import LoraKitError, content_digest, digest
+from lora_kit.common.logs import about
 from lora_kit.data.reading.sources import Data, DataSource, data_sources, side_of
 from lora_kit.data.reading.splitting import held_out_numbers
 from lora_kit.model import Model
@@ -24,6 +25,7 @@ class Joined(Sequence[Any]):
         self.parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
         self.fingerprint = digest([fingerprint_of(part) for part in parts])
         self.longest_answer = max(getattr(part, "longest_answer", 0) for part in parts)
+        self.longest = max(getattr(part, "longest", 0) for part in parts)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -74,9 +76,8 @@ class RunData:
         if not (sources := self.sources[name]):
             return self.ready.get(name)
         apart = self.is_mixed and name == "data"
-        parts = [
-            objective.read(model, some, reading) for some in ([[each] for each in sources] if apart else [sources])
-        ]
+        with about(("Training data: " if name == "data" else "Held-out data: ") * bool(self.sources["eval_data"])):
+            parts = [objective.read(model, own, reading) for own in ([[s] for s in sources] if apart else [sources])]
         if not all(isinstance(part, Sequence) and len(part) for part in parts):
             raise LoraKitError(f"There are no examples in {', '.join(sources)}. Give other data.")
         if whole := [each.name for each in map(DataSource.of, sources) if each.split and not each.split.is_read]:

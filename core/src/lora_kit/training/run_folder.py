@@ -14,7 +14,7 @@ import tomli_w
 from lora_kit.adapters import saving
 from lora_kit.common import LoraKitError, OutputFolder, log, staged_file
 from lora_kit.common.metrics import METRICS, metric_lines, read_metrics, step_of
-from lora_kit.common.outputs import check_name
+from lora_kit.common.outputs import check_name, srun_advice
 from lora_kit.processes import on_main_process
 from lora_kit.settings import CONFIG_VERSION, RUN_CONFIG, RUN_MARK, TrainSettings
 from lora_kit.training.checkpoints import Checkpoints, RunState
@@ -50,7 +50,7 @@ class RunFolder:
         if self.files.recorded() and not settings.overwrite and not settings.resume:
             raise LoraKitError(
                 f"{self.path} already holds a run. Use --resume to continue it, --overwrite to replace it, or another "
-                "--output."
+                f"--output.{srun_advice()}"
             )
 
     def check_replaceable(self) -> None:

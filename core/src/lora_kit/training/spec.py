@@ -1,5 +1,6 @@
 """Resolves a run's options, once, into a frozen description. All of it is checked before any weight is loaded."""
 
+import collections
 import functools
 import os
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,10 @@ import torch
 
 from lora_kit.adapters import AdapterLayout, Adapters, TrainedPrompts, resolve_plan
 from lora_kit.common import LoraKitError, absolute, content_digest, log
-from lora_kit.common.devices import dtype_name
+from lora_kit.common.devices import dtype_name, free_memory
 from lora_kit.data.reading.sources import Data
+from lora_kit.layers import PackedModel
+from lora_kit.layers.loading import placement
 from lora_kit.model import Model
 from lora_kit.model.adapter_files import check_saveable
 from lora_kit.model.loading import ModelSpec, resolve
@@ -39,6 +42,8 @@ from lora_kit.training.encodings import advice_by_examples, advice_by_text
 from lora_kit.training.run_data import RunData
 from lora_kit.training.run_folder import ONE_OFF, RunFolder
 from lora_kit.training.schedule import Schedule
+
+_FULL_LR = 2e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +79,7 @@ class RunSpec:
         """The model with its weights, and with the adapter that the run starts from."""
         name = self.objective.adapter_name
         model = self.model_spec.load(_loaded_name(self.objective)) if self.model_spec else self.model
-        parts_of(model).network.few_rows.packed = None  # so that a resumed run's rollouts round alike
+        parts_of(model).network.kernels.before_training()
         if self.plan and not trained_adapter(parts_of(model).adapters, self.objective):
             if self.objective.stacks_adapter:
                 add_fresh(parts_of(model), name, self.layout, self.settings.seed)
@@ -133,6 +138,8 @@ def resolve_run(
         model_spec = resolve(source, loading, lambda: on_main_process(base) if settings.resume else None)
         model = model_spec.meta_model(_loaded_name(given))
     adapters, installed = parts_of(model).adapters, parts_of(model).network.installed
+    is_full = plan.full or (adapters.active and adapters.layouts[adapters.active].full)
+    settings = settings.with_defaults({"lr": _FULL_LR} if is_full else {})
     reading, settings = reading.with_defaults(model.backbone.defaults), settings.with_defaults(model.backbone.defaults)
     # A run keeps its split, and the rows that an earlier stage held out stay so.
     begun = on_main_process(folder.config) if settings.resume else {}
@@ -190,6 +197,8 @@ def resolve_run(
         earlier = adapters.trained_prompts(adapters.active)
         trained = given_data.trained_prompts(objective, model, earlier, reading, bool(settings.eval_split))
     watched = model, settings, objective, sources, reading, examples, suited_decoding(adapters, objective, examples)
+    schedule = Schedule(settings, tuple(map(len, examples.parts if settings.mix else [examples])), objective.repeats)
+    sizes = layout.trained_shapes(adapters.targets), schedule.total_examples, _device_shares(model, model_spec)
     # What was done before each option came.
     split: Any = {"eval_split": settings.eval_split}
     defaults = TrainSettings().fixed() | {"split_by": SplitSettings(**split).as_recorded(split).split_by}
@@ -213,11 +222,23 @@ def resolve_run(
         examples=examples,
         held_out=held_out,
         trained=trained,
-        monitors=[kind(*watched, folder.path) for kind in monitors],
+        monitors=[kind(*watched, folder.path, *sizes) for kind in monitors],
         settings=settings,
-        schedule=Schedule(settings, tuple(map(len, examples.parts if settings.mix else [examples])), objective.repeats),
+        schedule=schedule,
         folder=folder,
     )
+
+
+def _device_shares(model: Model, to_load: ModelSpec | None) -> dict[torch.device, float]:
+    module: Any = model.module
+    sizes = collections.defaultdict[torch.device, float](float)
+    if to_load and not (to_load.device_map and isinstance(module, PackedModel)):  # as transformers spreads them
+        sizes |= {device: max(free_memory(device), 1) if to_load.devices[1:] else 1 for device in to_load.devices}
+    else:
+        device_of = to_load and placement(module, to_load.device_map, to_load.devices[0])
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            sizes[device_of(name) if device_of else tensor.device] += tensor.nbytes
+    return {device: size / sum(sizes.values()) for device, size in sizes.items() if size}
 
 
 def suited_decoding(adapters: Adapters, objective: Objective, examples: Sequence[Any]) -> dict[str, Any]:
@@ -281,6 +302,8 @@ def training_record(spec: RunSpec, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plan_config(plan: Plan, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    if plan.full:
+        return plan.given()
     values = plan.with_defaults(defaults).plain()
     overruled = set.intersection(*(set(selection.given()) for selection in plan.select)) if plan.select else set()
     return {name: value for name, value in values.items() if name not in overruled}

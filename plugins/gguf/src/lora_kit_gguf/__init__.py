@@ -21,4 +21,8 @@ if not TYPE_CHECKING:  # or a mistyped name would pass
 
 @hookimpl
 def commands() -> list[Command]:
-    return [Command("export", f"{__name__}.cli:export", "Write a model and its adapter as a GGUF file for llama.cpp.")]
+    return [
+        Command(
+            "export", f"{__name__}.cli:export", "Write a model and its adapter as a GGUF file for llama.cpp.", "Share"
+        )
+    ]

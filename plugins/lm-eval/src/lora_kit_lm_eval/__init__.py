@@ -23,4 +23,6 @@ if not TYPE_CHECKING:  # or a mistyped name would pass
 
 @hookimpl
 def commands() -> list[Command]:
-    return [Command("benchmark", f"{__name__}.cli:benchmark", "Score a model on lm-eval's tasks, or your own.")]
+    return [
+        Command("benchmark", f"{__name__}.cli:benchmark", "Score a model on lm-eval's tasks, or your own.", "Measure")
+    ]

@@ -47,4 +47,6 @@ if not TYPE_CHECKING:  # or a mistyped name would pass
 
 @hookimpl
 def commands() -> list[Command]:
-    return [Command("retrieval", "lora_kit_retrieval.cli:app", "Train a retriever, encode, search and evaluate.")]
+    return [
+        Command("retrieval", "lora_kit_retrieval.cli:app", "Train a retriever, encode, search and evaluate.", "Train")
+    ]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 import lora_kit
 from lora_kit import LoraKitError, Model
-from lora_kit.commands import Data, ModelSettings, Plan, ReadSettings, TrainSettings, data_sources, takes
+from lora_kit.commands import Data, ModelSettings, Plan, ReadSettings, TrainSettings, configurable, data_sources, takes
 from lora_kit.objectives import Mean, Objective, Step
 from lora_kit_retrieval.encoder import Encoder, maxsim, with_named_backbone
 from lora_kit_retrieval.keywords import RetrieverTrainOptions
@@ -134,6 +134,7 @@ class Contrastive(Objective):
         return list(places), torch.tensor(positives), excluded
 
 
+@configurable
 @takes(ModelSettings, Plan, ReadSettings, EncoderSettings, ContrastiveSettings, TrainSettings)
 def train(
     model: Model | str | os.PathLike[str],

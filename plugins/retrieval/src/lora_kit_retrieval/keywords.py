@@ -1,7 +1,7 @@
 """The options of each function, for editors and type checkers. `make docs` writes this file."""
 
 from collections.abc import Mapping
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 import torch
 
@@ -75,3 +75,7 @@ class RetrieverTrainOptions(EncoderLoadOptions, LoopOptions, PlanOptions, ReadOp
     """Divides the dense scores. Default: 0.01."""
     sparse_weight: float | None
     """Weight of the sparse loss. Default: 1.0."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""

@@ -24,6 +24,6 @@ if not TYPE_CHECKING:  # or a mistyped name would pass
 @hookimpl
 def commands() -> list[Command]:
     return [
-        Command("grpo", f"{__name__}.cli:grpo", "Train an adapter on rewards for its own answers."),
-        Command("distill", f"{__name__}.cli:distill", "Train an adapter to decode in fewer passes."),
+        Command("grpo", f"{__name__}.cli:grpo", "Train an adapter on rewards for its own answers.", "Train"),
+        Command("distill", f"{__name__}.cli:distill", "Train an adapter to decode in fewer passes.", "Train"),
     ]

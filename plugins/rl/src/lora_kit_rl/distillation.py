@@ -20,6 +20,7 @@ from lora_kit.commands import (
     ModelSettings,
     Plan,
     TrainSettings,
+    configurable,
     decoding_options,
     log,
     progress,
@@ -168,6 +169,7 @@ def answer_prompts(model: Model, prompts: Sequence[Prompt], settings: DecodeSett
             advance()
 
 
+@configurable
 @takes(ModelSettings, Plan, DataSettings, GenerationSettings, DistillTraining, DistillSettings)
 def distill(
     model: Model | str | os.PathLike[str],

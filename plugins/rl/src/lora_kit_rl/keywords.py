@@ -1,7 +1,7 @@
 """The options of each function, for editors and type checkers. `make docs` writes this file."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -41,6 +41,10 @@ class DistillOptions(LoopOptions, DecodeOptions, LoadOptions, PlanOptions, DataO
     """An answer whose --reward is lower is wrong. Default: 1.0."""
     keep_wrong: bool | None
     """Also learn the answers that the rows show to be wrong."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""
 
 
 class GRPOOptions(LoopOptions, DecodeOptions, LoadOptions, PlanOptions, DataOptions, total=False):
@@ -84,3 +88,7 @@ class GRPOOptions(LoopOptions, DecodeOptions, LoadOptions, PlanOptions, DataOpti
     """Most rollouts at once. Default: 128."""
     generation_token_budget: int | None
     """Most tokens in one pass while generating. Default: 4096."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""

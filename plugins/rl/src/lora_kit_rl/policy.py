@@ -23,6 +23,7 @@ from lora_kit.commands import (
     ModelSettings,
     Plan,
     TrainSettings,
+    configurable,
     decoding_options,
     log,
     takes,
@@ -278,6 +279,7 @@ def _check_replayable(model: Model, options: Mapping[str, Any]) -> None:
         )
 
 
+@configurable
 @takes(ModelSettings, Plan, DataSettings, GRPOSettings, RolloutSettings, GRPOTraining)
 def grpo(
     model: Model | str | os.PathLike[str],

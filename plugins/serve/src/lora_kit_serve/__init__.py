@@ -21,4 +21,4 @@ if not TYPE_CHECKING:  # or a mistyped name would pass
 
 @hookimpl
 def commands() -> list[Command]:
-    return [Command("serve", f"{__name__}.cli:serve", "Serve a model and its adapters over OpenAI's HTTP API.")]
+    return [Command("serve", f"{__name__}.cli:serve", "Serve a model and its adapters over OpenAI's HTTP API.", "Use")]

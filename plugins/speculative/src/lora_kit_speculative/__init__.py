@@ -22,7 +22,7 @@ if not TYPE_CHECKING:  # or a mistyped name would pass
 @hookimpl
 def commands() -> list[Command]:
     summary = "Train an adapter that drafts for a causal model, which then decodes faster."
-    return [Command("train-drafter", f"{__name__}.cli:train_drafter", summary)]
+    return [Command("train-drafter", f"{__name__}.cli:train_drafter", summary, "Train")]
 
 
 @hookimpl

@@ -1,7 +1,7 @@
 """The options of each function, for editors and type checkers. `make docs` writes this file."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -37,3 +37,7 @@ class DrafterOptions(LoopOptions, DecodeOptions, LoadOptions, PlanOptions, DataO
     """Most answers at once. Default: 64."""
     generation_token_budget: int | None
     """Most tokens in one pass while generating. Default: 4096."""
+    config: Any | None
+    """Any of these options: a TOML or YAML file, a dict, or a `TrainingArguments`. Keywords win."""
+    peft_config: Any | None
+    """The adapter's options, as a `LoraConfig` or its dict."""

@@ -18,6 +18,7 @@ from lora_kit.commands import (
     DecodeSettings,
     ModelSettings,
     ReadSettings,
+    configurable,
     log,
     progress,
     quiet,
@@ -181,6 +182,7 @@ def _check_plan(plan: DrafterPlan) -> None:
         )
 
 
+@configurable
 @takes(ModelSettings, DrafterPlan, DataSettings, DrafterSettings, AnswerSettings, DrafterTraining)
 def train_drafter(
     model: Model | str | os.PathLike[str],

@@ -11,6 +11,7 @@ from lora_kit.builtin.evaluation.measuring import Scoring
 from lora_kit.builtin.evaluation.predictions import check_predictions_file, check_same_inputs
 from lora_kit.builtin.evaluation.sweep import Sweep, draw_sweep, grid, label
 from lora_kit.builtin.evaluation.untuned import Untuned
+from lora_kit.builtin.prompts import Prompts
 from lora_kit.builtin.reports.curves import check_plot, plot_output
 from lora_kit.builtin.scores.matching import warn_of_long_references
 from lora_kit.builtin.scores.reward_sources import RewardSource
@@ -33,7 +34,7 @@ from lora_kit.commands import (
     takes,
 )
 from lora_kit.keywords import EvalOptions
-from lora_kit.model import LazyModel, Model, Prompt, Prompts, held_out_sources
+from lora_kit.model import LazyModel, Model, Prompt, held_out_sources
 from lora_kit.objectives import held_out_metrics
 from lora_kit.processes import on_main_process, sync_errors
 

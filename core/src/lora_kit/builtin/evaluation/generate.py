@@ -14,6 +14,7 @@ from lora_kit.builtin.evaluation.predictions import (
     prediction_row,
     shown_prompt,
 )
+from lora_kit.builtin.prompts import Prompts
 from lora_kit.commands import (
     DecodeSettings,
     LoraKitError,
@@ -29,7 +30,7 @@ from lora_kit.commands import (
     split_options,
     write_json,
 )
-from lora_kit.model import LazyModel, Model, Prompts
+from lora_kit.model import LazyModel, Model
 from lora_kit.objectives import content_digest
 from lora_kit.processes import on_main_process, sync_errors
 
@@ -42,6 +43,7 @@ def write_answers(
     *,
     system: str | None,
     resume: bool,
+    watch: Any = None,
     **options: Any,
 ) -> int:
     """Return how many the file has. `options` are those of `lora-kit generate`."""
@@ -67,7 +69,7 @@ def write_answers(
                 lambda: _check_unchanged(output, note, facts, inputs[: math.ceil(done / decoding.samples)], done)
             )
         for index, (prompt, answer) in enumerate(
-            prompts.answers(model, decoding, skip=first // decoding.samples), first
+            prompts.answers(model, decoding, first // decoding.samples, watch), first
         ):
             for add in adders if index >= done else ():
                 if index == done:  # the note describes the earlier answers for as long as the file has them

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -34,6 +35,10 @@ def generate(
     system: SystemOption = None,
     resume: Annotated[bool, typer.Option("--resume", help="Keep the answers in --output, and add the rest.")] = False,
     live: Annotated[bool, typer.Option("--live", help="Show the canvas of --prompt while it is denoised.")] = False,
+    trace: Annotated[str | None, typer.Option(help="JSON Lines file for each pass's canvas and confidences.")] = None,
+    trace_plot: Annotated[
+        str | None, typer.Option(help="PNG file for the order in which the first answer was filled.")
+    ] = None,
     **options: Any,
 ) -> None:
     if (prompt is None) != bool(data) or bool(data) != bool(output):
@@ -42,10 +47,16 @@ def generate(
         raise LoraKitError(
             "--resume is for --data, and --live and --image for --prompt. Leave out what does not apply."
         )
+    if trace and output and Path(trace).expanduser().resolve() == Path(output).expanduser().resolve():
+        raise LoraKitError("--trace and --output name the same file. Give each its own.")
+    from lora_kit.builtin.evaluation.trace import check_trace, tracing
+
+    check_trace(trace, trace_plot, {"data": data or ()})
     if data and output:
         from lora_kit.builtin.evaluation.generate import write_answers
 
-        count = write_answers(model, data, output, system=system, resume=resume, **options)
+        with tracing(trace, trace_plot) as watch:
+            count = write_answers(model, data, output, system=system, resume=resume, watch=watch, **options)
         return log.info(f"Wrote {count:,} answers to {output}.")
     from lora_kit.model import Engine, LazyModel
 
@@ -61,7 +72,11 @@ def generate(
     engine = Engine(loaded, token_budget=settings.token_budget, batch_size=settings.batch_size)
     made = [engine.add(chat, settings, stream=(0, sample)) for sample in range(settings.samples)]
     unfinished = collections.deque(made)
-    with canvas_view(loaded) if live else contextlib.nullcontext(lambda _: None) as show:
+    view = canvas_view(loaded) if live else contextlib.nullcontext(lambda _: None)
+    with tracing(trace, trace_plot) as watch, view as show:
+        for sample, each in enumerate(made):
+            if watch:
+                watch(each, 0, sample)
         for update in engine.run():
             if update.generation.error:
                 raise update.generation.error

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lora_kit.builtin.evaluation.predictions import prediction_row
+from lora_kit.builtin.prompts import Answer, Prompts
 from lora_kit.builtin.scores.matching import Matcher, ResultMatcher
 from lora_kit.builtin.scores.rewards import Rewards
 from lora_kit.builtin.scores.structure import KINDS, is_alike, overlap
 from lora_kit.commands import DecodeSettings
 from lora_kit.decoding import CanvasDecoder
-from lora_kit.model import Answer, Engine, Model, Prompt, Prompts
+from lora_kit.model import Engine, Model, Prompt
 from lora_kit.processes import on_main_process
 
 _SCORED_AT_ONCE = 64  # answers in one call of a reward

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lora_kit.builtin.prompts import Prompts
 from lora_kit.builtin.scores.matching import Matcher, warn_of_long_references
 from lora_kit.commands import LoraKitError, log, quiet
-from lora_kit.model import Model, Prompt, Prompts
+from lora_kit.model import Model, Prompt
 from lora_kit.training import Monitor
 
 

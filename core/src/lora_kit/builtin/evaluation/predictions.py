@@ -4,8 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from lora_kit.builtin.prompts import Answer
 from lora_kit.commands import DecodeSettings, Reader, ReadSettings, Settings, check_replaceable
-from lora_kit.model import Answer, Model, Prompt
+from lora_kit.model import Model, Prompt
 from lora_kit.processes import assert_same_on_all_ranks, on_main_process, process_count
 
 _OPENING = b'{"prompt": '

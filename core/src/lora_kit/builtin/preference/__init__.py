@@ -6,10 +6,6 @@ from lora_kit.plugin import Command, hookimpl
 @hookimpl
 def commands() -> list[Command]:
     return [
-        Command("dpo", f"{__name__}.cli:dpo", "Train an adapter to prefer chosen answers to rejected ones."),
-        Command(
-            "spin",
-            f"{__name__}.cli:spin",
-            "Self-play on instruction data. It has not yet improved a model in our runs.",
-        ),
+        Command("dpo", f"{__name__}.cli:dpo", "Train an adapter to prefer chosen answers to rejected ones.", "Train"),
+        Command("spin", f"{__name__}.cli:spin", "Train by self-play on instruction data. Experimental.", "Train"),
     ]

@@ -18,6 +18,7 @@ from lora_kit.commands import (
     Plan,
     TrainSettings,
     absolute,
+    configurable,
     takes,
 )
 from lora_kit.keywords import DPOOptions
@@ -82,6 +83,7 @@ class DPO(Preference):
         return is_policy and has_user_supplied_reference(model, self.settings.reference_name)
 
 
+@configurable
 @takes(ModelSettings, Plan, DataSettings, DPOSettings, TrainSettings)
 def dpo(
     model: Model | str | os.PathLike[str],

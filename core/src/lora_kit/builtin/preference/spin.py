@@ -7,6 +7,7 @@ from typing import Any, Unpack
 
 from lora_kit.builtin.preference.dpo import DPO, check_likelihood, has_user_supplied_reference
 from lora_kit.builtin.preference.settings import DPOSettings, SpinGenerationSettings, SpinSettings
+from lora_kit.builtin.prompts import Prompts
 from lora_kit.commands import (
     Data,
     DataSettings,
@@ -14,12 +15,13 @@ from lora_kit.commands import (
     LoraKitError,
     ModelSettings,
     TrainSettings,
+    configurable,
     decoding_options,
     log,
     takes,
 )
 from lora_kit.keywords import SpinOptions
-from lora_kit.model import Model, Prompts
+from lora_kit.model import Model
 from lora_kit.processes import gather, on_main_process
 from lora_kit.training import Callback, Round, Rounds, TrainResult, train
 
@@ -75,6 +77,7 @@ class SelfPlay(Rounds):
         return current.train(model, loss, files["data"], held_out)
 
 
+@configurable
 @takes(ModelSettings, DataSettings, SpinSettings, SpinGenerationSettings, TrainSettings)
 def spin(
     model: Model | str | os.PathLike[str],

@@ -42,6 +42,12 @@ def card(record: Record, base: Record | None, config: Mapping[str, Any] | None =
     span = code_span(name)
     what = f"A LoRA adapter for {span}" if config is None else f"{span} with a LoRA adapter merged into it"
     parts = [f"# {kind}: {code_span(PurePath(name).name)}", f"{what}, made with lora-kit."]
+    if config is None and record["adapter"] and record["adapter"].get("full"):
+        header["library_name"] = "lora-kit"
+        parts = [
+            f"# Fully tuned weights: {code_span(PurePath(name).name)}",
+            f"Every weight of {span}, tuned with lora-kit. `lora-kit merge` makes a checkpoint of them.",
+        ]
     if beneath:
         tuned = (
             f" It was trained on top of {code_span(beneath['source'] or 'an adapter')}." if beneath["digest"] else ""

@@ -114,8 +114,9 @@ def inspect(
         print_facts({kind: facts.pop("source"), **facts, **{name: count for name, count in lists.items() if count}})
         columns = ("roles", "shape", *(("rank", "alpha", "dropout", "dtype") if kind == "adapter" else ()))
         rows = [(m["name"], _ranges(m["layers"]), *(_cell(m.get(c)) for c in columns)) for m in found[kind]["modules"]]
-        print()
-        print_table([[column.upper() for column in ("module", "layers", *columns)], *rows])
+        if rows:
+            print()
+            print_table([[column.upper() for column in ("module", "layers", *columns)], *rows])
         print()
 
 

@@ -32,34 +32,33 @@ def main_metric(lines: Lines) -> str:
 
 
 def draw_curves(runs: Mapping[str, Lines], path: Path | BinaryIO, metadata: Mapping[str, str] | None = None) -> None:
-    """A panel for each measure, and a colour for each run."""
+    """A colour for each run. The held-out loss has its own panel: training's has other noise and other weights."""
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
     metrics = list(dict.fromkeys(map(main_metric, runs.values())))
-    metrics += ["exact_match"] * any(points(lines, "eval_exact_match") for lines in runs.values())
-    figure = Figure(figsize=(2 + 5 * len(metrics), 4.4), layout="constrained")
-    for axes, metric in zip(figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True):
+    held_out = [f"eval_{metric}" for metric in (*metrics, "exact_match")]
+    panels = metrics + [name for name in held_out if any(points(lines, name) for lines in runs.values())]
+    figure = Figure(figsize=(1.5 + 4.5 * len(panels), 4.4), layout="constrained")
+    for axes, name in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        metric = name.removeprefix("eval_")
         for number, lines in enumerate(runs.values()):
-            if metric not in (main_metric(lines), "exact_match"):
+            if metric not in (main_metric(lines), "exact_match") or not (found := points(lines, name)):
                 continue
-            if trained := points(lines, metric):
-                steps, values = zip(*trained, strict=True)
-                axes.plot(steps, values, f"C{number % 10}", alpha=0.2, linewidth=0.8)
-                axes.plot(steps, smoothed(values), f"C{number % 10}", linewidth=1.6)
-            if held_out := points(lines, f"eval_{metric}"):
-                axes.plot(*zip(*held_out, strict=True), f"o--C{(number if len(runs) > 1 else 1) % 10}", linewidth=1.2)
-        axes.set(xlabel="step", ylabel=metric.replace("_", " "))
+            (steps, values), colour = zip(*found, strict=True), f"C{number % 10}"
+            if name == metric:
+                axes.plot(steps, values, colour, alpha=0.2, linewidth=0.8)
+            axes.plot(steps, smoothed(values) if name == metric else values, colour + "o--" * (name != metric))
+        axes.set(
+            xlabel="step", ylabel=metric.replace("_", " "), title="held-out" if name != metric else "training, smoothed"
+        )
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
-    trained_colour, held_out_colour = ("grey", "grey") if len(runs) > 1 else ("C0", "C1")
-    keys = [(Line2D([], [], color=f"C{number % 10}"), name) for number, name in enumerate(runs) if len(runs) > 1]
-    keys.append((Line2D([], [], color=trained_colour), "training, smoothed"))
-    if any(points(lines, f"eval_{metric}") for lines in runs.values() for metric in metrics):
-        keys.append((Line2D([], [], color=held_out_colour, marker="o", linestyle="--"), "held-out"))
-    legend = figure.legend(*zip(*keys, strict=True), loc="outside lower center", ncols=min(len(keys), 2 * len(metrics)))
-    for text in legend.get_texts():
-        text.set_parse_math(False)  # a folder's name can hold a $
+    if len(runs) > 1:
+        keys = [Line2D([], [], color=f"C{number % 10}") for number in range(len(runs))]
+        legend = figure.legend(keys, list(runs), loc="outside lower center", ncols=min(len(keys), 2 * len(panels)))
+        for text in legend.get_texts():
+            text.set_parse_math(False)  # a folder's name can hold a $
     figure.savefig(path, dpi=110, format="png", metadata=metadata)
 
 

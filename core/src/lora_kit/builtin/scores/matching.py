@@ -5,13 +5,14 @@ import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from lora_kit.builtin.prompts import Prompts
 from lora_kit.builtin.scores.call_formats import CallFormat, find_call_format
 from lora_kit.builtin.scores.mathematics import are_equivalent, final_expression
 from lora_kit.builtin.scores.notation import marked_part
 from lora_kit.builtin.scores.numbers import final_number
 from lora_kit.builtin.scores.structure import as_structure
 from lora_kit.commands import DecodeSettings, LoraKitError, RowError, import_extra, log
-from lora_kit.model import Model, Prompt, Prompts
+from lora_kit.model import Model, Prompt
 
 OPEN, CLOSE = "<think>", "</think>"
 _MOST_TOKENS = 1 << 17  # that are counted, for a model that states no limit

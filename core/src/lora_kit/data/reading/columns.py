@@ -14,7 +14,6 @@ from lora_kit.data.reading.rows import (
     RepeatedKey,
     Row,
     RowError,
-    Unpadded,
     check_value,
     normal_name,
     parse_json,
@@ -59,7 +58,7 @@ class RowMaker:
         # A column of which only a part is read stays, to be announced if the rest is content, unless a layout reads it.
         taken = found.keys() | self._ignored | (self._known & {_STEP.split(p)[0] for p in found if p not in fields})
         others = {name: item for name, item in fields.items() if name not in taken}
-        stored = value.whole if isinstance(value, Unpadded) else cast(dict, value)
+        stored = getattr(value, "as_stored", cast(dict, value))
         return dataclasses.replace(
             self._blank,
             where=where,

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TextIO, TypeVar
+from typing import Any, ClassVar, Self, TextIO, TypeVar
 
-from lora_kit.common import file_digest
+from lora_kit.common import digest, file_digest
 from lora_kit.data.reading.rows import MAX_CHARACTERS, TOO_LONG, RawRow, Row, RowError
 from lora_kit.plugin.choices import offered_classes
 from lora_kit.settings import ReadSettings, SourceSettings
@@ -18,12 +18,14 @@ _Kind = TypeVar("_Kind")
 
 @dataclass
 class FileFormat:
-    """Reads one file of text, which is unpacked and decoded already."""
+    """Reads one file, which is unpacked and, if it is text, decoded already."""
 
     endings: ClassVar[Mapping[str, str]]
     """Such as ".csv", each with its format's name. Runs store that name, so never change it."""
     is_flat: ClassVar[bool] = False
     """Whether every value is text, so that a list can only be written as JSON."""
+    magic: ClassVar[bytes] = b""
+    """For a binary format, which reads `text.buffer`: how its files begin, whatever they are called."""
     max_characters: ClassVar[int] = MAX_CHARACTERS
     """Of a row."""
 
@@ -56,6 +58,29 @@ class FileFormat:
                     line = self.text.readline(1 << 20)
             elif line := line.lstrip("\ufeff").rstrip():  # files that were joined keep their byte-order marks
                 yield where, line
+
+
+class RowStore:
+    """Rows that lie elsewhere than in a file of their own, such as a Hub data set."""
+
+    name: str
+
+    @classmethod
+    def find(cls, given: object, name: str) -> Self | None:
+        """For a folder's path, a string that names nothing on the disk, or a program's object. None if not its kind."""
+        raise NotImplementedError
+
+    def records(self) -> Iterator[RawRow]:
+        """As `FileFormat.rows`. A dict's attribute `as_stored`, if any, is what rewards get in its place."""
+        raise NotImplementedError
+
+    def files(self) -> list[Path]:
+        """Those that hold its rows, for `fingerprint`."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Of its contents. Runs store it."""
+        return digest([file_digest(path) for path in self.files()])
 
 
 class Layout:
@@ -95,13 +120,32 @@ class Layout:
         return self.rewrite(row)
 
 
+class TemplateRunner:
+    """Runs a model's chat template. This one leaves it to transformers, which sets no limit on time or memory."""
+
+    def run(self, source: str, variables: dict[str, Any]) -> str:
+        """As `apply_chat_template` would, given these variables, among which are the `messages`."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        others = {name: value for name, value in variables.items() if name != "messages"}
+        return render_jinja_template([variables["messages"]], chat_template=source, **others)[0][0]
+
+
+def _offered() -> list[Any]:
+    return offered_classes("readers", FileFormat, RowStore, Layout, TemplateRunner)
+
+
 def installed(kind: type[_Kind]) -> list[type[_Kind]]:
-    return [each for each in reversed(offered_classes("readers", FileFormat, Layout)) if issubclass(each, kind)]
+    return [each for each in reversed(_offered()) if issubclass(each, kind)]
+
+
+def find_store(given: object, name: str) -> RowStore | None:
+    return next(filter(None, (kind.find(given, name) for kind in installed(RowStore))), None)
 
 
 def code_digests() -> list[object]:
     """Of all the code that reads rows, so that a change to any of it makes a new cache."""
-    kinds = offered_classes("readers", FileFormat, Layout)
+    kinds = _offered()
     modules = {kind: getattr(inspect.getmodule(kind), "__file__", None) for kind in kinds}
     beside = (file for module in modules.values() if module for file in Path(module).parent.glob("*.py"))
     files = sorted({*Path(__file__).parents[1].rglob("*.py"), *beside})

@@ -8,13 +8,11 @@ from pathlib import Path
 
 from lora_kit.common import LoraKitError, name_some
 from lora_kit.common.files import note_local_owner, suggest_path
-from lora_kit.data.reading.arrow_data import HubData, SavedData
-from lora_kit.data.reading.formats import FileFormat, installed
-from lora_kit.data.reading.json_files import JsonFormat
+from lora_kit.data.reading.formats import FileFormat, RowStore, find_store, installed
+from lora_kit.data.reading.json_files import JsonLines
 from lora_kit.data.reading.sources import DataSource
 from lora_kit.data.reading.streams import unreadable
 
-_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))??(?::([\w.+-]+(?:\[[\d%:-]+\])?))?", re.ASCII)
 _NOT_DATA = re.compile(
     r"[._]|~\$|(readme|licen[cs]e|notice|changelog|citation|requirements)(\.\w\w)?\.txt$|readme\."
     r"|(dataset_infos?|dataset_dict|dataset-metadata|state)\.json$",
@@ -25,14 +23,13 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "eval", "heldout", "holdout"), "validation"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-Part = Path | HubData | SavedData | DataSource
+Part = Path | RowStore | DataSource
 
 
-def file_formats() -> dict[str, tuple[str, type[FileFormat] | None]]:
-    """Each ending's format, and its reader. Parquet is no text, and has none."""
-    kinds: list[type[FileFormat]] = [*reversed(installed(FileFormat)), JsonFormat]
-    found = {ending: (name, kind) for kind in kinds for ending, name in kind.endings.items()}
-    return {**found, **dict.fromkeys((".parquet", ".pq"), ("parquet", None))}
+def file_formats() -> dict[str, tuple[str, type[FileFormat]]]:
+    """Each ending's format, and its reader."""
+    kinds: list[type[FileFormat]] = [JsonLines, *reversed(installed(FileFormat))]
+    return {ending: (name, kind) for kind in kinds for ending, name in kind.endings.items()}
 
 
 def format_of(path: Path) -> tuple[str | None, type[FileFormat] | None]:
@@ -50,19 +47,17 @@ def resolve(source: DataSource, is_path: bool) -> Sequence[Part]:
         return [source]
     if not (typed := source.name).strip():
         raise LoraKitError("The name of the data is empty. Give a file, a folder or a Hub data set.")
-    if typed.startswith("hf:"):
-        return [_hub_data(typed.removeprefix("hf:"))]
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 - pathlib's raises on an unknown user
     try:
         if path.is_dir():
-            return _saved_data(path) or _folder_files(path)
+            return [store] if (store := find_store(path, typed)) else _folder_files(path)
         if path.is_file():
             return [path]
         if path.exists():
             raise LoraKitError(f"{typed} is a pipe or a device, and data is read more than once. Save it to a file.")
-        if not is_path and _is_hub_name(typed):
-            note_local_owner((found := _hub_data(typed)).repository)
-            return [found]
+        if not is_path and (store := find_store(typed, typed)):
+            note_local_owner(typed.partition(":")[0])
+            return [store]
         if re.search(r"[*?[]", typed):
             return _matching_files(path)
         raise _no_such_file(path, typed)
@@ -70,23 +65,8 @@ def resolve(source: DataSource, is_path: bool) -> Sequence[Part]:
         raise unreadable(path, error) from error
 
 
-def _is_hub_name(typed: str) -> bool:
-    """owner/name, unless it reads as a mistyped path, with a file's ending."""
-    match = _HUB_NAME.fullmatch(typed)
-    return bool(match and not re.fullmatch(r"\.[A-Za-z]{2,8}\d?", Path(match[1]).suffix))
-
-
-def _hub_data(name: str) -> HubData:
-    match = _HUB_NAME.fullmatch(name)
-    if not match:
-        raise LoraKitError(
-            f"'{name}' is no Hub data set. Write owner/name, owner/name:split or owner/name:config:split."
-        )
-    return HubData(match[1], match[2], match[3] or "train")
-
-
 def _no_such_file(path: Path, typed: str) -> LoraKitError:
-    hub = f", or write hf:{typed} for a Hub data set" if _HUB_NAME.fullmatch(typed) and not format_of(path)[0] else ""
+    hub = f", or write hf:{typed} for a Hub data set" if typed.count("/") == 1 and not format_of(path)[0] else ""
     return LoraKitError(f"{typed}: no such file or folder.{suggest_path(path)} Check the path{hub}.")
 
 
@@ -104,15 +84,6 @@ def _matching_files(pattern: Path) -> list[Path]:
             f"{pattern}: no such file, and no data file ({', '.join(file_formats())}) matches. Check the path."
         )
     return files
-
-
-def _saved_data(folder: Path) -> list[SavedData]:
-    if splits := sorted(
-        path.parent.name for path in folder.glob("*/state.json") if (folder / "dataset_dict.json").exists()
-    ):
-        usual = "train" if "train" in splits else splits[0]
-        raise LoraKitError(f"{folder} has the splits {name_some(splits)}. Give one, such as {folder / usual}.")
-    return [SavedData(folder)] if (folder / "state.json").exists() and any(folder.glob("data-*.arrow")) else []
 
 
 def _folder_files(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Streams the rows of files and Hub data sets through a conversion, stopping at bad rows or counting them."""
 
 import functools
+import io
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,9 +10,7 @@ from types import EllipsisType
 from typing import TypeVar
 
 from lora_kit.common import LoraKitError, digest, file_digest, name_some
-from lora_kit.data.reading.arrow_data import read_parquet
 from lora_kit.data.reading.columns import RowMaker, parse_mapping
-from lora_kit.data.reading.json_files import JsonFormat
 from lora_kit.data.reading.locations import Part, file_formats, format_of, resolve
 from lora_kit.data.reading.rows import Notices, RawRow, Row, RowError, normal_name
 from lora_kit.data.reading.sources import DataSource
@@ -149,14 +148,14 @@ class Reader:
     def _file_records(self, path: Path, name: str) -> Iterator[RawRow]:
         form, kind = format_of(path)
         with open_bytes(path, name) as file:
-            is_parquet = form == "parquet" or file.read(5) == b"PAR1\x15"
-            file.seek(0)
-            if is_parquet:
-                yield from read_parquet(file, name)
-                return
+            head, _ = file.read(64), file.seek(0)
+            for own, binary in file_formats().values():
+                if binary.magic and (binary is kind or head.startswith(binary.magic)):
+                    yield from binary(io.TextIOWrapper(file, "latin-1"), name, own, self.settings, self._known).rows()
+                    return
             with decoded(file, name, self.settings.encoding, MARK_BAD_BYTES, self._notices) as text:
                 columns = self._known | set(self._mapping.values())
-                opened = (kind or JsonFormat)(text, name, form or "json", self.settings, columns)
+                opened = (kind or file_formats()[".json"][1])(text, name, form or "json", self.settings, columns)
                 if not (kind or "".join(opened.head(5)).lstrip().startswith(("{", "["))):
                     endings = ", ".join(file_formats())
                     raise LoraKitError(f"Cannot tell the format of {name}. End its name in one of: {endings}.")

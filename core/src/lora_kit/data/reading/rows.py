@@ -83,12 +83,6 @@ class Row:
         self.notices(message, self.where, text, once)
 
 
-class Unpadded(dict[str, Any]):
-    """A row of Arrow data without the nulls in its objects."""
-
-    whole: dict[str, Any]
-
-
 class SpelledNumber(float):
     """A JSON number that remembers how it was written: 1.50 is not 1.5 as an answer."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from lora_kit.common import LoraKitError, content_digest, digest
-from lora_kit.data.reading.arrow_data import dataset_records, is_dataset
+from lora_kit.data.reading.formats import find_store
 from lora_kit.data.reading.rows import RawRow
 from lora_kit.data.reading.splitting import Split
 from lora_kit.settings import SplitSettings
@@ -43,8 +43,8 @@ class DataSource:
         return handle
 
     def records(self) -> Iterator[RawRow]:
-        if is_dataset(self.rows):
-            return dataset_records(self.rows, self.name)
+        if store := find_store(self.rows, self.name):
+            return store.records()
         return ((f"{self.name}, row {number}", _plain(row)) for number, row in enumerate(self.rows, 1))
 
     def fingerprint(self) -> str:
@@ -90,6 +90,10 @@ def _source(value: Any, name: str) -> str:
     raise LoraKitError(
         f"{name} is a {type(value).__name__}. Give a file's name, a Dataset, or a list of dicts, such as {how}."
     )
+
+
+def is_dataset(value: object) -> bool:
+    return not isinstance(value, str | os.PathLike) and bool(find_store(value, ""))
 
 
 def _is_row(value: object) -> bool:

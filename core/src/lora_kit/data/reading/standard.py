@@ -88,6 +88,29 @@ class Question(NamedTuple):
     """The answers in a column of their own, which come before that turn."""
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """A row of data, split before its last answer."""
+
+    where: str
+    """Its file and line, for messages."""
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] | None
+    ids: list[int]
+    reference: str | None
+    """That answer, if the row has one and does not mark it as wrong."""
+    reasoning: str | None = None
+    """The reasoning that the row gives apart from that answer."""
+    template_options: dict[str, Any] | None = None
+    """The row's own."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """All the row's values, under the names that the file or --columns gives them."""
+    references: tuple[str, ...] = ()
+    """The answers that count as right: that one, or those in a column such as `solution`."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """The row as a reward function gets it: as the file has it, and with the names that --columns adds."""
+
+
 class Layouts:
     """Reads a row for each use, through the installed layouts."""
 

@@ -1,0 +1,1 @@
+"""Ready-made parts for backbones' plugins, which `lora_kit.layers` offers. They have no hooks."""

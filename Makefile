@@ -8,7 +8,7 @@ KEYWORDS := $(wildcard core/src/*/keywords.py plugins/*/src/*/keywords.py)
 # Or each process that a test starts would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-slow test-clients test-newest lint format docs dist wheel-check demo bench gpu-check
+.PHONY: test test-slow test-clients test-newest test-oldest lint format docs dist wheel-check demo bench gpu-check
 
 # pip brings PyTorch, so that its settings choose the build. uv brings the rest, several times as fast.
 $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard plugins/*/pyproject.toml)
@@ -44,6 +44,15 @@ test-newest:
 	$(NEWEST)/bin/pip install --quiet uv
 	$(NEWEST)/bin/uv pip install --quiet --upgrade --python $(NEWEST)/bin/python -r requirements-dev.txt
 	$(NEWEST)/bin/pytest -q -n 2 --dist loadgroup -m 'not slow' $(TESTS)
+
+# On the oldest release of each that our packages allow. The test tools keep their usual versions.
+OLDEST ?= .venv/oldest
+test-oldest: $(READY)
+	$(PYTHON) -m venv $(OLDEST)
+	grep -ohE '"[a-zA-Z][a-zA-Z0-9_-]*>=[0-9.]+"' core/pyproject.toml plugins/*/pyproject.toml | tr -d '"' \
+		| grep -vE '^(lora-kit|hatchling|flash-attn)' | sed 's/>=/==/' | sort -u > $(OLDEST)/oldest.txt
+	$(BIN)/uv pip install --quiet --python $(OLDEST)/bin/python -c $(OLDEST)/oldest.txt -r requirements-dev.txt
+	$(OLDEST)/bin/pytest -q -n 2 --dist loadgroup -m 'not slow' $(TESTS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

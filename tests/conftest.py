@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import lora_kit
 from checked_passes import check_passes
 from look_alikes import write_look_alike
 from lora_kit.cli.app import build_app
@@ -61,9 +62,14 @@ def pytest_runtest_setup(item):
 def toys(tmp_path_factory):
     """Folders of small random models by name: the reference ones, and transformers' architectures on demand."""
     root = tmp_path_factory.mktemp("toys")
-    return functools.cache(
-        lambda name: base(name) if name in (*FAMILIES, *NEWER, *NEWEST) else write_toy(name, root / name)
-    )
+
+    @functools.cache
+    def toy(name):
+        if name == "diffusion-gemma":
+            return lora_kit.init(name, root / name)
+        return base(name) if name in (*FAMILIES, *NEWER, *NEWEST) else write_toy(name, root / name)
+
+    return toy
 
 
 @pytest.fixture(scope="session")

@@ -37,6 +37,10 @@ def test_every_hook_has_an_example_that_works(plugins, tmp_path, monkeypatch):
         "o_proj",
         "down_proj",
     )
+    assert parts_of(run.model).network.kernels.steps.swiglu is plugin.swiglu
+    assert (
+        lora_kit.train(folder, tmp_path / "deck.cards", tmp_path / "two", config={"laps": 2}, batch_size=2).steps == 2
+    )
     assert cli("width", folder).out == "width  64\n"
 
     sensing = load(folder, processor_options="degrees=true", template="plain")

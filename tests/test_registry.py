@@ -8,7 +8,7 @@ import pytest
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.plugin import Backbone, find_backbone, installed_backbones, register, unregister
-from lora_kit.plugin.registry import registry
+from lora_kit.plugin.registry import _BUILTIN, registry
 from support import COMMAND, base, cli, install, load, plugin_of, toy_data
 
 
@@ -94,13 +94,22 @@ def test_plugins_are_switched_off_by_name(plugins, monkeypatch):
 
 
 def test_the_kernel_trains_without_the_built_in_plugins(plugins, monkeypatch, tmp_path):
-    monkeypatch.setenv("LORA_KIT_DISABLE_PLUGINS", "evaluation,chat,preference,sharing,reports,plugin-kit,readers")
+    monkeypatch.setenv("LORA_KIT_DISABLE_PLUGINS", _BUILTIN)
     registry.cache_clear()
     arguments = base("dream"), toy_data(tmp_path / "rows.jsonl", 2), tmp_path / "run"
-    for options, message in (({"show_answers": 1}, "--show-answers needs"), ({"report_to": "wandb"}, "--report-to")):
+    for options, message in (
+        ({"show_answers": 1}, "--show-answers needs"),
+        ({"report_to": "wandb"}, "--report-to"),
+        ({"compile": True}, "--compile needs"),
+    ):
         with pytest.raises(LoraKitError, match=message):
             lora_kit.train(*arguments, **options)
     with pytest.raises(LoraKitError, match="switch on a plugin that reads its layout"):
         lora_kit.train(arguments[0], [{"instruction": "Say it", "output": "Yes"}], arguments[2])
     run = lora_kit.train(*arguments)
-    assert run.examples == 2 and not (run.output / "README.md").exists()
+    assert run.examples == 2 and not (run.output / "README.md").exists() and not run.estimated_memory
+    bare = lora_kit.load(run.output).generate_ids([[5, 6]], max_new_tokens=4), run.metrics[0]["loss"]
+    monkeypatch.delenv("LORA_KIT_DISABLE_PLUGINS")
+    registry.cache_clear()
+    run = lora_kit.train(*arguments, overwrite=True)
+    assert bare == (run.model.generate_ids([[5, 6]], max_new_tokens=4), run.metrics[0]["loss"])

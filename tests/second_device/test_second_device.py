@@ -38,7 +38,7 @@ CASES = {
     "doctor": "doctor",
 }
 NEED_NO_DEVICE = {"list-backbones", "preview", "inspect", "init", "new-plugin", "check-backbone"}
-NEED_NO_DEVICE |= {"compare", "combine", "push", "export"}
+NEED_NO_DEVICE |= {"compare", "combine", "push", "export", "plan"}
 IN_ANOTHER_THREAD = {"serve"}  # beyond the stand-in's reach. It runs only the engine, as `chat` does
 
 

@@ -79,6 +79,7 @@ def test_signals_save_and_a_second_run_is_kept_out(number, train, tmp_path):
         process.send_signal(signal.SIGCONT)
     said = process.communicate()[1]
     assert process.returncode == 128 + number and "--resume" in said and "Traceback" not in said
+    assert said.index(f"{number.name}: the run will be saved") < said.index("Stopped and saved") and "Error" not in said
     assert RunFolder(tmp_path / "run").checkpoints.latest().step == len(read_rows(tmp_path / "run/metrics.jsonl"))
     assert_same_run(train(resume=True, **options).output, train("whole", **options).output)
 

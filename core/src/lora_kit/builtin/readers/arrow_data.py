@@ -117,8 +117,8 @@ class HeldData(RowStore):
 
     @classmethod
     def find(cls, given: object, name: str) -> Self | None:
-        is_dataset = "datasets" in sys.modules and isinstance(given, sys.modules["datasets"].Dataset)
-        return cls(given, name) if is_dataset else None
+        kind = getattr(sys.modules.get("datasets"), "Dataset", ())  # whoever holds one has imported it
+        return cls(given, name) if isinstance(given, kind) else None
 
     def records(self) -> Iterator[RawRow]:
         return dataset_records(self.dataset, self.name)

@@ -151,7 +151,8 @@ class Reader:
             head, _ = file.read(64), file.seek(0)
             for own, binary in file_formats().values():
                 if binary.magic and (binary is kind or head.startswith(binary.magic)):
-                    yield from binary(io.TextIOWrapper(file, "latin-1"), name, own, self.settings, self._known).rows()
+                    with io.TextIOWrapper(file, "latin-1") as raw:
+                        yield from binary(raw, name, own, self.settings, self._known).rows()
                     return
             with decoded(file, name, self.settings.encoding, MARK_BAD_BYTES, self._notices) as text:
                 columns = self._known | set(self._mapping.values())

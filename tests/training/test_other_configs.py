@@ -132,3 +132,12 @@ def test_grpo_counts_prompts_and_plan_counts_its_gpus(recipe, tmp_path):
 def test_rules(theirs, ours):
     known = "lr full save_every data eval_data batch_size resume overwrite".split()  # noqa: SIM905
     assert translate(theirs, {}, known)[::2] == (ours, {})
+
+
+def test_callbacks_by_name_are_named_with_the_other_keys_and_functions_stay():
+    known = {"callbacks"}
+    assert translate({"callbacks": ["push_to_hub_revision"], "eos_token": "x"}, {}, known).problems.keys() == {
+        "callbacks",
+        "eos_token",
+    }
+    assert translate({"callbacks": [print]}, {}, known).options == {"callbacks": [print]}

@@ -139,7 +139,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             log.warning(problem)
         app(words, prog_name="lora-kit")
     except LoraKitError as error:
-        print("Error: " * (error.code != "stopped") + str(error), file=sys.stderr)
+        if error.code != "stopped":
+            print(f"Error: {error}", file=sys.stderr)
+        elif is_main_process():  # all stop together
+            print(error, file=sys.stderr)
         sys.exit(error.exit_code)
     except OSError as error:
         print(printable(f"Error: {error}. Check that path, its permissions and the free space."), file=sys.stderr)

@@ -235,6 +235,8 @@ def _rewards(keys: _Keys) -> None:
 
 
 def _fixed(keys: _Keys) -> None:
+    if isinstance(named := keys.left.get("callbacks"), list) and any(isinstance(each, str) for each in named):
+        keys.known = {*keys.known} - {"callbacks"}  # open-r1's are names, and ours are functions
     for key in [key for key in keys.left if key not in keys.known]:
         if key in UNNEEDED or (key in ONLY and _is_among(_plain(keys.left[key]), ONLY[key][0])):
             keys.drop(key)

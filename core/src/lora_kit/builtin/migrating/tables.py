@@ -77,7 +77,7 @@ ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "benchmarks": (_OFF, "Leave it out, and run `lora-kit benchmark` afterwards."),
     "callbacks": (_OFF, "Leave it out. Python's `train` takes functions as `callbacks`."),
     **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "accelerate_config"), (_OFF, _LAUNCH)),
-    "max_prompt_length": (_OFF, "Prompts are never cut. Leave it out: --max-length bounds an example."),
+    "max_prompt_length": (_OFF, "Prompts are never cut. In its place give max_length, for a prompt and its answer together."),
     "chat_template": (_OFF, "Save the template with a tokenizer, and give that folder as --tokenizer."),
     "eos_token": (_OFF, "The chat template says what ends an answer. Leave it out."),
     "loss_type": (("sigmoid", "nll"), "Each command has one loss. Leave it out."),

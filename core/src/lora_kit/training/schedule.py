@@ -66,7 +66,7 @@ class Schedule:
     def __str__(self) -> str:
         settings, epochs = self.settings, self.epochs
         return (
-            f"{self.steps:,} steps of {settings.batch_size} ({epochs:.3g} epochs), "
+            f"{self.steps:,} steps of {settings.batch_size} ({epochs:.3g} epoch{'s' * (epochs != 1)}), "
             f"{self.warmup_steps:,} of warm-up to {settings.lr:g}, then {settings.schedule}"
         )
 

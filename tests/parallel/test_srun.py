@@ -62,3 +62,8 @@ def test_tasks_that_are_not_joined_train_alone_and_say_so(tmp_path, caplog):
         caplog.clear()
         os.environ["LORA_KIT_SRUN"] = "alone"
         assert lora_kit.train(*given, overwrite=True).metrics and "srun" not in caplog.text
+
+
+def test_a_batch_script_without_srun_is_one_task():
+    with mock.patch.dict(os.environ, {"SLURM_NTASKS": "8", "SLURM_PROCID": "0"}):
+        assert not ranks.separate_tasks()

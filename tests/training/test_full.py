@@ -69,3 +69,10 @@ def test_a_merge_says_if_rounding_loses_a_short_run(tmp_path, caplog):
 def test_what_does_not_go_with_it_is_refused(options, message, tmp_path):
     with pytest.raises(LoraKitError, match=message):
         lora_kit.train(base("dream"), toy_data(tmp_path / "d.jsonl"), tmp_path / "run", full=True, **options)
+
+
+def test_16_bits_are_warned_of_and_a_tuned_start_is_not_called_fresh(tmp_path, caplog):
+    lora_kit.train(base("dream"), toy_data(tmp_path / "d.jsonl"), tmp_path / "run", **OPTIONS, save_dtype="bf16")
+    lora_kit.make_pair(load(tmp_path / "run"))
+    assert "round away" in caplog.text and "fresh" not in caplog.text
+    assert "PEFT" not in (tmp_path / "run/README.md").read_text()

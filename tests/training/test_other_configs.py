@@ -141,3 +141,39 @@ def test_callbacks_by_name_are_named_with_the_other_keys_and_functions_stay():
         "eos_token",
     }
     assert translate({"callbacks": [print]}, {}, known).options == {"callbacks": [print]}
+
+
+@pytest.mark.parametrize(
+    ("config", "keywords", "wanted"),
+    [
+        ("arguments", {"lr": 0.01, "warmup": 2, "steps": 1}, {"lr": 0.01, "warmup": 2, "steps": 1}),
+        ({}, {"peft_config": LoraConfig(r=4), "rank": 2, "targets": ["q_proj"]}, {"rank": 2, "targets": ["q_proj"]}),
+        ({"bf16": False, "fp16": True}, {"bf16": True}, {"dtype": "bfloat16"}),
+        ({"bf16": False, "fp16": False}, {}, {"dtype": "float32"}),
+        ({"use_peft": False}, {"peft_config": LoraConfig(r=4)}, {"rank": 4}),
+        ({"use_peft": True, "lora_r": 8, "lora_alpha": 16}, {"full": True}, {"full": True}),
+    ],
+)
+def test_keywords_overrule_objects_and_translated_keys(config, keywords, wanted, tmp_path):
+    config = TrainingArguments(str(tmp_path / "other"), use_cpu=True) if config == "arguments" else config
+    lora_kit.train(base("dream"), toy_data(tmp_path / "d.jsonl", 2), tmp_path / "run", config=config, **keywords)
+    assert taken(tmp_path) >= wanted.items()
+
+
+def test_a_list_with_spaces_follows_their_flag_for_the_model(tmp_path):
+    places = "--model_name_or_path", base("dream"), "--dataset_name", toy_data(tmp_path / "d.jsonl", 2)
+    cli("train", *places, "--output_dir", tmp_path / "run", "--lora_target_modules", "q_proj", "v_proj")
+    assert taken(tmp_path) >= {"targets": ["q_proj", "v_proj"]}.items()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "key"),
+    [
+        ({"dataset_name": __file__, "dataset_train_split": "train[:10]"}, "dataset_train_split"),
+        ({"loss_type": "nll"}, "loss_type"),
+        ({"shuffle_dataset": False}, "shuffle_dataset"),
+        ({"peft_config": {"init_lora_weights": False, "use_qalora": False}}, "init_lora_weights"),
+    ],
+)
+def test_a_key_that_would_change_the_result_is_not_dropped(theirs, key):
+    assert translate(theirs, {}, {"data", "reference"}).problems.keys() == {key}

@@ -3,13 +3,17 @@
 import json
 import re
 import shutil
+from collections import Counter
 
 import pytest
+import torch
 
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.builtin.planning import fitting
 from lora_kit.builtin.planning.gpus import find_gpu
+from lora_kit.commands import ModelSettings
+from lora_kit.layers import loading
 from support import base, cli, toy_data
 
 GIB = 2**30
@@ -80,6 +84,10 @@ def test_it_fails_if_nothing_fits_and_the_count_that_it_names_does(large):
         ({"gpu": "H1000"}, "unknown. Did you mean"),
         ({"gpu": "H100", "gpus": 8, "parallel": "tp"}, "key-value heads"),
         ({"gpu": "H100", "gpus": 2, "parallel": "fsdp", "quantize": "nf4"}, "takes no --quantize"),
+        ({"gpu": "H100", "gpus": 2, "parallel": "fsdp", "targets": "qv", "modules_to_save": "down_proj"}, "whole"),
+        ({"gpu": "T4", "gpus": 4, "device_map": "cuda:0"}, "--device-map auto"),
+        ({"gpu": "8GB", "gpus": 32, "full": True}, "Nothing fits"),  # the embedding is not divided
+        ({"gpu": "4 x A100"}, "unknown"),
         ({}, "--gpu is required"),
     ],
 )
@@ -94,6 +102,7 @@ def test_what_could_not_run_is_refused(options, message, large):
         *[("a100", "A100-40GB"), ("NVIDIA A100-SXM4-80GB", "A100-80GB"), ("A100 80 GB", "A100-80GB"), ("A10", "A10")],
         *[("NVIDIA GeForce RTX 4090", "RTX-4090"), ("4090", "RTX-4090"), ("NVIDIA H100 PCIe", "H100-PCIe")],
         *[("24", "GPU of 24 GiB"), ("7.5 GiB", "GPU of 7.5 GiB"), ("A100 20GB", "GPU of 20 GiB"), ("T4 16GB", "T4")],
+        *[("A100-80", "A100-80GB"), ("A100 MIG 1g.10gb", "GPU of 10 GiB")],
     ],
 )
 def test_gpus_by_their_usual_names(typed, name):
@@ -114,3 +123,19 @@ def test_who_gave_fsdp_is_not_advised_it(large, tmp_path):
     sharded = fit.workload.replace(parallel="fsdp", processes=2)
     assert "--parallel fsdp" in fitting._advice(fit.workload, GIB)
     assert not re.search("fsdp|nf4", fitting._advice(sharded, GIB))
+
+
+@pytest.mark.parametrize("count", [2, 7, 12])
+def test_a_spread_model_has_the_weights_that_loading_puts_on_the_fullest_gpu(count, large, monkeypatch):
+    monkeypatch.setattr(loading, "free_memory", lambda _: 1)
+    module = lora_kit.LazyModel(large[0], ModelSettings(dtype="bf16")).meta.module
+    place, held = loading.placement(module, [torch.device("cuda", n) for n in range(count)], None), Counter()
+    for name, each in module.named_parameters():
+        held[place(name)] += each.nbytes
+    found = lora_kit.plan(*large, gpu="H100", gpus=count, device_map="auto")
+    assert found.memory["weights"] == pytest.approx(max(held.values()), rel=1e-3)
+
+
+def test_gpus_beyond_the_batch_save_no_time(large):
+    two, many = (lora_kit.plan(*large, gpu="H100", gpus=count, batch_size=2).hours for count in (2, 64))
+    assert two == many

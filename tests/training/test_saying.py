@@ -19,6 +19,8 @@ def test_a_notebook_gets_progress_unasked_and_a_programs_own_logging_comes_first
         ("", ""),
         ("sys.modules['ipykernel'] = sys", "once\n"),
         ("sys.modules['ipykernel'] = sys; import lora_kit; logging.basicConfig()", "INFO:lora_kit:once\n"),
+        ("sys.stderr.isatty = lambda: True", "once\n"),
+        ("sys.stderr.isatty = lambda: True; import lora_kit; logging.basicConfig(level='WARNING')", ""),
     ):
         code = f"import logging, sys\n{before}\n{say}"
         assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr == wanted
@@ -69,3 +71,14 @@ def test_the_notebook_runs_on_a_toy(tmp_path, monkeypatch, capsys):
     for cell in others:
         exec(cell, names)
     assert "An estimate" in capsys.readouterr().out and names["run"].model.settings.quantize == "nf4"
+
+
+def test_a_value_of_the_wrong_kind_is_named(tmp_path):
+    model = load()
+    for call, message in (
+        (lambda: model.generate(["a"], trace=True), "files to write"),
+        (lambda: model.generate(["a"], decoder=type("Mine", (lora_kit.decoding.Decoder,), {})), "lacks .*segments"),
+        (lambda: lora_kit.train(model, toy_data(tmp_path / "d.jsonl"), {"lr": 1}), "`output` is a dict"),
+    ):
+        with pytest.raises(LoraKitError, match=message):
+            call()

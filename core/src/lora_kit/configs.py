@@ -59,15 +59,24 @@ def gather_options(
     config = {} if config is None else config
     path = Path(config).expanduser() if isinstance(config, str | os.PathLike) else None
     stored = _read_config(path) if path else dict(config) if isinstance(config, Mapping) else {"args": config}
-    command, settled = stored.pop("command", None), respelt(_translated(theirs, ours, known).options | ours, known)
-    kept = {key: each for key, each in stored.items() if our_name(key, known) not in overruled_by(settled)}
+
+    def without(options: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+        return {key: each for key, each in options.items() if our_name(key, known) not in names}
+
+    def with_ours(options: Mapping[str, Any]) -> dict[str, Any]:
+        """They overrule what was not typed beside them, such as an object's fields."""
+        typed = {key: each for key, each in options.items() if key in theirs}
+        return respelt(without(options, overruled_by(ours)) | typed | ours, known)
+
+    command, settled = stored.pop("command", None), with_ours(_translated(theirs, ours, known).options)
+    kept = without(stored, {*theirs, *overruled_by(settled)})
     found = _translated({key: each for key, each in (kept | theirs).items() if each is not None}, ours, known)
-    options, problems = respelt(found.options | ours, known), dict(found.problems)
+    options, problems = with_ours(found.options), dict(found.problems)
     for key in [key for key in options if key not in known and key not in left_to_callee][:_MOST_PROBLEMS]:
         hint = f" The file is for `lora-kit {command}`." if command and key in stored else suggest(key, known)
         problems[key] = f"This option is unknown.{hint or ' Leave it out.'}"
     if found.unneeded:
-        log.warning(f"These need nothing here: {', '.join(found.unneeded)}.")
+        log.warning(f"These need nothing here, or are overruled: {', '.join(found.unneeded)}.")
     lines = [f"{key}: {advice}" for key, advice in problems.items()]
     bad = _bad_values(options, groups) if problems or path else []
     if problems or bad:

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Container, Sequence
 from importlib import metadata
@@ -77,6 +78,7 @@ def _checked(command: Any, words: list[str]) -> list[str]:
     }
     known, found, others = [spelt[2:].replace("-", "_") for spelt in options], list[str](), dict[str, Any]()
     rest, typed = collections.deque(words), {word.partition("=")[0] for word in words}
+    is_model_given = words[:1] and (words[0][:1] != "-" or any(re.match(r"--model.(name|path)", w) for w in typed))
     while rest and rest[0] != "--":
         spelt, equals, value = (word := rest.popleft()).partition("=")
         ours = flag(our_name(theirs := spelt[2:].replace("-", "_"), known))
@@ -89,7 +91,7 @@ def _checked(command: Any, words: list[str]) -> list[str]:
             takes_next = spelt in options and not (equals or options[spelt].is_flag) and rest
             found += [word, rest.popleft()] if takes_next else [word]
             continue
-        values = [value] if equals else _values(rest, options.get(ours), is_model_given=not words[0].startswith("-"))
+        values = [value] if equals else _values(rest, options.get(ours), bool(is_model_given))
         if OTHERS in options and (ours not in options or (ours != flag(theirs) and ours not in typed)):
             others[theirs] = values if values[1:] else values[0] if values else True
         elif options[ours].is_flag:

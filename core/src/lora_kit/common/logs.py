@@ -14,6 +14,7 @@ from lora_kit.common.ranks import is_main_process
 log = logging.getLogger("lora_kit")
 Advance = Callable[..., None]
 _SECONDS_BETWEEN_LINES = 15
+_UNASKED = logging.INFO - 1  # a level that no program sets
 _bars: list[Any] = []
 _subjects: list[str] = []
 
@@ -21,6 +22,9 @@ _subjects: list[str] = []
 def _prepare(record: logging.LogRecord) -> bool:
     """Escape a notice for whichever handler prints it, and say whether this process should."""
     record.msg, record.args = printable("".join(_subjects) + record.getMessage()), ()
+    # Colab sets up logging by itself, so only elsewhere is the root's level the program's own choice.
+    if log.level == _UNASKED and logging.root.handlers and "ipykernel" not in sys.modules:
+        return record.levelno >= max(logging.root.level, logging.ERROR * (not is_main_process()))
     return is_main_process() or record.levelno >= logging.ERROR
 
 
@@ -32,7 +36,7 @@ class StandardError(logging.Handler):
 
 log.addFilter(_prepare)
 if ("ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())) and not log.level:  # someone is watching
-    log.setLevel(logging.INFO)
+    log.setLevel(_UNASKED)
     log.addHandler(_unasked := StandardError())
     _unasked.addFilter(lambda _: log.handlers == [_unasked] and not logging.root.handlers)  # a program's own come first
 

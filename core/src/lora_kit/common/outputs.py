@@ -35,6 +35,10 @@ class OutputFolder:
             files = filter(Path.is_file, unrecorded(self.path)) if self.path.is_dir() else ()
             return {file.relative_to(self.path).as_posix(): file_digest(file) for file in files}
 
+        if not isinstance(path, str | os.PathLike):
+            raise LoraKitError(
+                f"`output` is a {type(path).__name__}. Give a folder's name, and any options by keyword."
+            )
         self.path, self._kind = Path(path).expanduser().resolve(), kind
         self._ledger = Ledger(self.path / _LEDGER, kind, found)
         self._locks, self._share = contextlib.ExitStack(), ""

@@ -10,8 +10,8 @@ SRUN = "LORA_KIT_SRUN"
 
 def separate_tasks() -> int:
     """How many tasks SLURM has started that each work alone. 0 if it has not started several, or they are joined."""
-    count = int(os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS") or 0)
-    return count if count > 1 and "SLURM_PROCID" in os.environ and not is_launched() else 0
+    count = int(os.environ.get("SLURM_STEP_NUM_TASKS") or 0)  # a batch script has the job's count, and is one task
+    return count if count > 1 and not is_launched() else 0
 
 
 def _join_tasks() -> None:

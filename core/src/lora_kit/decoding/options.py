@@ -66,6 +66,8 @@ def _method(parts: ModelParts, name: Any, given: Container[object] = (), default
     if isinstance(name, type):
         if not issubclass(name, Decoder):
             raise _refusal("decoder", f"cannot be {name.__name__}. Give a subclass of lora_kit.decoding.Decoder.")
+        if lacking := sorted(name.__abstractmethods__):
+            raise _refusal("decoder", f"cannot be {name.__name__}, which lacks {', '.join(lacking)}. Define those.")
         offered = {imported(each.target): each for each in methods.values()}  # a subclass has its parent's options
         parent = next((offered[each] for each in name.__mro__ if each in offered), Method("", name))
         return Method(name.__name__, name, parent.options)

@@ -172,9 +172,7 @@ def _in_nucleus(probabilities: Tensor, mass: Tensor, top_p: float) -> Tensor:
     Floats of 0 to 1 are ordered as their 30 low bits are, so three histograms of 10 bits find the last such token.
     """
     bits = probabilities.nan_to_num(0).view(torch.int32).long()
-    wanted = (
-        (mass.sum(-1, keepdim=True).float() * top_p).long().clamp(min=1)
-    )  # of the mass that is not yet above the cut
+    wanted = (mass.sum(-1, keepdim=True).float() * top_p).long().clamp(min=1)  # and not yet above the cut
     cut = torch.zeros_like(wanted)
     for shift in (20, 10, 0):
         digits = (bits >> shift) - (cut << 10)

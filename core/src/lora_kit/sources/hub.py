@@ -13,6 +13,7 @@ from lora_kit.common.outputs import check_name
 from lora_kit.sources.tokenizer import is_tokenizer_file
 
 _SECONDS_BEFORE_BARS = 2
+_WHAT_TO_GIVE = "Give one, a Hub id (owner/name) or a backbone's name."
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*")
 # Without one of these, a model would load and be prompted or decoded wrongly. Other needed files have their own errors.
 _DECISIVE_FILES, _DECISIVE_TOKENIZER_FILES = ("lora_kit.json",), ("tokenizer_config.json", "chat_template.jinja")
@@ -41,10 +42,7 @@ def locate(name: str, revision: str | None = None) -> Repository:
         check_name(path.resolve())
         return Repository(str(path.resolve()), path.resolve())
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
-        raise LoraKitError(
-            f"There is no file or folder {name}.{suggest_path(path)} Give one, a Hub id (owner/name) or a backbone's "
-            "name."
-        )
+        raise LoraKitError(f"There is no file or folder {name}.{suggest_path(path)} {_WHAT_TO_GIVE}")
     note_local_owner(name)
     try:
         folder = _download(name, revision, _SMALL_FILES)
@@ -91,7 +89,8 @@ def locate_tokenizer(name: str | None) -> Path | None:
     try:
         return Path(name).expanduser() if Path(name).expanduser().is_file() else small_files(name)
     except LoraKitError as error:
-        raise LoraKitError(f"--tokenizer takes a folder, a Hub id or a tokenizer.json. {error}") from error
+        cause = str(error).removesuffix(_WHAT_TO_GIVE).rstrip()
+        raise LoraKitError(f"{cause} Give --tokenizer a folder, a Hub id or a tokenizer.json.") from error
 
 
 def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:

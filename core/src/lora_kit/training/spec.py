@@ -140,6 +140,8 @@ def resolve_run(
     adapters, installed = parts_of(model).adapters, parts_of(model).network.installed
     is_full = plan.full or (adapters.active and adapters.layouts[adapters.active].full)
     settings = settings.with_defaults({"lr": _FULL_LR} if is_full else {})
+    if is_full and {settings.save_dtype, plan.adapter_dtype} & {"bfloat16", "float16"}:
+        log.warning("Whole weights in 16 bits round away the small changes of a short run. Keep them in float32.")
     reading, settings = reading.with_defaults(model.backbone.defaults), settings.with_defaults(model.backbone.defaults)
     # A run keeps its split, and the rows that an earlier stage held out stay so.
     begun = on_main_process(folder.config) if settings.resume else {}

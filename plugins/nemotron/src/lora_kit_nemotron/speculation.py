@@ -51,9 +51,8 @@ class SelfSpeculation(AutoregressiveDecoder):
             self.sampler.expect(range(len(self.tokens), len(self.tokens) + len(self._drafts) + 1))
             ids = np.array([*self.ids, *self._drafts])
             return [open_blocks(ids, {}, clean_rows=np.arange(last, len(ids)), cached=cached)]
-        masks = (
-            min(self._size, (self.model.max_length or last + self._size) - last) - 1
-        )  # it was trained on whole blocks
+        # It was trained on whole blocks, so only the model's limit shortens one.
+        masks = min(self._size, (self.model.max_length or last + self._size) - last) - 1
         block = {last: np.array([self.ids[-1], *[self.model.mask_id] * masks])}
         segment = open_blocks(self.ids[:last], block, open_rows=last + 1 + np.arange(masks), cached=cached)
         return [dataclasses.replace(segment, adapter=self._drafter)]

@@ -60,9 +60,8 @@ def parse_body(
     given: dict[str, Any], kind: type[Kind], decoding: Mapping[str, FieldInfo]
 ) -> tuple[Kind, dict[str, Any]]:
     """The body, and the options among `decoding` that it sets, as `generate` takes them."""
-    if (ceiling := given.pop("max_completion_tokens", None)) is not None and given.setdefault(
-        "max_tokens", ceiling
-    ) != ceiling:
+    ceiling = given.pop("max_completion_tokens", None)
+    if ceiling is not None and given.setdefault("max_tokens", ceiling) != ceiling:
         raise ApiError("max_completion_tokens and max_tokens differ. Give one of them.", "max_completion_tokens")
     options = {}
     for name in [name for name in given if name not in kind.model_fields]:

@@ -46,10 +46,8 @@ class Recorder:
     def _watch(self, all_gaps: Sequence[Gaps], logits: Tensor) -> None:
         canvas, rows = self._made.decoder.progress()[0], [(gaps, place) for gaps in all_gaps for place in gaps.places]
         for row, (gaps, place) in enumerate(rows):
-            if place >= len(canvas) or (token := canvas[place]) in (
-                self._model.mask_id,
-                self._written.get(place, [None])[0],
-            ):
+            noted = self._written.get(place, [None])[0]
+            if place >= len(canvas) or (token := canvas[place]) in (self._model.mask_id, noted):
                 continue
             if len(all_gaps) > 1 and list(gaps.answer[:place]) != canvas[:place]:  # after a draft that was refused
                 continue

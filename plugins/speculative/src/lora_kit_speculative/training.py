@@ -65,10 +65,8 @@ class DrafterRun(Rounds):
         self.results: dict[str, Any] = {}
 
     def options(self) -> dict[str, Any]:
-        answering = dict.fromkeys(self._answering.options()) | self._answering.model_dump(
-            mode="json", exclude_unset=True
-        )
-        return self._settings.model_dump(mode="json") | answering
+        given = self._answering.model_dump(mode="json", exclude_unset=True)
+        return self._settings.model_dump(mode="json") | dict.fromkeys(self._answering.options()) | given
 
     def describe(self, model: Model) -> str:
         return self._drafting.describe(model)

@@ -21,15 +21,8 @@ _NOTES = {
     *("$schema", "$id", "id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default"),
     *("examples", "example", "deprecated", "readOnly", "writeOnly", "discriminator"),
 }
-_COMPANIONS = {
-    "exclusiveMinimum",
-    "exclusiveMaximum",
-    "then",
-    "else",
-    "minContains",
-    "maxContains",
-    "dependencies",
-}  # that go with others, or that an older draft had
+# Keywords that go with others, or that an older draft had.
+_COMPANIONS = {"exclusiveMinimum", "exclusiveMaximum", "then", "else", "minContains", "maxContains", "dependencies"}
 _OLD_DRAFTS = jsonschema.Draft4Validator, jsonschema.Draft6Validator, jsonschema.Draft7Validator
 _HOLD_ONE = {"items", "additionalItems", "additionalProperties", "propertyNames", "not"}
 _HOLD_A_LIST, _HOLD_NAMED = {"items", "prefixItems", "allOf", "anyOf", "oneOf"}, {"properties", "patternProperties"}

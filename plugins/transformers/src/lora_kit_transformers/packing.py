@@ -39,15 +39,13 @@ _attentions: weakref.WeakKeyDictionary[nn.Module, PackedAttention] = weakref.Wea
 def can_pack(config: Any) -> bool:
     """Not with attention that looks elsewhere than back, or with rotary frequencies that change with the length."""
     rope = getattr(config, "rope_parameters", None) or {}
-    rope_types = {
-        each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)
-    }  # by kind of layer
+    # One for all layers, or one for each kind.
+    rope_types = {each.get("rope_type") for each in (rope, *rope.values()) if isinstance(each, dict)}
     looks_elsewhere = any(getattr(config, key, False) for key in ("add_cross_attention", "use_bidirectional_attention"))
     is_known = type(config).__module__.startswith("transformers.") and config.model_type in TYPES
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ())
     # Then only transformers' mask has the window, and attention is not told of it.
-    hides_window = "sliding_attention" in (getattr(config, "layer_types", None) or ()) and not getattr(
-        config, "use_sliding_window", True
-    )
+    hides_window = slides and not getattr(config, "use_sliding_window", True)
     return is_known and not (looks_elsewhere or hides_window) and rope_types.isdisjoint({"dynamic", "longrope"})
 
 

@@ -22,6 +22,10 @@ _MOST_LABELS = 160  # tokens that are written under the picture
 
 
 def check_trace(trace: Location | None, plot: Location | None, inputs: Inputs | None = None) -> None:
+    if not all(isinstance(each, str | os.PathLike) for each in (trace, plot) if each):
+        raise LoraKitError(
+            "`trace` and `trace_plot` are files to write. Give a name, such as trace.jsonl or order.png."
+        )
     if (trace or plot) and process_count() > 1:
         raise LoraKitError("--trace follows the passes of one process. Run it without a launcher.")
     if trace and Path(trace).suffix.lower() == ".png":

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
+from lora_kit.builtin.migrating.tables import ONLY
 from lora_kit.commands import LoraKitError
 
 # These count even at their defaults, which are not ours.
@@ -21,7 +22,9 @@ _DERIVED = ("accelerator_config", "fsdp_config", "debug", "runtime_config", "pef
 def keys_of(name: str, given: Any) -> dict[str, Any]:
     """Those that differ from their class's defaults, or whose default is not ours."""
     if isinstance(given, Mapping):
-        return {key: value for key, value in given.items() if value is not None and value is not False and value != {}}
+        # A whole `to_dict()` has many keys that are turned off.
+        is_set = {key: value is not None and value is not False and value != {} for key, value in given.items()}
+        return {key: value for key, value in given.items() if is_set[key] or (value is False and key in ONLY)}
     if not dataclasses.is_dataclass(given) or isinstance(given, type):
         wanted = "a LoraConfig or a dict" if name == "peft_config" else "a file's name, a dict or a TrainingArguments"
         raise LoraKitError(f"`{name.replace('args', 'config')}` is a {type(given).__name__}. Give {wanted}.")

@@ -13,6 +13,7 @@ from lora_kit.commands import flag
 from lora_kit.plugin import Translation
 
 _USUAL_BATCH = 8  # of transformers, on each device
+_SWITCHES = ("use_peft", "lora")
 _LORA_KEYS = re.compile(r"lora_\w+|r|target_modules|modules_to_save|use_(rslora|dora)")
 _DLLM_DATA = re.compile(r"([^\[\]]+)(?:\[train:(\d+)(?:, ?test:(\d+))?\])?")
 
@@ -85,6 +86,8 @@ def _objects(keys: _Keys) -> None:
     if (config := keys.take("peft_config")) is None:
         return
     own = keys_of("peft_config", config)
+    for key in keys.left.keys() & set(_SWITCHES):
+        keys.drop(key)
     if own.pop("peft_type", "LORA") != "LORA":
         keys.problems["peft_config"] = "Only LoRA is trained here. Give a LoraConfig."
         return
@@ -106,7 +109,8 @@ def _renamed(keys: _Keys) -> None:
 
 
 def _values(keys: _Keys) -> None:
-    for key, (option, meanings) in VALUES.items():
+    for key in [key for key in keys.left if key in VALUES]:  # flags come last, and so count
+        option, meanings = VALUES[key]
         if (value := keys.take(key)) is None:
             continue
         if not _is_among(value, meanings):
@@ -127,16 +131,19 @@ def _dtype(keys: _Keys) -> None:
         if "dtype" in keys.ours:
             return keys.unneeded.append("torch_dtype")
         keys.put("torch_dtype", "dtype", dtype)
+    elif "bf16" in keys.unneeded and "dtype" in keys.known and keys.peek("dtype") is None:  # it is turned off
+        keys.unneeded.remove("bf16")
+        keys.put("bf16", "dtype", "fp32")
 
 
 def _adapter(keys: _Keys) -> None:
-    for key in ("use_peft", "lora"):
+    for key in _SWITCHES:
         if (wanted := keys.take(key)) is False:
             keys.put(key, "full", True)
-            for other in list(filter(_LORA_KEYS.fullmatch, keys.left)):
-                keys.drop(other)
         elif wanted is not None:
             keys.unneeded.append(key)
+    for key in list(filter(_LORA_KEYS.fullmatch, keys.left)) if keys.peek("full") is True else ():
+        keys.drop(key)
 
 
 def _length(keys: _Keys) -> None:
@@ -198,6 +205,10 @@ def _data(keys: _Keys) -> None:
     }
     if (name := parts.get("dataset_name")) and "data" not in keys.settled:
         is_local, start = Path(name).expanduser().exists(), ":".join(filter(None, [name, parts.get("dataset_config")]))
+        if is_local:  # it is read whole
+            usual = ("dataset_name", "dataset_test_split")
+            for key in (key for key in parts if key not in usual and parts[key] not in ("train", "default")):
+                keys.problems[key] = "A file or folder is read whole. Leave it out, and give --data just those rows."
         keys.put("dataset_name", "data", name if is_local else f"{start}:{parts.get('dataset_train_split', 'train')}")
         if evaluates and not is_local and not keys.peek("eval_split"):
             keys.put("dataset_test_split", "eval_data", f"{start}:{parts.get('dataset_test_split', 'test')}")
@@ -237,9 +248,11 @@ def _rewards(keys: _Keys) -> None:
 def _fixed(keys: _Keys) -> None:
     if isinstance(named := keys.left.get("callbacks"), list) and any(isinstance(each, str) for each in named):
         keys.known = {*keys.known} - {"callbacks"}  # open-r1's are names, and ours are functions
+    loss = "sigmoid" if "reference" in keys.known else "nll"
+    only = ONLY | {"loss_type": ((loss,), "Each command has one loss. Leave it out.")}
     for key in [key for key in keys.left if key not in keys.known]:
-        if key in UNNEEDED or (key in ONLY and _is_among(_plain(keys.left[key]), ONLY[key][0])):
+        if key in UNNEEDED or (key in only and _is_among(_plain(keys.left[key]), only[key][0])):
             keys.drop(key)
-        elif key in ONLY:
+        elif key in only:
             del keys.left[key]
-            keys.problems[key] = ONLY[key][1]
+            keys.problems[key] = only[key][1]

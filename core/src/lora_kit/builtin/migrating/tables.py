@@ -24,7 +24,7 @@ UNNEEDED = frozenset(
     per_device_eval_batch_size eval_accumulation_steps auto_find_batch_size prediction_loss_only
     packing packing_strategy eval_packing padding_free pad_to_multiple_of group_by_length remove_unused_columns
     dataset_num_proc num_proc disable_caching dataloader_num_workers dataloader_pin_memory dataloader_prefetch_factor
-    dataloader_persistent_workers streaming shuffle_dataset data_seed
+    dataloader_persistent_workers streaming
     gradient_checkpointing_kwargs attn_implementation use_liger_kernel use_cache tf32 bf16_full_eval
     use_bnb_nested_quant bnb_4bit_compute_dtype bnb_4bit_use_double_quant bnb_4bit_quant_storage
     ddp_timeout ddp_find_unused_parameters ddp_backend local_rank average_tokens_across_devices
@@ -77,10 +77,14 @@ ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
     "benchmarks": (_OFF, "Leave it out, and run `lora-kit benchmark` afterwards."),
     "callbacks": (_OFF, "Leave it out. Python's `train` takes functions as `callbacks`."),
     **dict.fromkeys(("deepspeed", "fsdp", "fsdp_config", "accelerate_config"), (_OFF, _LAUNCH)),
-    "max_prompt_length": (_OFF, "Prompts are never cut. In its place give max_length, for a prompt and its answer together."),
+    "max_prompt_length": (
+        _OFF,
+        "Prompts are never cut. In its place give max_length, for a prompt and its answer together.",
+    ),
     "chat_template": (_OFF, "Save the template with a tokenizer, and give that folder as --tokenizer."),
     "eos_token": (_OFF, "The chat template says what ends an answer. Leave it out."),
-    "loss_type": (("sigmoid", "nll"), "Each command has one loss. Leave it out."),
+    "shuffle_dataset": ((True,), "Examples are always shuffled. Leave it out."),
+    "data_seed": ((), "--seed also sets the examples' order. Leave it out."),
     "loss_norm_type": (("token",), "The loss is a mean over the step's tokens. Leave it out."),
     "random_masking": ((True,), "Each update has new masks. Leave it out."),
     "sync_ref_model": (_OFF, "The reference stays the policy as it starts. Leave it out."),

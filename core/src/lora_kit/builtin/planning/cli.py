@@ -51,7 +51,9 @@ def plan(
             "estimated memory on each": size_text(sum(found.memory.values())),
             **{f"  {name}": size_text(size) for name, size in found.memory.items()},
             **{name: getattr(found, name) for name in ("examples", "steps", "tokens")},
-            "estimated hours": " to ".join(f"{each:,.0f}" if each >= 10 else f"{each:.2g}" for each in found.hours),
+            "estimated hours": " to ".join(
+                f"{each:,.0f}" if each >= 10 else f"{max(each, 0.001):.2g}" for each in found.hours
+            ),
         }
     )
     print(f"\n{found.assumption}")

@@ -42,6 +42,7 @@ GPUS = (
     GPU("MI300X", 191.9, 1307),
 )
 _USUAL = GPUS[12]  # whose speed is taken for a bare size
+_SIZE = re.compile(r"(?:\dg\.)?(\d{1,4}(?:\.\d+)?)gi?b?|(\d{1,3}(?:\.\d+)?)")  # 24gb, MIG's 1g.10gb, or 80
 
 
 class GPUSettings(Settings):
@@ -57,13 +58,13 @@ def find_gpu(typed: str) -> GPU:
     """By a name as people or nvidia-smi write it. A size in GB is as cards are sold, and so counts in GiB."""
     text = typed.strip().lower()
     words = _words(text)
-    size = next((match for word in words if (match := re.fullmatch(r"(\d{1,4}(?:\.\d+)?)gi?b?", word))), None)
+    size = next((match for word in words if (match := _SIZE.fullmatch(word))), None)
     named = [gpu for gpu in GPUS if _words(gpu.name)[0] in words]
-    gib = float(size[1]) if size else float(text) if not named and re.fullmatch(r"\d{1,3}(\.\d+)?", text) else 0
+    gib = float(size[1] or size[2]) if size else 0
     alike = [gpu for gpu in named if not gib or 0.9 * gib < gpu.gib <= gib]
     if alike:
         return [alike[0], *(gpu for gpu in alike if set(words).issuperset(_words(gpu.name)))][-1]
-    if gib and (named or len(words) == 1):  # such as a slice of a larger one
+    if size and gib and ((named and size[1]) or len(words) == 1):  # such as a slice of a larger one
         return (named or [_USUAL])[0]._replace(name=f"GPU of {gib:g} GiB", gib=gib)
     names = [gpu.name for gpu in GPUS]
     raise LoraKitError(

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from lora_kit.builtin.planning.sizes import Sizes
@@ -31,6 +32,7 @@ class Workload:
     parallel: str = "ddp"
     processes: int = 1
     tp_size: int = 1
+    devices: int = 1  # of equal size, over which one process spreads the model
     is_supervised: bool = True  # so fsdp can split the head
     program: int = CUDA_CONTEXT  # bytes that the process has before it loads
 
@@ -48,11 +50,13 @@ class Workload:
     def parts(self) -> dict[str, float]:
         """Bytes, by what they hold."""
         rounded = self.dtype.itemsize * (self.sizes.is_full and self.dtype.itemsize < 4)  # the copy that a pass uses
+        trained = self.sizes.trained * (4 * 4 + rounded)  # weights, gradients and two moments
+        of_weights, of_blocks = self._largest_shares()
         return {
             "program": self.program,
-            "weights": self._weights(),
-            "adapter and optimiser": self.sizes.trained * (4 * 4 + rounded),  # weights, gradients and two moments
-            "activations": self._activations() + self._temporaries(),
+            "weights": self._weights() * of_weights,
+            "adapter and optimiser": trained * of_weights,
+            "activations": self._activations(of_blocks) + self._temporaries(),
         }
 
     def choices(self, given: Mapping[str, Any], recorded: Mapping[str, Any]) -> list["Workload"]:
@@ -63,9 +67,25 @@ class Workload:
         modes = [given["checkpointing"]] if "checkpointing" in given else [recorded.get("checkpointing", False), True]
         return [self.replace(token_budget=each, checkpointing=mode) for mode in modes for each in budgets]
 
-    def _weights(self) -> float:
+    @property
+    def _bytes_in_blocks(self) -> float:
+        return 0.5 + 4 / NF4Weight.block if self.quantized else self.dtype.itemsize
+
+    def _largest_shares(self) -> tuple[float, float]:
+        """The most that one device has of the weights, and of the blocks. As in loading, no piece is divided."""
         sizes, each = self.sizes, self.dtype.itemsize
-        in_blocks = 0.5 + 4 / NF4Weight.block if self.quantized else each
+        if self.devices == 1:
+            return 1, 1
+        blocks = [size * self._bytes_in_blocks for size in sizes.blocks]
+        pieces = np.array([sizes.embedding * each, *blocks, (sizes.head or sizes.embedding) * each])
+        places = ((pieces.cumsum() - pieces / 2) / pieces.sum() * self.devices).astype(int)
+        pieces[-1] = sizes.head * each  # a tied head lies with the embedding
+        return float(np.bincount(places, pieces).max() / pieces.sum()), int(np.bincount(places[1:-1]).max()) / len(
+            blocks
+        )
+
+    def _weights(self) -> float:
+        sizes, each, in_blocks = self.sizes, self.dtype.itemsize, self._bytes_in_blocks
         whole = sizes.embedding + sizes.head
         if self.parallel == "tp":
             return (sum(sizes.blocks) * in_blocks + whole * each) / self.tp_size + sizes.others * each
@@ -77,11 +97,12 @@ class Workload:
         gathered = 2 * max(sizes.blocks, default=0)
         return ((sum(sizes.blocks) + split) / self.processes + gathered + whole - split + sizes.others) * each
 
-    def _activations(self) -> float:
+    def _activations(self, share: float) -> float:
         sizes, each = self.sizes, self.dtype.itemsize
         blocks = [(own.whole + own.split / self.tp_size) * each + 4 * own.in_float32 for own in sizes.kept] or [0.0]
         # The backward pass through one block needs about twice again what that block kept.
-        kept = (len(blocks) * sizes.width * each + max(blocks) if self.checkpointing else sum(blocks)) + 2 * max(blocks)
+        kept = len(blocks) * sizes.width * each * share + max(blocks) if self.checkpointing else sum(blocks) * share
+        kept += 2 * max(blocks)
         logits = min(chunk_rows(sizes.vocabulary, self.device), self.pass_tokens) * sizes.vocabulary
         return kept * self.pass_tokens + 3 * 4 * logits
 

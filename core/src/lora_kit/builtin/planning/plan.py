@@ -73,16 +73,14 @@ def plan(
     loading, given = ModelSettings.take_from(rest), TrainSettings.take_from(rest).given()
     dtype = loading.dtype if loading.dtype != "auto" else "bfloat16" if gpu.has_bfloat16 else "float16"
     if dtype == "bfloat16" and not gpu.has_bfloat16:
-        raise LoraKitError(f"A {gpu.name} has no bfloat16. Leave out --dtype, or give fp16.")
+        raise LoraKitError(f"A {gpu.name} has no bfloat16. Train in float16, with --dtype fp16.")
     here: dict[str, Any] = {
         name: each for name, each in (loading.given() | given).items() if name not in (*_PLACING, *_OF_A_START)
     }
     here |= {"device": "cpu", "dtype": dtype, "dry_run": True, "skip_memory_check": True}
     with tempfile.TemporaryDirectory() as folder:
-        open_choices: dict[str, Any] = {
-            "token_budget": 1,
-            "checkpointing": False,
-        }  # which are made below, for the other machine
+        # These two are chosen below, for the other machine.
+        open_choices: dict[str, Any] = {"token_budget": 1, "checkpointing": False}
         run = train(model, data, folder, eval_data=eval_data, **rest | here | open_choices)
     (fit,) = (each for each in run.monitors if isinstance(each, MemoryFit))
     workload = fit.workload.replace(device=torch.device("cuda"), program=CUDA_CONTEXT)
@@ -114,7 +112,8 @@ def _hours(fit: MemoryFit, workload: Workload, gpu: GPU) -> tuple[tuple[float, f
     passes = 2 + sizes.is_full
     work = fit.tokens * (fit.copies * forward * (passes + workload.checkpointing) + head * passes)
     teraflops = gpu.teraflops / (8 if workload.dtype == torch.float32 else 1)  # no tensor cores
-    first, last = (work / (teraflops * 1e12 * share * workload.processes) / 3600 for share in _SHARES_OF_PEAK)
+    at_work = min(workload.processes, fit.settings.batch_size * workload.tp_size)  # an example is not divided
+    first, last = (work / (teraflops * 1e12 * share * at_work) / 3600 for share in _SHARES_OF_PEAK)
     most, least = _SHARES_OF_PEAK
     return (first, last), (
         f"An estimate, from {work:.1e} operations at {least:.0%} to {most:.0%} of {teraflops:,.0f} TFLOPS on each GPU "

@@ -57,15 +57,17 @@ class Search:
 
     @property
     def _needs_whole_layers(self) -> bool:
-        return bool(self.loading.quantize or self.workload.sizes.is_full or self.workload.sizes.largest_dora)
+        return bool(self.loading.quantize or self.workload.sizes.needs_whole_layers)
 
     def _check(self, count: int) -> None:
         loading = self.loading
         if loading.tp_size and loading.parallel != "tp":
             raise LoraKitError("--tp-size is for --parallel tp. Add that, or leave it out.")
         if loading.parallel in ("fsdp", "tp") and (self._needs_whole_layers or loading.device_map):
-            refused = "--quantize, --full, --dora or --device-map"
+            refused = "--quantize, --full, --dora or --device-map, and trains no split module whole"
             raise LoraKitError(f"--parallel {loading.parallel} takes no {refused}. Leave one out.")
+        if loading.device_map not in (None, "auto"):
+            raise LoraKitError("A plan spreads the model over all of --gpus. Give --device-map auto, or leave it out.")
         if self.workload.sizes.is_full and loading.quantize:
             raise LoraKitError("--full cannot train 4-bit weights. Leave out --quantize.")
         if not self._splits_evenly(count):
@@ -103,10 +105,10 @@ class Search:
                 parallel=placing.get("parallel", "ddp"),
                 processes=count // spread,
                 tp_size=self._tp_size(count),
+                devices=spread,
             ).choices(self.given, {})
-            chosen = choices[first_fitting(choices, CUDA_CONTEXT + self._room * spread)]
-            memory = {name: size / spread for name, size in chosen.parts().items()}
-            yield Way(placing, chosen, memory | {"program": CUDA_CONTEXT})
+            chosen = choices[first_fitting(choices, CUDA_CONTEXT + self._room)]
+            yield Way(placing, chosen, chosen.parts())
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

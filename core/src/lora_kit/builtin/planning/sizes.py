@@ -10,6 +10,7 @@ from lora_kit.layers import Experts, PackedModel, RMSNorm, Shape
 from lora_kit.model import Model, Target
 
 Shapes = Mapping[str, tuple[int, ...]]
+_FACTORS = (".lora_A.weight", ".lora_B.weight")
 
 
 class Kept(NamedTuple):
@@ -36,6 +37,7 @@ class Sizes:
     active: float  # in the blocks' matrices that one token meets
     trained: int
     is_full: bool
+    needs_whole_layers: bool  # which fsdp and tp do not leave
     largest_dora: int
     has_experts: bool
 
@@ -59,6 +61,10 @@ class Sizes:
         share = experts[0].per_token / experts[0].count if experts else config.get("num_experts_per_tok", 1) / routed
         inside = [each for targets in by_block.values() for each in targets]
         is_full = all(f"{each.path}.weight" in trained for each in inside)
+        in_blocks = [key for key in trained if key.startswith(tuple(f"{block}." for block in by_block))]
+        replaces = f"{embedding.path}.weight" in trained or any(not key.endswith(_FACTORS) for key in in_blocks)
+        owners = (each.name.rpartition(".")[0] for each in inside if each.kind == "parameter")
+        replaces |= any(owner + _FACTORS[0] in trained for owner in owners)
         return cls(
             width=model.width,
             vocabulary=model.vocabulary_size,
@@ -75,6 +81,7 @@ class Sizes:
             + share * sum(math.prod(each) for each in fused if len(each) == 3),
             trained=sum(map(math.prod, trained.values())),
             is_full=is_full,
+            needs_whole_layers=replaces,
             largest_dora=max((_values(each) for each in model.targets.values() if _has_dora(each, trained)), default=0),
             has_experts=bool(experts),
         )

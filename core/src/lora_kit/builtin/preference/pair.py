@@ -56,7 +56,8 @@ def make_pair(
     for parameter in model.adapter_parameters(policy_name).values():
         parameter.requires_grad_()
     model.set_adapter(policy_name)
-    has_effect = any(tensor.any() for key, tensor in model.adapter_tensors().items() if key.endswith(_ZERO_AT_FIRST))
+    factors = [tensor for key, tensor in model.adapter_tensors().items() if key.endswith(_ZERO_AT_FIRST)]
+    has_effect = any(tensor.any() for tensor in factors) if factors else bool(start)  # whole weights do not show it
     if reference is None and not has_effect:
         log.warning("The policy is a fresh adapter, so the reference is the base model.")
     return Pair(policy_name, reference_name)

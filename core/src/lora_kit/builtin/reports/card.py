@@ -42,8 +42,8 @@ def card(record: Record, base: Record | None, config: Mapping[str, Any] | None =
     span = code_span(name)
     what = f"A LoRA adapter for {span}" if config is None else f"{span} with a LoRA adapter merged into it"
     parts = [f"# {kind}: {code_span(PurePath(name).name)}", f"{what}, made with lora-kit."]
-    if config is None and record["adapter"] and record["adapter"].get("full"):
-        header["library_name"] = "lora-kit"
+    if is_full := config is None and record["adapter"] and record["adapter"].get("full"):
+        header |= {"library_name": "lora-kit", "tags": header["tags"][1:]}
         parts = [
             f"# Fully tuned weights: {code_span(PurePath(name).name)}",
             f"Every weight of {span}, tuned with lora-kit. `lora-kit merge` makes a checkpoint of them.",
@@ -61,7 +61,7 @@ def card(record: Record, base: Record | None, config: Mapping[str, Any] | None =
             "**This is a diffusion language model.** It denoises a whole stretch of tokens in several passes, and does "
             "not write from left to right. Run it with lora-kit, as below."
         )
-    if backbone.is_diffusion and (config is None or _seems_causal(config, backbone.converts)):
+    if backbone.is_diffusion and not is_full and (config is None or _seems_causal(config, backbone.converts)):
         parts.append(
             "If the base is an ordinary causal model, PEFT loads the adapter with no error and runs it as causal, "
             "which gives wrong answers."

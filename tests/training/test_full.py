@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import lora_kit
 from lora_kit import LoraKitError
-from support import base, cli, close, load, logits, slow, toy_data
+from support import ROOT, base, cli, close, load, logits, slow, toy_data
 
 OPTIONS = {"full": True, "steps": 2, "batch_size": 4, "lr": 1e-3, "dtype": "fp32"}
 
@@ -76,3 +77,10 @@ def test_16_bits_are_warned_of_and_a_tuned_start_is_not_called_fresh(tmp_path, c
     lora_kit.make_pair(load(tmp_path / "run"))
     assert "round away" in caplog.text and "fresh" not in caplog.text
     assert "PEFT" not in (tmp_path / "run/README.md").read_text()
+
+
+def test_stored_weights_of_version_1_replace_the_bases():
+    sample, plain = ROOT / "tests/training/full-v1", load()
+    stored = load_file(sample / "adapter_model.safetensors")
+    plain.module.load_state_dict({key.removeprefix("base_model.model."): each for key, each in stored.items()})
+    close(logits(load(adapter=sample)), logits(plain))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import datasets
 import huggingface_hub
 
 from lora_kit import LoraKitError
+from lora_kit.commands import cached_folder
 
 # lm-eval has no public way to change a task before its data is loaded. All that we use of its private names is here.
 _MOVED = "This lm-eval builds its tasks in another way. Upgrade plugin-lm-eval, or run: pip install lm-eval==0.4.13"
@@ -66,7 +68,8 @@ def _cmmlu(config: Config) -> str | None:
     if config.get("dataset_path") != name or Path(name).is_dir() or config.get("dataset_kwargs"):
         return None
     archive = huggingface_hub.hf_hub_download(name, "cmmlu_v1_0_1.zip", repo_type="dataset")
-    files = {split: f"zip://{split}/{config['dataset_name']}.csv::{archive}" for split in ("dev", "test")}
+    folder = cached_folder("cmmlu", [archive], functools.partial(shutil.unpack_archive, archive, format="zip"))
+    files = {split: str(folder / split / f"{config['dataset_name']}.csv") for split in ("dev", "test")}
     columns = ["Question", "A", "B", "C", "D", "Answer"]
     # As text, or a choice such as 1.50 or None would change.
     features = datasets.Features(dict.fromkeys(columns, datasets.Value("string")))

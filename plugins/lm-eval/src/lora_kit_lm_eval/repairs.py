@@ -2,7 +2,7 @@
 
 import functools
 import re
-import shutil
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,8 +68,15 @@ def _cmmlu(config: Config) -> str | None:
     if config.get("dataset_path") != name or Path(name).is_dir() or config.get("dataset_kwargs"):
         return None
     archive = huggingface_hub.hf_hub_download(name, "cmmlu_v1_0_1.zip", repo_type="dataset")
-    folder = cached_folder("cmmlu", [archive], functools.partial(shutil.unpack_archive, archive, format="zip"))
-    files = {split: str(folder / split / f"{config['dataset_name']}.csv") for split in ("dev", "test")}
+    subject, splits = config["dataset_name"], ("dev", "test")
+
+    def unpack(folder: Path) -> None:  # older releases of `datasets` cannot read within a local archive
+        with zipfile.ZipFile(archive) as packed:
+            for split in splits:
+                (folder / f"{split}.csv").write_bytes(packed.read(f"{split}/{subject}.csv"))
+
+    folder = cached_folder("cmmlu", [archive, subject], unpack)
+    files = {split: str(folder / f"{split}.csv") for split in splits}
     columns = ["Question", "A", "B", "C", "D", "Answer"]
     # As text, or a choice such as 1.50 or None would change.
     features = datasets.Features(dict.fromkeys(columns, datasets.Value("string")))

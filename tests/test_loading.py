@@ -314,7 +314,7 @@ def test_device_maps(family, monkeypatch):
 
 @pytest.mark.parametrize("command", ["inspect", "merge", "preview"])
 def test_commands_that_do_not_run_the_model_take_no_options_for_that(command):
-    assert "No such option" in cli(command, base("dream"), "--parallel", "fsdp", succeeds=False).err
+    assert "--parallel: This option is unknown" in cli(command, base("dream"), "--parallel", "fsdp", succeeds=False).err
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

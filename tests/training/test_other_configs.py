@@ -81,7 +81,7 @@ def test_one_error_names_all_that_is_left(recipe, tmp_path):
     odd = {"adam_beta2": 0.95, "lr_scheduler_type": "polynomial", "push_to_hub": True, "eval_steps": 0.1, "colour": 1}
     said = cli("train", "--config", recipe(**ORDINARY | odd, weight_decay=-1), "--lora_rr", 2, succeeds=False).err
     assert all(f"\n  {name}: " in said for name in odd) and "--weight-decay cannot be" in said
-    assert "lora_rr: This option is unknown" in said and len(said) < 1500
+    assert "--lora-rr: This option is unknown" in said and len(said) < 1500
 
 
 def test_flags_overrule_the_file_in_either_spelling(recipe, tmp_path):

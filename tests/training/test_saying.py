@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 import lora_kit
 from lora_kit import LoraKitError
+from lora_kit.builtin.reports.curves import draw_curves
 from support import ROOT, base, load, toy_data, write_rows
 
 
@@ -40,7 +41,8 @@ def test_the_two_losses_have_an_axis_each(tmp_path, monkeypatch):
     drawn, save = [], Figure.savefig
     monkeypatch.setattr(Figure, "savefig", lambda figure, *a, **k: drawn.append(figure) or save(figure, *a, **k))
     run = lora_kit.train(base("dream"), toy_data(tmp_path / "d.jsonl"), tmp_path / "run", steps=2, eval_split=2)
-    training, held_out = drawn[0].axes
+    draw_curves({"": run.metrics}, tmp_path / "loss.png")
+    training, held_out = drawn[-1].axes
     assert list(training.lines[0].get_ydata()) == [line["loss"] for line in run.metrics]
     assert [list(line.get_ydata()[1:]) for line in held_out.lines] == [[line["eval_loss"] for line in run.metrics]]
 

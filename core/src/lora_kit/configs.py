@@ -16,7 +16,16 @@ from lora_kit.data.reading.streams import open_text
 from lora_kit.plugin import Translation
 from lora_kit.plugin.choices import decoding_options, objective_options
 from lora_kit.plugin.registry import registry
-from lora_kit.settings import CONFIG_VERSION, FROM_PYTHON, RUN_CONFIG, RUN_MARK, DecodeSettings, Settings, overruled_by
+from lora_kit.settings import (
+    CONFIG_VERSION,
+    FROM_PYTHON,
+    RUN_CONFIG,
+    RUN_MARK,
+    DecodeSettings,
+    Settings,
+    flag,
+    overruled_by,
+)
 from lora_kit.settings.spellings import our_name, respelt
 
 _MOST_CHARACTERS, _MOST_VALUES, _MOST_PROBLEMS = 1_000_000, 100_000, 100
@@ -74,7 +83,7 @@ def gather_options(
     options, problems = with_ours(found.options), dict(found.problems)
     for key in [key for key in options if key not in known and key not in left_to_callee][:_MOST_PROBLEMS]:
         hint = f" The file is for `lora-kit {command}`." if command and key in stored else suggest(key, known)
-        problems[key] = f"This option is unknown.{hint or ' Leave it out.'}"
+        problems[flag(key) if key in theirs else key] = f"This option is unknown.{hint or ' Leave it out.'}"
     if found.unneeded:
         log.warning(f"These need nothing here, or are overruled: {', '.join(found.unneeded)}.")
     lines = [f"{key}: {advice}" for key, advice in problems.items()]

@@ -23,8 +23,9 @@ def _prepare(record: logging.LogRecord) -> bool:
     """Escape a notice for whichever handler prints it, and say whether this process should."""
     record.msg, record.args = printable("".join(_subjects) + record.getMessage()), ()
     # Colab sets up logging by itself, so only elsewhere is the root's level the program's own choice.
-    if log.level == _UNASKED and logging.root.handlers and "ipykernel" not in sys.modules:
-        return record.levelno >= max(logging.root.level, logging.ERROR * (not is_main_process()))
+    follows_root = log.level == _UNASKED and logging.root.handlers and "ipykernel" not in sys.modules
+    if follows_root and record.levelno < logging.root.level:
+        return False
     return is_main_process() or record.levelno >= logging.ERROR
 
 

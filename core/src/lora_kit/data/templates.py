@@ -41,9 +41,8 @@ class ModelTemplate:
         sources = named.values() if isinstance(named, dict) else [named]
         try:
             trees = (parse(_GENERATION_TAG.sub("", source)) for source in sources)
-            return {each.name for tree in trees for each in tree.find_all(nodes.Name) if each.ctx == "load"} - set(
-                _OURS
-            )
+            read = {each.name for tree in trees for each in tree.find_all(nodes.Name) if each.ctx == "load"}
+            return read - set(_OURS)
         except (TemplateError, RecursionError) as error:
             raise LoraKitError(f"The model's chat template is broken ({error}). Use --template plain.") from error
 

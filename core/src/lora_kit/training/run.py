@@ -73,10 +73,8 @@ def run_steps(spec: RunSpec, callbacks: Sequence[Callback]) -> TrainResult:
 def checked(spec: RunSpec) -> tuple[RunSpec, TrainResult]:
     """The run as it fits into memory, and what a dry run returns."""
     _announce(spec)
-    recorded, memory = (
-        on_main_process(spec.folder.recorded_settings) if spec.settings.resume else {},
-        dict[str, float](),
-    )
+    recorded = on_main_process(spec.folder.recorded_settings) if spec.settings.resume else {}
+    memory: dict[str, float] = {}
     for chosen, estimate in (monitor.fit(recorded) for monitor in spec.monitors):
         spec, memory = replace(spec, settings=spec.settings.replace(**chosen)), memory | estimate
     model, stored = spec.model, spec.model_spec and spec.model_spec.adapter

@@ -41,7 +41,7 @@ GPUS = (
     GPU("B200", 178.3, 2250),
     GPU("MI300X", 191.9, 1307),
 )
-_USUAL = GPUS[12]  # whose speed is taken for a bare size
+_USUAL = next(gpu for gpu in GPUS if gpu.name == "A100-40GB")  # whose speed is taken for a bare size
 _SIZE = re.compile(r"(?:\dg\.)?(\d{1,4}(?:\.\d+)?)gi?b?|(\d{1,3}(?:\.\d+)?)")  # 24gb, MIG's 1g.10gb, or 80
 
 
@@ -56,8 +56,7 @@ class GPUSettings(Settings):
 
 def find_gpu(typed: str) -> GPU:
     """By a name as people or nvidia-smi write it. A size in GB is as cards are sold, and so counts in GiB."""
-    text = typed.strip().lower()
-    words = _words(text)
+    words = _words(typed)
     size = next((match for word in words if (match := _SIZE.fullmatch(word))), None)
     named = [gpu for gpu in GPUS if _words(gpu.name)[0] in words]
     gib = float(size[1] or size[2]) if size else 0

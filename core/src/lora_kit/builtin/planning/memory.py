@@ -80,9 +80,8 @@ class Workload:
         pieces = np.array([sizes.embedding * each, *blocks, (sizes.head or sizes.embedding) * each])
         places = ((pieces.cumsum() - pieces / 2) / pieces.sum() * self.devices).astype(int)
         pieces[-1] = sizes.head * each  # a tied head lies with the embedding
-        return float(np.bincount(places, pieces).max() / pieces.sum()), int(np.bincount(places[1:-1]).max()) / len(
-            blocks
-        )
+        most_bytes, most_blocks = np.bincount(places, pieces).max(), np.bincount(places[1:-1]).max()
+        return float(most_bytes / pieces.sum()), int(most_blocks) / len(blocks)
 
     def _weights(self) -> float:
         sizes, each, in_blocks = self.sizes, self.dtype.itemsize, self._bytes_in_blocks

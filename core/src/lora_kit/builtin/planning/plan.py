@@ -85,14 +85,14 @@ def plan(
     (fit,) = (each for each in run.monitors if isinstance(each, MemoryFit))
     workload = fit.workload.replace(device=torch.device("cuda"), program=CUDA_CONTEXT)
     search = Search(workload, loading, given, gpu)
-    way, chosen, memory = search.fitting(count)
+    way, chosen = search.fitting(count)
     choices = {"token_budget": chosen.token_budget, "checkpointing": chosen.checkpointing}
     hours, assumption = _hours(fit, chosen, gpu)
     return RunEstimate(
         gpu=gpu.name,
         gpus=count,
         gpu_memory=gpu.memory,
-        memory=memory,
+        memory=chosen.parts(),
         settings={"dtype": dtype, **way, **choices},
         needed=[name for name in way if name not in loading.given() and way[name] != "ddp"],
         fewest_gpus=search.fewest(count + 1) if chosen.quantized and not loading.quantize else None,

@@ -14,11 +14,6 @@ _MOST_GPUS = 64
 class Way(NamedTuple):
     placing: dict[str, Any]  # the options that place the model
     workload: Workload  # as `train` would choose it with those
-    memory: dict[str, float]  # on one GPU
-
-    @property
-    def total(self) -> float:
-        return sum(self.memory.values())
 
 
 @dataclass(frozen=True)
@@ -34,7 +29,7 @@ class Search:
         self._check(count)
         if found := self._first(count):
             return found
-        least = min(each.total for each in self._ways(count))
+        least = min(each.workload.total for each in self._ways(count))
         problem = (
             f"Nothing fits on {count} x {self.gpu.name}: the least that each would need is about {size_text(least)}, "
             f"and a plan may take nine tenths of its {size_text(self.gpu.memory)}."
@@ -53,7 +48,7 @@ class Search:
 
     @property
     def _room(self) -> float:
-        return USABLE * (self.gpu.memory - CUDA_CONTEXT)
+        return CUDA_CONTEXT + USABLE * (self.gpu.memory - CUDA_CONTEXT)
 
     @property
     def _needs_whole_layers(self) -> bool:
@@ -82,7 +77,7 @@ class Search:
 
     def _first(self, count: int, may_quantize: bool = True) -> Way | None:
         ways = self._ways(count, may_quantize) if self._splits_evenly(count) else ()
-        return next((each for each in ways if each.total <= CUDA_CONTEXT + self._room), None)
+        return next((each for each in ways if each.workload.total <= self._room), None)
 
     def _placings(self, count: int, may_quantize: bool) -> Iterator[dict[str, Any]]:
         """The fastest first."""
@@ -107,8 +102,7 @@ class Search:
                 tp_size=self._tp_size(count),
                 devices=spread,
             ).choices(self.given, {})
-            chosen = choices[first_fitting(choices, CUDA_CONTEXT + self._room)]
-            yield Way(placing, chosen, chosen.parts())
+            yield Way(placing, choices[first_fitting(choices, self._room)])
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:

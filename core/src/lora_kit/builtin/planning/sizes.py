@@ -61,7 +61,8 @@ class Sizes:
         share = experts[0].per_token / experts[0].count if experts else config.get("num_experts_per_tok", 1) / routed
         inside = [each for targets in by_block.values() for each in targets]
         is_full = all(f"{each.path}.weight" in trained for each in inside)
-        in_blocks = [key for key in trained if key.startswith(tuple(f"{block}." for block in by_block))]
+        prefixes = tuple(f"{block}." for block in by_block)
+        in_blocks = [key for key in trained if key.startswith(prefixes)]
         replaces = f"{embedding.path}.weight" in trained or any(not key.endswith(_FACTORS) for key in in_blocks)
         owners = (each.name.rpartition(".")[0] for each in inside if each.kind == "parameter")
         replaces |= any(owner + _FACTORS[0] in trained for owner in owners)

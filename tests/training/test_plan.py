@@ -139,3 +139,9 @@ def test_a_spread_model_has_the_weights_that_loading_puts_on_the_fullest_gpu(cou
 def test_gpus_beyond_the_batch_save_no_time(large):
     two, many = (lora_kit.plan(*large, gpu="H100", gpus=count, batch_size=2).hours for count in (2, 64))
     assert two == many
+
+
+def test_a_run_that_fsdp_would_refuse_is_not_advised_it(large, tmp_path):
+    monitors = lora_kit.train(*large, tmp_path, dry_run=True, dora=True).monitors
+    (fit,) = (each for each in monitors if isinstance(each, fitting.MemoryFit))
+    assert "--device-map auto" in fitting._advice(fit.workload, GIB)

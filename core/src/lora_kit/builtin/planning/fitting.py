@@ -80,6 +80,6 @@ def _advice(workload: Workload, room: float) -> str:
             taken, workload = [*taken, name], candidate
         if workload.total <= room:
             return f"With {' '.join(taken)} it would need about {size_text(workload.total)}."
-    how = "--device-map auto" if workload.sizes.is_full else "--parallel fsdp"
+    how = "--device-map auto" if workload.sizes.needs_whole_layers else "--parallel fsdp"
     more = f"split it over more devices with {how}" if workload.parallel == "ddp" else "take more devices"
     return f"No option makes it fit: use a smaller model, or {more}. `lora-kit plan` says how many."

@@ -7,13 +7,14 @@ On two CPU cores it takes about six hours. It can be stopped at any time, and go
 """
 
 import argparse
-import collections
 import hashlib
 import json
-import time
+import timeit
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from snips_rows import write_rows
 
 import lora_kit
@@ -31,6 +32,7 @@ ADAPTERS: dict[str, dict[str, Any]] = {
     "masked-lm": {"model": BERT, "steps": 1600, "long_canvas": 64, **FEWER_TOKENS},
 }
 DRAFTER: dict[str, Any] = {"own_answers": True, "steps": 600, "batch_size": 4}
+WARM_UP = 70  # passes before the clock starts, within which a CPU packs the weights
 
 
 class Line(NamedTuple):
@@ -97,22 +99,32 @@ def scores(answers: list[dict[str, Any]]) -> list[str]:
     return [f"{exact:.1%} ± {100 * error:.1f}", f"{f1:.3f}", f"{valid:.1%}", f"{passes:.1f}"]
 
 
-def milliseconds(lines: list[Line], folder: Path, rows: Path, count: int) -> dict[Line, float]:
-    """One request at a time, in the dtype that `auto` picks. The lines take turns at each, so that a machine's changing
-    speed touches them all alike. Each has a model to itself, which packs its weights as its own passes call for.
+def request_timer(line: Line, is_merged: bool, folder: Path, rows: Path) -> Callable[[int], float]:
+    """From a row's number to its seconds. It has a model to itself, which packs its weights as its passes call for."""
+    model = lora_kit.load(folder / line.adapter, merge=is_merged, allow_different_base=is_merged and line.has_drafter)
+    settings, prompts = model.decoding(**line.decoding(folder)), list(lora_kit.Prompts(model, rows, ReadSettings()))
+
+    def answer(number: int) -> Any:
+        return next(lora_kit.answer_all(model, [(number, prompts[number].ids)], settings))
+
+    passes, last_rows = 0, reversed(range(len(prompts)))
+    while passes < WARM_UP:
+        passes += answer(next(last_rows)).passes
+    return lambda number: timeit.timeit(lambda: answer(number), number=1)
+
+
+def milliseconds(lines: list[Line], folder: Path, rows: Path, count: int) -> dict[Line, list[str]]:
+    """With the adapter apart, and merged. One request at a time, in the dtype that `auto` picks. All take turns at each
+    row, so that a machine's changing speed touches them alike.
     """
-    models = {line: lora_kit.load(folder / line.adapter) for line in lines}
-    settings = {line: model.decoding(**line.decoding(folder)) for line, model in models.items()}
-    prompts = {line: list(lora_kit.Prompts(model, rows, ReadSettings(), count + 1)) for line, model in models.items()}
-    seconds = collections.defaultdict[Line, float](float)
-    with progress("Timing", count + 1) as advance:
-        for number in (count, *range(count)):  # the first is before the clock starts
-            for line, model in models.items():
-                started = time.perf_counter()
-                list(lora_kit.answer_all(model, [(number, prompts[line][number].ids)], settings[line]))
-                seconds[line] += (time.perf_counter() - started) * (number < count)
+    timers = {line: [request_timer(line, is_merged, folder, rows) for is_merged in (False, True)] for line in lines}
+    seconds = {line: np.zeros(2) for line in lines}
+    with progress("Timing", count) as advance:
+        for number in range(count):
+            for line, both in timers.items():
+                seconds[line] += [timer(number) for timer in both]
             advance()
-    return {line: 1000 * own / count for line, own in seconds.items()}
+    return {line: [f"{1000 * each / count:,.0f}" for each in own] for line, own in seconds.items()}
 
 
 def main() -> None:
@@ -135,11 +147,11 @@ def main() -> None:
         for has_schema in (False, True):
             line = Line("causal-lm" if name == "drafter" else name, name == "drafter", has_schema)
             training[line], answers[line] = taken, answer_rows(line, folder, rows)
-    times = milliseconds(list(answers), folder, rows, given.timed)
-    table = [["", "Schema", "Steps", "Minutes", "Exact match ± s.e.", "F1 of slots", "Valid", "Passes", "ms an answer"]]
+    times = milliseconds(list(answers), folder, rows, min(given.timed, len(answers[line])))
+    table = [["", "Schema", "Steps", "Minutes", "Exact match", "F1 of slots", "Valid", "Passes", "ms", "ms, merged"]]
     for line, own in answers.items():
         schema = "On" if line.has_schema else "Off"
-        table.append([line.title, schema, *training[line], *scores(own), f"{times[line]:,.0f}"])
+        table.append([line.title, schema, *training[line], *scores(own), *times[line]])
     print_table(table)
     for line in (line for line in answers if line.has_drafter):
         pairs = zip(answers[line], answers[line._replace(has_drafter=False)], strict=True)

@@ -22,6 +22,9 @@ $(READY): constraints.txt requirements-dev.txt core/pyproject.toml $(wildcard pl
 	if [ "$$(uname)" = Linux ]; then $(INSTALL) --no-deps --target $@ triton; fi
 	mkdir -p $@ && touch $@
 
+# Tests compare what `auto` picks with float32 on the CPU. gpu-check runs those that need a GPU.
+test test-slow test-newest test-oldest: export CUDA_VISIBLE_DEVICES =
+
 test: $(READY) .venv/triton
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m 'not slow' $(TESTS)
 

@@ -6,8 +6,9 @@ import itertools
 import numpy as np
 import torch
 
+from lora_kit import Engine
 from lora_kit.decoding.passes import Passes
-from support import close
+from support import close, randomize
 
 PLANS = {"a": {"rank": 2}, "b": {"rank": 4, "targets": "attention"}, "c": {"rank": 3, "alpha": 5}}
 
@@ -46,3 +47,24 @@ def traffic(engine, adapters, count=10, **options):
             engine.step()
     list(engine.run())
     assert not any(each.error for each in made)
+
+
+def with_adapters(model, **plans):
+    for seed, (name, plan) in enumerate(plans.items()):
+        model.add_adapter(name, seed=seed, **plan)
+        randomize(model, seed=seed)
+    return model
+
+
+def alone(model, prompt, **options):
+    engine = Engine(model)
+    made = engine.add(prompt, **options)
+    list(engine.run())
+    return made
+
+
+def counted(model):
+    """The list of the tokens in each pass from now on."""
+    states, tokens = model.states, []
+    model.states = lambda segments, cache=None: tokens.append(sum(map(len, segments))) or states(segments, cache)
+    return tokens

@@ -7,11 +7,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import lora_kit
+import recorded_graphs
 from checked_passes import check_passes
 from look_alikes import write_look_alike
 from lora_kit.cli.app import build_app
 from lora_kit.plugin.registry import registry
-from support import FAMILIES, NEWER, NEWEST, base, few_curves, shared
+from support import FAMILIES, MORE_FAMILIES, OWN_TEST_FAMILIES, base, few_curves, shared
 from toy_models import write_toy, write_unmasked
 
 settings.register_profile(
@@ -38,6 +39,11 @@ def _same_on_every_machine(tmp_path_factory):
 def _few_curves():
     with few_curves():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=["float32 products", "bfloat16 products"])
@@ -67,7 +73,11 @@ def toys(tmp_path_factory):
     def toy(name):
         if name == "diffusion-gemma":
             return lora_kit.init(name, root / name)
-        return base(name) if name in (*FAMILIES, *NEWER, *NEWEST) else write_toy(name, root / name)
+        return (
+            base(name)
+            if name in (*FAMILIES, *MORE_FAMILIES, *OWN_TEST_FAMILIES, "nemotron")
+            else write_toy(name, root / name)
+        )
 
     return toy
 
@@ -90,3 +100,10 @@ def plugins():
     build_app()  # a command takes its flags when it is first imported, and would keep those of a test's plugin
     yield
     registry.cache_clear()
+
+
+@pytest.fixture
+def graphs(monkeypatch, caplog):
+    caplog.set_level("INFO", "lora_kit")
+    monkeypatch.setattr("lora_kit.builtin.kernels.graphs._PASSES_BEFORE", 2)
+    return recorded_graphs.install(monkeypatch)

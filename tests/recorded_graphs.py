@@ -10,6 +10,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from lora_kit.builtin.kernels.capture import CudaCapture
+from lora_kit.parts import parts_of
+
 aten = torch.ops.aten
 _ON_THE_HOST = (
     aten._local_scalar_dense,
@@ -67,3 +70,14 @@ def install(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, value)
     monkeypatch.setattr("lora_kit.builtin.kernels.capture._capture_stream", lambda _: stream)
     return made
+
+
+def as_on_a_gpu(model):
+    parts_of(model).network.kernels.replays.capture = CudaCapture(model.device)
+    return model
+
+
+def assert_replayed(model, graphs, caplog):
+    assert parts_of(model).network.kernels.replays.capture, caplog.text
+    assert caplog.text.count("Decoding with CUDA graphs") == 1
+    assert sum(max(each.replays - 1, 0) for each in graphs) >= 8  # beyond the trials, whose results are not used

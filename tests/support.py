@@ -26,8 +26,8 @@ from lora_kit.plugin import hookimpl
 REFERENCE = Path(__file__).parent / "reference"
 ROOT = Path(__file__).parents[1]
 FAMILIES = ("dream", "llada", "llada2")
-NEWER = ("sdar", "sdar_moe", "llada_moe")  # which have reference values too, and run on the same layers
-NEWEST = ("a2d_qwen3", "fast_dllm", "llada22")  # whose values are for their own tests
+MORE_FAMILIES = ("sdar", "sdar_moe", "llada_moe")  # which have reference values too, and run on the same layers
+OWN_TEST_FAMILIES = ("a2d_qwen3", "fast_dllm", "llada22")  # whose values are for their own tests
 COMMAND = [sys.executable, "-m", "lora_kit"]
 IDS = [[5, 17, 200, 31, 8, 99, 4], list(range(40, 110))]
 
@@ -79,7 +79,7 @@ def base(family):
 
 
 def load(family="dream", **options):
-    source = base(family) if family in (*FAMILIES, *NEWER, *NEWEST) else family
+    source = base(family) if family in (*FAMILIES, *MORE_FAMILIES, *OWN_TEST_FAMILIES) else family
     return lora_kit.load(source, **{"dtype": "fp32", "device": "cpu", **options})
 
 

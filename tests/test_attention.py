@@ -9,18 +9,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from attention_patterns import PATTERNS, segment, two_copies
 from lora_kit import LoraKitError
 from lora_kit.batch import dense_mask
 from lora_kit.builtin.kernels import attention as attention_kernels
 from lora_kit.builtin.kernels.attention import choose_kernel
 from lora_kit.layers import PackedAttention, Segment, Span, attention_calls, open_blocks, pack
-from lora_kit.model.scoring import _two_copies
 from lora_kit.network.padding import pattern_spans
 from support import close
-
-
-def two_copies(clean, noisy, wanted, size):
-    return _two_copies(clean, noisy, wanted, wanted, size)
 
 
 def dense_attention(query, key, value, mask):
@@ -82,15 +78,6 @@ def stand_ins(monkeypatch):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", varlen)
 
 
-def segment(pattern, length, block=8):
-    ids = np.arange(length)
-    if pattern == "two-copies":
-        return two_copies(ids, ids, ids[length // 3 :: 11], block)
-    if pattern == "late-causal":
-        return Segment(ids, ids, ids, (Span(range(1), (range(1),)), Span(range(1, length), (range(length),), True)))
-    return Segment(ids, ids, ids, pattern_spans(pattern, length, block))
-
-
 def compare(kernel, shapes, device="cpu", dtype=torch.float32, tolerance=1e-5):
     batch = pack([segment(*shape) for shape in shapes]).to(torch.device(device))
     tokens = len(batch.ids)
@@ -104,9 +91,6 @@ def compare(kernel, shapes, device="cpu", dtype=torch.float32, tolerance=1e-5):
     grad = torch.randn_like(ours)
     close(torch.autograd.grad(ours, inputs, grad), torch.autograd.grad(wanted, inputs, grad), 5 * tolerance)
     return batch.memo[kernel]
-
-
-PATTERNS = ["full", "causal", "block-causal", "two-copies", "late-causal"]
 
 
 @pytest.mark.parametrize("kernel", ["sdpa", "flash2", "flash3", "flash4", "varlen"])

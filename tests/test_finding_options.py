@@ -162,3 +162,22 @@ def test_what_users_hold_has_a_short_repr(tmp_path):
     held = [run, run.model, engine, engine.add("a"), lora_kit.Prompts(run.model, rows, ReadSettings()), Supervised()]
     assert all(len(text) < 400 and " at 0x" not in text for text in map(repr, [*held, run.model.source]))
     assert repr(run.model).endswith("as dream in float32 on cpu, with adapters 'default' (active)>")
+
+
+def test_repeated_flags_add_up_and_switches_overrule_a_config(tmp_path):
+    data = toy_data(tmp_path / "data.jsonl", 6)
+    (tmp_path / "c.toml").write_text("dora = true\n")
+    command = (
+        "train",
+        base("dream"),
+        "--data",
+        data,
+        "--output",
+        tmp_path / "run",
+        "--dry-run",
+        "--config",
+        tmp_path / "c.toml",
+    )
+    assert "3,584" in cli(*command, "--targets", "query", "--targets", "value", "--rank", 8, "--no-dora").out
+    (tmp_path / "c.toml").write_text("[[select]]\nrank = 4\n")
+    assert "--rank has no effect" in cli(*command, "--rank", 8).err

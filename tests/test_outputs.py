@@ -15,7 +15,19 @@ from lora_kit import LoraKitError
 from lora_kit.builtin.plugin_kit.scaffold import write_plugin
 from lora_kit.commands import OutputFolder, check_replaceable, note_file, text_output
 from lora_kit.common import file_digest
-from support import REFERENCE, ROOT, base, cli, contents, copy, load, randomize, read_rows, write_rows
+from support import (
+    REFERENCE,
+    ROOT,
+    base,
+    cli,
+    contents,
+    copy,
+    load,
+    load_adapted,
+    randomize,
+    read_rows,
+    write_rows,
+)
 
 SHORT = {"steps": 2, "batch_size": 2, "save_every": 1, "keep_checkpoints": 1}
 ADAPTER = REFERENCE / "dream/adapter"
@@ -277,3 +289,35 @@ def test_a_results_hash_is_read_as_the_second_release_kept_it(tmp_path):
     result.write_text("edited")
     with pytest.raises(LoraKitError, match="was changed after"):
         check_replaceable(result, lambda _: True, "a result")
+
+
+@pytest.mark.parametrize("option", ["resume", "overwrite"])
+def test_another_programs_folder_is_left_alone(option, data, tmp_path):
+    source = copy(base("dream"), tmp_path / "project/checkpoints/base")
+    for name in ("metrics.jsonl", "README.md"):
+        (tmp_path / "project" / name).write_text("{}")
+    before = contents(tmp_path)
+    with pytest.raises(LoraKitError, match="not part of an earlier run"):
+        lora_kit.train(source, data, tmp_path / "project", **{option: True})
+    assert contents(tmp_path) == before
+
+
+def test_merge_replaces_only_a_merged_model(tmp_path):
+    load_adapted("dream").save_adapter(tmp_path / "adapter")
+    for _ in range(2):
+        lora_kit.merge(tmp_path / "adapter", tmp_path / "merged", overwrite=True)
+    (tmp_path / "merged/my-run").mkdir()
+    for folder in (tmp_path / "merged", copy(base("llada"), tmp_path / "download")):
+        with pytest.raises(LoraKitError, match="not part of an earlier merged model"):
+            lora_kit.merge(tmp_path / "adapter", folder, overwrite=True)
+
+
+def test_answers_replace_only_answers(data, tmp_path):
+    command, before = (
+        ("generate", base("dream"), "--max-new-tokens", 1, "--data", tmp_path, "--output"),
+        data.read_text(),
+    )
+    assert "Name a new file" in cli(*command, data, succeeds=False).err and data.read_text() == before
+    command = *command[:-2], data, "--output"
+    for output in (tmp_path / "answers.jsonl", tmp_path / "answers.jsonl", os.devnull):
+        cli(*command, output)

@@ -3,6 +3,7 @@
 import datasets
 import pytest
 import transformers
+from lm_eval.tasks import TaskManager
 
 from lora_kit import LoraKitError
 from lora_kit.builtin.readers.arrow_data import HubData
@@ -31,6 +32,7 @@ def test_transformers_attention():
 
 
 def test_lm_evals_task_factory():
+    repair_tasks(TaskManager(include_defaults=False), {}, None)
     with pytest.raises(LoraKitError, match="Upgrade plugin-lm-eval"):
         repair_tasks(object(), {}, None)
 

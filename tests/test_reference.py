@@ -5,7 +5,7 @@ import pytest
 from lora_kit.objectives import Supervised
 from support import (
     FAMILIES,
-    NEWER,
+    MORE_FAMILIES,
     assert_reference_loss,
     assert_reference_states,
     close,
@@ -16,7 +16,7 @@ from support import (
     training_step,
 )
 
-pytestmark = pytest.mark.parametrize("family", [*FAMILIES, *NEWER])
+pytestmark = pytest.mark.parametrize("family", [*FAMILIES, *MORE_FAMILIES])
 
 
 def sequences(family):

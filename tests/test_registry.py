@@ -25,7 +25,8 @@ def test_list_backbones():
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["list-backbones"], ["train", "--help"], ["eval", "--help"], ["spin", "--help"]]
+    "arguments",
+    [["--help"], ["list-backbones"], *([name, "--help"] for name in ("train", "eval", "spin", "serve", "benchmark"))],
 )
 def test_help_imports_nothing_heavy(arguments):
     done = subprocess.run(
@@ -33,7 +34,7 @@ def test_help_imports_nothing_heavy(arguments):
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == 0 and "typer" in imported
-    assert not imported & {"torch", "transformers", "peft", "numpy"}
+    assert not imported & {"torch", "transformers", "peft", "numpy", "fastapi", "uvicorn", "lm_eval"}
 
 
 def test_unknown_backbone_lists_the_installed():

@@ -77,9 +77,6 @@ def test_the_engines_cache_gives_transformers_own_states(kind, toys, tmp_path):
 def test_frequencies_that_change_with_the_length_keep_transformers_own_cache(toys, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     edit_json(copy(toys("llama"), tmp_path / "dynamic") / "config.json", rope_parameters=rope)
-    assert not packing.can_pack(
-        transformers.SmolLM3Config(sliding_window=8, num_hidden_layers=1, layer_types=["sliding_attention"])
-    )
     assert load(toys("mistral")).supports_cache and not load(tmp_path / "dynamic").supports_cache
 
 
@@ -165,3 +162,9 @@ def test_real_t5_keeps_typed_end_tokens_as_text_and_has_its_own_head():
     assert model.chat.end_id not in model.chat.vocabulary.encode_text("a </s> b")
     assert model.generate(["Translate to German: The house is red."], max_new_tokens=12)[0].startswith("Das Haus")
     assert parts_of(model).network.targets.tied_to("lm_head.weight") == ("lm_head.weight",)
+
+
+def test_a_sliding_window_that_attention_is_not_told_of_is_not_packed():
+    assert not packing.can_pack(
+        transformers.SmolLM3Config(sliding_window=8, num_hidden_layers=1, layer_types=["sliding_attention"])
+    )

@@ -84,13 +84,10 @@ def test_an_adapter_trained_on_four_bits_merges_into_the_plain_base(tmp_path):
         model.merge_adapter()
 
 
-def test_refused_merges_change_no_file(toys, tmp_path):
+def test_refused_merges_change_no_file(tmp_path):
     source, adapter = copy(base("dream"), tmp_path / "in/model"), tmp_path / "adapter"
     load_adapted("dream").save_adapter(adapter)
     edit_json(copy(source, tmp_path / "other") / "config.json", rms_norm_eps=0.1)
-    scaled = load(toys("t5"))  # which scales its state only while its head is tied
-    scaled.add_adapter(targets="head")
-    randomize(scaled).save_adapter(tmp_path / "t5-adapter")
     before = contents(tmp_path)
     for model, output, options, message in [
         (source, source, {"adapter": adapter, "overwrite": True}, "lies in"),
@@ -104,6 +101,12 @@ def test_refused_merges_change_no_file(toys, tmp_path):
         with pytest.raises(LoraKitError, match=message):
             lora_kit.merge(model, output, **options)
     assert contents(tmp_path) == before
+
+
+def test_t5_merges_an_adapter_on_its_head(toys, tmp_path):
+    scaled = load(toys("t5"))  # which scales its state only while its head is tied
+    scaled.add_adapter(targets="head")
+    randomize(scaled).save_adapter(tmp_path / "t5-adapter")
     assert lora_kit.merge(tmp_path / "t5-adapter", tmp_path / "t5", verify=True).logit_drift < 1e-4
 
 
@@ -170,3 +173,16 @@ def test_a_merged_config_has_the_adapters_block_size(backbone, key, tmp_path):
     assert json.loads((merged / "config.json").read_text())[key] == 6
     (merged / "lora_kit.json").unlink()  # which other engines do not read
     assert load(merged).block_size == 6
+
+
+def test_merging_in_memory_warns_of_drift_and_refuses_overflow(caplog):
+    model = load(dtype="fp16")
+    model.add_adapter(alpha=1e9)
+    randomize(model)
+    with pytest.raises(LoraKitError, match="not finite in float16"):
+        model.merge_adapter()
+    model.remove_adapter("default")
+    close(logits(model), logits(load(dtype="fp16")), 0)
+    model.add_adapter(alpha=1e-3)
+    randomize(model).merge_adapter()
+    assert "rounding keeps only" in caplog.text

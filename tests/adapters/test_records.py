@@ -259,3 +259,16 @@ def test_an_option_that_the_adapter_was_trained_without_is_announced(tmp_path, c
     model.save_adapter(tmp_path)
     load(parse_control_tokens=True).load_adapter(tmp_path)
     assert "was trained with --parse-control-tokens False" in caplog.text
+
+
+def test_a_base_that_reads_differently_is_noticed(toys, tmp_path, caplog):
+    for name in ("roberta", "llada"):
+        model = load(copy(toys(name), tmp_path / name))
+        model.add_adapter()
+        model.save_adapter(tmp_path / f"{name}-adapter")
+    edit_json(tmp_path / "roberta/config.json", pad_token_id=2)
+    with pytest.raises(LoraKitError, match="position_offset"):
+        load(tmp_path / "roberta-adapter")
+    edit_json(tmp_path / "llada/tokenizer_config.json", chat_template=None)
+    load(tmp_path / "llada-adapter")
+    assert "trained with --template auto" in caplog.text

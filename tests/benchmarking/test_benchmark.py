@@ -2,10 +2,9 @@
 
 import functools
 import json
+import math
 import os
 import re
-import subprocess
-import sys
 import typing
 from types import SimpleNamespace
 from unittest import mock
@@ -45,11 +44,6 @@ def asking(*arguments):
     return SimpleNamespace(args=arguments)
 
 
-def test_help_loads_neither_torch_nor_lm_eval():
-    code = "import sys, lora_kit_lm_eval.cli; sys.exit(bool({'torch', 'lm_eval'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
 def test_the_base_and_the_adapter_in_one_run(folder, run, tmp_path):
     output, path = tmp_path / "new/results.json", tmp_path / "predictions.jsonl"
     tasks = "--tasks", "suite,write", "--include-path", folder, "--draws", 4, "--num-fewshot", 2, "--limit", 3
@@ -82,10 +76,10 @@ def test_the_base_and_the_adapter_in_one_run(folder, run, tmp_path):
 
 @pytest.mark.parametrize("name", ["llada2", *slow("nemotron", "sdar", "llada_moe", "bert", "t5", "gpt2")])
 def test_every_kind_of_task_runs_as_a_chat(name, run, toys):
-    model = load(REFERENCE / name / "model" if name == "nemotron" else toys(name))
+    model = load(toys(name))
     results = run(model, list(KINDS), limit=2, apply_chat_template=True, num_fewshot=1, system="Add.")
     assert [(each["likelihoods"], each["answers"]) for each in results["runs"]] == [(6, 0), (2, 0), (2, 0), (0, 2)]
-    assert all(isinstance(score["value"], float) for score in results["scores"])
+    assert results["scores"] and all(math.isfinite(score["value"]) for score in results["scores"])
 
 
 def test_the_class_answers_as_the_model_does():

@@ -15,7 +15,7 @@ from lora_kit.data.chat import ChatFormat
 from lora_kit.data.reading.standard import Conversation
 from lora_kit.objectives import read_pairs
 from lora_kit.settings import DataSettings, ModelSettings, ReadSettings
-from support import base, cli, copy, edit_json, load, read_rows, write_rows
+from support import base, cli, copy, edit_json, load, read_rows, toy_data, write_rows
 
 
 def turn(role, content, **fields):
@@ -237,3 +237,10 @@ def test_a_merged_plain_template_writes_reasoning_and_parallel_results(tmp_path)
     model = load(tmp_path / "merged")
     theirs = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
     assert theirs == model.chat.prompt_ids(Conversation("here", chat))
+
+
+def test_templates_print_a_fixed_date(tmp_path):
+    data = toy_data(tmp_path / "data.jsonl", 6)
+    template = "{{ strftime_now('%Y-%m-%d') }}{% for m in messages %}{{ m.content }}<|eot_id|>{% endfor %}"
+    edit_json(copy(base("llada"), tmp_path / "m") / "tokenizer_config.json", chat_template=template)
+    assert "2025-01-01say 0" in cli("preview", tmp_path / "m", "--data", data).out

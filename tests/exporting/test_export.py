@@ -71,7 +71,8 @@ def test_precisions(options, kind, odd, tmp_path, caplog):
     for name, tensor in tensors.items():
         wanted = "F32" if "norm" in name or "gate_inp" in name else odd if "down_exps" in name else kind
         assert tensor.tensor_type.name == wanted
-        assert (values(tensor) - values(exact[name])).abs().max() <= values(exact[name]).abs().max() / 240
+        share = {"F16": 1 / 2000, "Q8_0": 1 / 240}.get(wanted, 0)  # the toy is stored in bfloat16
+        assert (values(tensor) - values(exact[name])).abs().max() <= share * values(exact[name]).abs().max()
     assert ("not whole blocks" in caplog.text) == (kind == "Q8_0")
 
 

@@ -12,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import lora_kit
+from images.seeing_toys import their_gemma
 from lora_kit import LoraKitError
 from lora_kit.layers import NF4Weight, open_blocks
 from lora_kit.model.loading import resolve
@@ -66,10 +67,6 @@ def folder(tmp_path_factory):
     return path
 
 
-def theirs(folder):
-    return their_class().from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").eval()
-
-
 def their_logits(module, clean=CLEAN, canvas=CANVAS, previous=None):
     """Of the clean text, and of the canvas."""
     ids = {"input_ids": torch.tensor(clean)[None], "decoder_input_ids": torch.tensor(canvas)[None]}
@@ -85,7 +82,7 @@ def our_logits(model, clean=CLEAN, previous=None):
 
 @torch.no_grad()
 def test_logits_within_the_window_and_beyond_it(folder):
-    model, module = load(folder), theirs(folder)
+    model, module = load(folder), their_gemma(folder)
     for length in (1, 4, 5, 6, 7, 23):
         clean = CLEAN[:length]
         first = their_logits(module, clean)
@@ -101,7 +98,7 @@ def test_loss_and_gradients(folder, tmp_path):
     model = load(folder)
     model.add_adapter(rank=2)
     randomize(model).save_adapter(tmp_path / "adapter")
-    module = peft.PeftModel.from_pretrained(theirs(folder), tmp_path / "adapter", is_trainable=True).eval()
+    module = peft.PeftModel.from_pretrained(their_gemma(folder), tmp_path / "adapter", is_trainable=True).eval()
     end = model.chat.end_id
     examples = [example(9, 12, seed) for seed in range(3)] + [example(3, 1).extended([end] * 3, True)]
     objective, step = CanvasLoss(CanvasOptions()), training_step(model, examples, token_budget=60, seed=1)
@@ -142,7 +139,7 @@ def test_decoding(folder, monkeypatch, bound, settled):
     """Both sides get the same noise, which depends only on the pass, and take the likeliest token for their sample."""
     from transformers.models.diffusion_gemma import generation_diffusion_gemma as generation
 
-    model, module, seen = load(folder), theirs(folder), {"ours": [], "theirs": []}
+    model, module, seen = load(folder), their_gemma(folder), {"ours": [], "theirs": []}
 
     def noise(side):
         return np.random.default_rng(len(seen[side])).integers(5, 300, 4)
@@ -196,13 +193,13 @@ def test_our_adapter_loads_in_peft_comes_back_and_merges(folder, tmp_path, plan)
     assert all((a - b).abs().max() > 0.01 for a, b in zip(plain, wanted, strict=True))
     close(our_logits(load(saved)), wanted, 0)
     assert lora_kit.inspect(saved)["adapter"]["parameters"] == sum(t.numel() for t in model.adapter_tensors().values())
-    module = peft.PeftModel.from_pretrained(theirs(folder), saved)
+    module = peft.PeftModel.from_pretrained(their_gemma(folder), saved)
     close(their_logits(module), wanted)
     module.save_pretrained(tmp_path / "again")
     assert load_file(tmp_path / "again" / WEIGHTS).keys() == load_file(saved / WEIGHTS).keys()
     close(our_logits(load(folder, adapter=tmp_path / "again")), wanted)
     merged = lora_kit.merge(saved, tmp_path / "merged").output
-    close(their_logits(theirs(merged)), wanted)
+    close(their_logits(their_gemma(merged)), wanted)
     model.merge_adapter()
     close(our_logits(model), wanted)
 
@@ -215,8 +212,8 @@ def test_a_new_token_is_kept_by_peft_and_by_merging(folder, tmp_path):
     wanted = our_logits(model, clean := np.append(CLEAN, 320), previous)
     close(our_logits(load(tmp_path / "adapter"), clean, previous), wanted, 0)
     merged = lora_kit.merge(tmp_path / "adapter", tmp_path / "merged").output
-    close(their_logits(theirs(merged), clean, previous=previous), wanted)
-    (module := theirs(folder)).resize_token_embeddings(321, mean_resizing=False)
+    close(their_logits(their_gemma(merged), clean, previous=previous), wanted)
+    (module := their_gemma(folder)).resize_token_embeddings(321, mean_resizing=False)
     # transformers cannot condition on previous logits once PEFT has wrapped its embedding.
     close(their_logits(peft.PeftModel.from_pretrained(module, tmp_path / "adapter"), clean), our_logits(model, clean))
 
@@ -225,14 +222,14 @@ def test_a_new_token_is_kept_by_peft_and_by_merging(folder, tmp_path):
 def test_pefts_adapter_loads_only_if_it_is_the_same_in_both_roles(folder, tmp_path):
     targets = r".*(decoder|language_model)\.layers.*\.(q_proj|mlp\.down_proj)|.*vision_tower.*q_proj\.linear"
     config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
-    peft.get_peft_model(theirs(folder), config).save_pretrained(tmp_path)
+    peft.get_peft_model(their_gemma(folder), config).save_pretrained(tmp_path)
     with pytest.raises(LoraKitError, match=r"differs from .* one adapter serves both"):
         load(folder, adapter=tmp_path)
     with editing(tmp_path / WEIGHTS) as tensors:
         tensors |= {key.replace(DECODER, ENCODER): tensor.clone() for key, tensor in tensors.items() if DECODER in key}
     close(
         our_logits(load(folder, adapter=tmp_path)),
-        their_logits(peft.PeftModel.from_pretrained(theirs(folder), tmp_path)),
+        their_logits(peft.PeftModel.from_pretrained(their_gemma(folder), tmp_path)),
     )
     with editing(tmp_path / WEIGHTS) as tensors:
         for key in [key for key in tensors if ENCODER in key]:
@@ -254,7 +251,7 @@ def test_an_adapted_embedding_also_conditions_and_merges_only_in_memory(folder, 
 
 @torch.no_grad()
 def test_4_bits_cover_the_experts(folder):
-    model, rounded = load(folder, quantize="nf4"), theirs(folder)
+    model, rounded = load(folder, quantize="nf4"), their_gemma(folder)
     weights = {name: each for name, each in model.module.named_modules() if isinstance(each, NF4Weight)}
     assert len(weights) == 3 * 9 - 1
     for name, weight in weights.items():
@@ -314,10 +311,10 @@ def test_what_is_not_built_is_refused_by_name(tmp_path, change):
         lora_kit.init("diffusion-gemma", tmp_path / "toy", model_config=config)
 
 
-def test_the_real_config_gives_the_real_tensors(capsys):
+def test_the_real_config_gives_the_real_tensors(caplog):
     hub = shared("hub/diffusiongemma-26B-A4B-it")
     model = resolve(hub, ModelSettings(tokenizer=base("nemotron"))).meta_model()
-    assert "does not read" not in capsys.readouterr().err
+    assert "does not read" not in caplog.text
     with torch.device("meta"):
         module = their_class()(transformers.AutoConfig.from_pretrained(hub))
     ours, all_names = ({k: v.shape for k, v in each.state_dict().items()} for each in (model.module, module))

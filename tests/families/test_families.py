@@ -1,4 +1,4 @@
-"""What SDAR and LLaDA-MoE have of their own, and that the newer backbones work with everything else."""
+"""What SDAR and LLaDA-MoE have of their own, and that the further backbones work with everything else."""
 
 import json
 import shutil
@@ -14,8 +14,8 @@ from lora_kit.objectives import Supervised
 from lora_kit.settings import DataSettings, ModelSettings
 from lora_kit_retrieval import contrastive
 from support import (
-    NEWER,
-    NEWEST,
+    MORE_FAMILIES,
+    OWN_TEST_FAMILIES,
     base,
     cli,
     close,
@@ -121,12 +121,19 @@ def test_experts_are_adapted_on_request_quantised_and_merged(family, tmp_path):
     small = load(tmp_path / "adapter", quantize="nf4")
     mlp = small.module.model["layers"][0].mlp
     assert isinstance(mlp.experts.up_proj.base_layer.weight, NF4Weight) and mlp.gate.weight.dtype == torch.float32
-    assert torch.cosine_similarity(logits(small), logits(model)).median() > 0.9
+    for name, weight in small.module.named_modules():
+        if isinstance(weight, NF4Weight):
+            (dense := model.module.get_submodule(name.rpartition(".")[0]).weight).copy_(weight.dequantize(dense.dtype))
+    close(logits(small), logits(model))
 
 
-@pytest.mark.parametrize("name", ["sdar_moe", "diffusion", *NEWEST, *slow("llada_moe", "block-diffusion")])
+@pytest.mark.parametrize("name", ["sdar_moe", "diffusion", *OWN_TEST_FAMILIES, *slow("llada_moe", "block-diffusion")])
 def test_every_kind_of_training(name, unmasked, tmp_path):
-    source, options = (base(name), {}) if name in NEWER + NEWEST else (unmasked("qwen3", False), {"backbone": name})
+    source, options = (
+        (base(name), {})
+        if name in MORE_FAMILIES + OWN_TEST_FAMILIES
+        else (unmasked("qwen3", False), {"backbone": name})
+    )
     options |= {"backbone": "a2d-block"} if name == "a2d_qwen3" else {}
     options |= {"steps": 2, "lr": 2e-3, "schedule": "constant", "warmup": 0, "quantize": "nf4", "checkpointing": True}
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "say", "chosen": "it is", "rejected": "no way"}])

@@ -10,21 +10,22 @@ from safetensors.torch import load_file, save_file
 import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.layers import KeyValueCache, open_blocks
-from lora_kit.objectives import Example, masked, token_losses
+from lora_kit.objectives import masked, token_losses
 from lora_kit_nemotron.joint_loss import JointLoss
 from lora_kit_nemotron.model import YarnRotary
 from lora_kit_nemotron.options import JointOptions
 from lora_kit_nemotron.speculation import SelfSpeculation
 from support import (
     REFERENCE,
+    assert_reference_loss,
     base,
     cli,
     close,
     copy,
     example,
     expected,
-    gradients,
     load,
+    reference_batch,
     shared,
     toy_data,
     training_step,
@@ -55,18 +56,15 @@ def test_loss_and_gradients(checkpointing, budget):
     model = load(MODEL, adapter=ADAPTER)
     if checkpointing:
         model.enable_checkpointing()
-    ids = [VALUES[f"sft.ids.{n}"].numpy() for n in range(2)]
-    examples = [Example(ids[n], np.arange(len(ids[n])) >= int(VALUES[f"sft.answer_start.{n}"])) for n in range(2)]
-    noise = [(VALUES[f"sft.masked.{n}"].numpy(), float(VALUES[f"sft.t.{n}"])) for n in range(2)]
+    examples, masks = reference_batch("nemotron")
+    noise = [(mask, float(VALUES[f"sft.t.{n}"])) for n, mask in enumerate(masks)]
 
     class FixedNoise(JointLoss):
         def draw(self, step, index):
             return noise[index]
 
     loss = FixedNoise(JointOptions()).run(model, training_step(model, examples, budget))["loss"]
-    close(loss.total / loss.count, VALUES["sft.loss"])
-    prefix = "sft.grad.base_model.model."
-    close(gradients(model), {key.removeprefix(prefix): VALUES[key] for key in VALUES if key.startswith(prefix)})
+    assert_reference_loss(model, "nemotron", loss)
     # The bound, and so preference tuning, sees the same blocks.
     losses, weights = token_losses(
         model, [masked(model, e, m, 1 / t) for e, (m, t) in zip(examples, noise, strict=True)]
@@ -162,11 +160,11 @@ def test_what_is_not_built_is_refused_by_name(tmp_path, key, value):
         load(MODEL, model_config=write_rows(tmp_path / "config.json", [change]))
 
 
-def test_the_real_config(capsys):
+def test_the_real_config(caplog):
     described = lora_kit.inspect(shared("hub/Nemotron-Labs-Diffusion-8B"), tokenizer=MODEL)["model"]
     assert (described["backbone"], described["layers"]) == ("nemotron", 34)
     assert described["parameters"] == 2 * 131072 * 4096 + 4096 + 34 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336 + 2)
-    assert "does not read" not in capsys.readouterr().err
+    assert "does not read" not in caplog.text
 
 
 def with_drafter(folder):

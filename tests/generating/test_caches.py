@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from checked_passes import counted
 from lora_kit import Engine, LoraKitError
 from lora_kit.layers import PackedAttention
 from support import load, load_adapted, randomize
@@ -52,13 +53,6 @@ def test_a_cache_is_its_definition_and_exact_when_always_refreshed(family, cache
     sometimes = model.generate_ids(PROMPTS, cache=cache, cache_refresh=3, **OPTIONS)
     assert sometimes == [by_definition(model, prompt, cache, refresh=3) for prompt in PROMPTS]
     assert model.generate_ids(PROMPTS, cache=cache, cache_refresh=1, **OPTIONS) == exact
-
-
-def counted(model):
-    """The list of the tokens in each pass from now on."""
-    states, tokens = model.states, []
-    model.states = lambda segments, cache=None: tokens.append(sum(map(len, segments))) or states(segments, cache)
-    return tokens
 
 
 def test_dreams_window_starts_one_position_early():

@@ -7,27 +7,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from generating.test_caches import counted
+from checked_passes import alone, counted, with_adapters
 from lora_kit import Engine, LoraKitError
 from lora_kit.commands import DecodeSettings
 from lora_kit.decoding import CanvasDecoder, Choice, TokenSampler
 from lora_kit.decoding.job import Job
 from lora_kit.plugin import Method, register
-from support import base, cli, load, plugin_of, randomize, slow
-
-
-def with_adapters(model, **plans):
-    for seed, (name, plan) in enumerate(plans.items()):
-        model.add_adapter(name, seed=seed, **plan)
-        randomize(model, seed=seed)
-    return model
-
-
-def alone(model, prompt, **options):
-    engine = Engine(model)
-    made = engine.add(prompt, **options)
-    list(engine.run())
-    return made
+from support import base, cli, load, plugin_of, slow
 
 
 @pytest.mark.parametrize("family", ["dream", "llada2", "llama", *slow("llada")])

@@ -8,34 +8,14 @@ from hypothesis import strategies as st
 
 import lora_kit
 import recorded_graphs
-from checked_passes import PLANS, traffic
-from generating.test_engine import alone, with_adapters
+from attention_patterns import PATTERNS, segment
+from checked_passes import PLANS, alone, traffic, with_adapters
 from lora_kit import Engine
-from lora_kit.builtin.kernels.capture import CudaCapture
 from lora_kit.builtin.kernels.fixed_batch import FixedBatch, Sizes
 from lora_kit.layers import PackedAttention, RMSNorm, pack
 from lora_kit.parts import parts_of
+from recorded_graphs import as_on_a_gpu, assert_replayed
 from support import close, load, slow
-from test_attention import PATTERNS, segment
-
-
-@pytest.fixture
-def graphs(monkeypatch, caplog):
-    caplog.set_level("INFO", "lora_kit")
-    monkeypatch.setattr("lora_kit.builtin.kernels.graphs._PASSES_BEFORE", 2)
-    return recorded_graphs.install(monkeypatch)
-
-
-def as_on_a_gpu(model):
-    parts_of(model).network.kernels.replays.capture = CudaCapture(model.device)
-    return model
-
-
-def assert_replayed(model, graphs, caplog):
-    assert parts_of(model).network.kernels.replays.capture, caplog.text
-    assert caplog.text.count("Decoding with CUDA graphs") == 1
-    assert sum(max(each.replays - 1, 0) for each in graphs) >= 8  # beyond the trials, whose results are not used
-
 
 CASES = {
     "dream": ("dream", {}, {"cache": "dual"}),

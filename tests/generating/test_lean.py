@@ -14,8 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_forward_hook
 
 import lora_kit
-from checked_passes import PLANS, traffic
-from generating.test_engine import alone, with_adapters
+from checked_passes import PLANS, alone, traffic, with_adapters
 from lora_kit import Engine
 from lora_kit.builtin.kernels import nf4, onednn
 from lora_kit.builtin.kernels.pages import release_mapped
@@ -141,12 +140,14 @@ def test_packed_weights_give_the_same_answers_and_come_back_whole(family, count,
 
 @packs
 @pytest.mark.parametrize("rows", [1, 2, 17, 200])
-def test_a_weight_that_is_not_packed_swaps_roles_with_few_rows(rows, eager_to_pack):
+def test_a_weight_that_is_not_packed_swaps_roles_with_few_rows(rows, eager_to_pack, monkeypatch):
+    swapped, calls = onednn.swapped_product, []
+    monkeypatch.setattr(onednn, "swapped_product", lambda *given: lambda x: calls.append(1) or swapped(*given)(x))
     (chooser := parts_of(load()).network.kernels).before_training()
     x, weight, bias = torch.randn(rows, 60)[:, ::2], torch.randn(50, 30), torch.randn(50)
     (found,) = chooser.products([weight], [bias], torch.float32)(x)
     close(found, x @ weight.T + bias)
-    assert found.is_contiguous()
+    assert found.is_contiguous() and bool(calls) == (rows in (2, 17))
 
 
 @packs

@@ -1,7 +1,10 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 
+from lora_kit import Engine
 from lora_kit.decoding import Choice
 from lora_kit.decoding.diffusion import masks_to_fill
 from lora_kit.decoding.sampler import _in_nucleus
@@ -52,3 +55,17 @@ def test_the_nucleus_is_the_one_that_sorting_finds(top_p):
     ordered, order = probabilities.double().sort(descending=True)
     wanted = torch.zeros_like(order, dtype=torch.bool).scatter(1, order, ordered.cumsum(-1) - ordered < top_p)
     assert torch.equal(_in_nucleus(probabilities, (probabilities * 2.0**52).long(), top_p), wanted)
+
+
+@pytest.mark.parametrize("options", [{}, {"cache": "dual", "block_length": 2, "guidance": 0.5}, {"steps": 2}])
+def test_a_canvas_grows_until_its_answer_ends(options):
+    model = load()
+    (first,) = model.generate_ids([[5, 6]], max_new_tokens=4, end_penalty=100, **options)
+    engine = Engine(model)
+    long, short = (
+        engine.add([5, 6], max_new_tokens=10, grow_by=4, end_penalty=each, **options) for each in (100, -100)
+    )
+    sizes = {len(update.generation.canvas) for update in engine.run() if update.generation is long}
+    assert (long.ids[:4], len(long.ids), long.finish_reason, sizes) == (first, 10, "length", {4, 8, 10})
+    assert (len(short.canvas), short.finish_reason) == (4, "end")
+    assert re.fullmatch(r"x{9}\d", *model.generate(["Hi"], max_new_tokens=12, grow_by=2, regex=r"x{9}\d", **options))

@@ -94,3 +94,8 @@ def write_smolvlm(path, name="Idefics3"):
     edges = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
     processor = getattr(transformers, f"{name}ImageProcessorPil")(**edges)
     return _save(path, getattr(transformers, f"{name}ForConditionalGeneration")(config), tokenizer, processor)
+
+
+def their_gemma(folder):
+    kind = transformers.DiffusionGemmaForBlockDiffusion
+    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").eval()

@@ -61,7 +61,7 @@ def test_resuming_notices_a_changed_image(gemma, rows, tmp_path):
         lora_kit.train(gemma, rows, tmp_path / "run", **options)
         cli(*answers, "--max-new-tokens", "4")
     picture(9).save(tmp_path / "blue.png")
-    with pytest.raises(LoraKitError, match="data"):
+    with pytest.raises(LoraKitError, match=r"the data \(--data\) is different"):
         lora_kit.train(gemma, rows, tmp_path / "run", **options)
     assert "line 3 answers another prompt" in cli(*answers, "--max-new-tokens", "4", succeeds=False).err
 

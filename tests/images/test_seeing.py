@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 
 import lora_kit
-from images.seeing_toys import asking, picture, write_smolvlm
+from images.seeing_toys import asking, picture, their_gemma, write_smolvlm
 from lora_kit import LoraKitError
 from lora_kit.layers import open_blocks
 from lora_kit.objectives import Example
@@ -32,11 +32,6 @@ def gemma_pass(module, folder, model, ids, canvas):
         image_position_ids=seen["image_position_ids"],
     )
     return 30 * (module.lm_head(output.encoder_last_hidden_state[0]) / 30).tanh(), output.logits[0]
-
-
-def their_gemma(folder):
-    kind = transformers.DiffusionGemmaForBlockDiffusion
-    return kind.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").eval()
 
 
 @torch.no_grad()

@@ -52,6 +52,7 @@ def test_a_gpu_without_kernels_is_refused_before_the_download(monkeypatch):
         raise RuntimeError("CUDA error: no kernel image is available\nCUDA kernel errors might be reported later")
 
     monkeypatch.setattr(torch, "ones", ones)
+    monkeypatch.setattr("lora_kit.sources.folder.FolderSource.tensors", lambda _: 1 / 0)
     with pytest.raises(LoraKitError, match=r"cannot run on cpu \(CUDA error: no kernel image is available\)"):
         load()
 

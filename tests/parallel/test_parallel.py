@@ -10,7 +10,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import lora_kit
 from images.seeing_toys import data_url, picture, write_smolvlm
 from lora_kit_transformers.splitting import MODEL_TYPES
 from parallel.jobs import perform
@@ -96,7 +95,6 @@ def jobs(toys, unmasked, files):
         return job(name, source=str(unmasked(name, False)), backbone=backbone, add_tokens="is", steps=2), MODES[1:]
 
     adapter, ddp_and_fsdp = str(REFERENCE / "dream/adapter"), MODES[:2]
-    gemma = str(lora_kit.init("diffusion-gemma", files["root"] / "gemma"))
     seeing = str(write_smolvlm(files["root"] / "smolvlm"))
     pictures = [{"image": data_url(picture(n)), "prompt": "what is it", "completion": "a cat" * n} for n in range(1, 6)]
     pictures = str(write_rows(files["root"] / "pictures.jsonl", pictures))
@@ -114,8 +112,8 @@ def jobs(toys, unmasked, files):
         "llada22": (job("llada22", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "llada-moe": (job("llada_moe", steps=2), MODES[1:]),
         # It has gradients near 0, whose rounding Adam multiplies by lr / eps.
-        "nemotron": (job("dream", source=str(base("nemotron")), steps=2, adam_eps=1e-5), MODES[1:]),
-        "diffusion-gemma": (job("dream", source=gemma, plan={"targets": "all,experts"}, steps=2), MODES[1:]),
+        "nemotron": (job("nemotron", steps=2, adam_eps=1e-5), MODES[1:]),
+        "diffusion-gemma": (job("diffusion-gemma", plan={"targets": "all,experts"}, steps=2), MODES[1:]),
         "images": (job("dream", source=seeing, data=pictures, backbone="block-diffusion", steps=2), MODES[1:]),
         "diffusion": converted("llama", "diffusion"),
         "block-diffusion": converted("qwen3", "block-diffusion"),

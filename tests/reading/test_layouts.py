@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import pytest
 
@@ -10,15 +9,14 @@ from lora_kit.builtin.readers.fields import LAYOUT_COLUMNS
 from lora_kit.commands import Reader, Row, RowError
 from lora_kit.settings import ReadSettings
 from standard_rows import parse_chat, to_conversation, to_preference, to_prompt
-
-REAL_DATA = Path(__file__).parents[3] / "shared" / "data"
+from support import shared
 
 
 def turn(role, content):
     return {"role": role, "content": content}
 
 
-def shared(speaker, value):
+def sharegpt(speaker, value):
     return {"from": speaker, "value": value}
 
 
@@ -39,7 +37,7 @@ S, Q, A, B = turn("system", "S"), turn("user", "Q"), turn("assistant", "A"), tur
         ({"messages": [Q, A], "prompt": "another"}, [Q, A]),
         ({"messages": [Q, A], "prompt": "Q", "completion": "A"}, [Q, A]),
         ({"messages": [Q], "answer": "A"}, [Q, A]),
-        ({"conversations": [shared("system", "S"), shared("human", "Q"), shared("gpt", "A")]}, [S, Q, A]),
+        ({"conversations": [sharegpt("system", "S"), sharegpt("human", "Q"), sharegpt("gpt", "A")]}, [S, Q, A]),
         ({"instruction": "Q", "input": float("nan"), "output": "A", "text": "rendered"}, [Q, A]),
         ({"instruction": "Q", "input": "I", "output": "A"}, [turn("user", "Q\n\nI"), A]),
         ({"instruction": "Q", "context": "I", "response": "A"}, [turn("user", "Q\n\nI"), A]),
@@ -80,12 +78,12 @@ ARGUMENTS = '{"x": 1.50, "y": "007"}'
     [
         {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add", "arguments": ARGUMENTS}}]},
         {"role": "assistant", "function_call": {"name": "add", "arguments": ARGUMENTS}},
-        shared("function_call", f'{{"name": "add", "arguments": {ARGUMENTS}}}'),
+        sharegpt("function_call", f'{{"name": "add", "arguments": {ARGUMENTS}}}'),
     ],
 )
 @pytest.mark.parametrize("tools", [json.dumps([FUNCTION]), [{"type": "function", "function": FUNCTION}]])
 def test_tool_use(call, tools):
-    example = to_conversation(row({"messages": [Q, call, shared("observation", "3"), A], "tools": tools}))
+    example = to_conversation(row({"messages": [Q, call, sharegpt("observation", "3"), A], "tools": tools}))
     assert example.messages == [Q, turn("assistant", "") | {"tool_calls": [CALL]}, turn("tool", "3"), A]
     assert type(example.messages[1]["tool_calls"][0]["function"]["arguments"]["x"]) is float
     assert example.tools == [{"type": "function", "function": FUNCTION}]
@@ -111,7 +109,7 @@ def test_tool_use(call, tools):
         ({"messages": [turn("user", [{"type": "image_url"}]), A]}, r"'messages\[0\].content\[0\]'.*only text"),
         ({"messages": str([Q, A])}, "not valid JSON.*double quotes"),
         ({"messages": [S, Q, A], "system": "other"}, "differs from the system message"),
-        ({"messages": [Q, shared("function_call", '{"arguments": {}}')]}, "names no function"),
+        ({"messages": [Q, sharegpt("function_call", '{"arguments": {}}')]}, "names no function"),
         ({"instruction": "Q", "output": "A", "history": [["Q"]]}, r"'history\[0\]'.*pair"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "preference pair"),
     ],
@@ -145,7 +143,14 @@ def test_prompts(fields, messages):
         ({"prompt": [S, Q], "chosen": [A], "rejected": [B]}, [S, Q]),
         ({"chosen": [Q, B, Q, A], "rejected": [Q, B, Q, B]}, [Q, B, Q]),
         ({"prompt": "Q", "messages": [S, Q, A], "chosen": [S, Q, A], "rejected": [S, Q, B]}, [S, Q]),
-        ({"conversations": [shared("human", "Q")], "chosen": shared("gpt", "A"), "rejected": shared("gpt", "B")}, [Q]),
+        (
+            {
+                "conversations": [sharegpt("human", "Q")],
+                "chosen": sharegpt("gpt", "A"),
+                "rejected": sharegpt("gpt", "B"),
+            },
+            [Q],
+        ),
     ],
 )
 def test_preferences(fields, prompt):
@@ -169,7 +174,7 @@ def test_wrong_preferences(fields, message):
 
 
 def test_chats_from_python():
-    assert parse_chat((shared("Human", "Q"),), "prompt 1") == [Q]
+    assert parse_chat((sharegpt("Human", "Q"),), "prompt 1") == [Q]
     cyclic = []
     cyclic.append(cyclic)
     for wrong in ("Q", [], ["Q"], [turn("user", "\ud800")], cyclic):
@@ -213,6 +218,4 @@ def test_any_row_converts_or_is_explained():
     ],
 )
 def test_real_files_need_no_options(name, convert, count):
-    if not (REAL_DATA / name).exists():
-        pytest.skip("the real data files are absent")
-    assert len(list(Reader([REAL_DATA / name], ReadSettings()).read(convert))) == count
+    assert len(list(Reader([shared(f"data/{name}")], ReadSettings()).read(convert))) == count

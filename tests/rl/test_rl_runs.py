@@ -56,8 +56,7 @@ def test_it_learns_and_keeps_the_best(data, tmp_path):
     ],
 )
 def test_backbones(name, options, data, toys, tmp_path):
-    source = base(name) if name == "nemotron" else toys(name)
-    run = grpo(source, data, tmp_path / "run", reward=low_ids, **SHORT | {"steps": 1} | options)
+    run = grpo(toys(name), data, tmp_path / "run", reward=low_ids, **SHORT | {"steps": 1} | options)
     assert run.metrics[0]["grad_norm"] > 0
 
 
@@ -294,6 +293,6 @@ def test_distilling_saves_passes_and_records_its_rule(tmp_path):
 
 def test_backbones_that_do_not_suit_are_refused(data, toys, tmp_path):
     with pytest.raises(LoraKitError, match="needs a likelihood or a bound"):
-        grpo(lora_kit.init("diffusion-gemma", tmp_path / "gemma"), data, tmp_path / "run", reward=low_ids, **SHORT)
+        grpo(toys("diffusion-gemma"), data, tmp_path / "run", reward=low_ids, **SHORT)
     with pytest.raises(LoraKitError, match="masked-diffusion backbone"):
         distill(toys("llama"), data, tmp_path / "run")

@@ -136,16 +136,6 @@ def test_a_bound_and_an_exact_loss_have_their_own_labels(toys, data, tmp_path):
     assert lines[0][-1] == lines[1][-2] == "-" and "The base runs as causal-lm, without --steps" in said.err
 
 
-def test_the_passes_of_a_backbone_with_blocks_are_as_its_help_says(data):
-    model = load("sdar")
-    prompt = model.chat.encode([{"role": "user", "content": "a"}])
-    made = (engine := lora_kit.Engine(model)).add(
-        prompt + [5] * (-len(prompt) % model.block_size), max_new_tokens=1, order="random", end_penalty=99
-    )
-    list(engine.run())
-    assert made.passes <= model.block_size and "fills its last one whole" in " ".join(cli("eval", "--help").out.split())
-
-
 @pytest.mark.parametrize("change", ["model-config", "tokenizer", "tools"])
 def test_resuming_never_mixes_answers(change, toys, tmp_path):
     rows = [{"prompt": f"say {n}", "tools": [{"name": "f", "parameters": {}}]} for n in range(3)]
@@ -191,3 +181,11 @@ def test_a_right_answer_scores_on_rows_with_several_columns(row, options, toys, 
     script(monkeypatch, lambda _: CHAT[1]["content"])
     found = lora_kit.evaluate(toys("llama"), [row], max_new_tokens=20, **options)
     assert found["reward" if "reward" in options else "exact_match"] == 1
+
+
+def test_one_token_may_take_passes_for_all_of_its_block():
+    engine = lora_kit.Engine(model := load("sdar"))
+    options = {"max_new_tokens": 1, "order": "random", "end_penalty": 99}
+    made = [engine.add([5] * model.block_size, seed=seed, **options) for seed in range(16)]
+    list(engine.run())
+    assert max(each.passes for each in made) == model.block_size

@@ -49,7 +49,7 @@ def test_eval_best_and_rewards_agree(case, reward, score, toys, monkeypatch, tmp
         options |= {"best": "exact-match", "extract": "number", "eval_data": rows}
     with ThreadPoolExecutor(1) as pool:
         (line,) = pool.submit(grpo, toys("llama"), rows, tmp_path, reward=reward, **SHORT | options).result().metrics
-    assert line["reward"] == line.get("eval_exact_match", score) == score
+    assert line["reward"] == score and (reward != "number" or line["eval_exact_match"] == score)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from lora_kit.cli.app import main
 from lora_kit.layers import ConfigReader, LlamaModel, load_packed
 from lora_kit.plugin import Backbone, hookimpl, packed, register
 
-forbidden, passes = set(), []
+forbidden = set()
 
 
 class OwnCausal:
@@ -39,7 +39,6 @@ def limit_waits(owner, name, most):
     @functools.wraps(function)
     def watched(*arguments, **options):
         before, result = len(stand_in.waits), function(*arguments, **options)
-        passes.append(name)
         if len(stand_in.waits) - before > most:
             forbidden.update(f"{name}: {place}" for place in stand_in.waits[before:])
         return result

@@ -1,106 +1,19 @@
-"""What real clients ask for: calls that fit, /v1/responses, ceilings, reasoning apart and log-probabilities."""
+"""What real clients ask for: /v1/responses, ceilings, reasoning apart and log-probabilities."""
 
 import json
-import re
 
-import jsonschema
 import openai
-import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_kit import Engine
-from lora_kit.plugin import unregister
 from lora_kit_serve.jobs import Piece
 from lora_kit_serve.parts import PartReader, Reasoning
 from parrots import write_reasoner
-from serve.serving import HELLO, chat, complete, fetch, script, served, texts
-from serve.test_tools import SCHEMA, TAGGED, TEMPLATES, with_template
-from structured.decoding_ways import prefer
+from serve.serving import HELLO, chat, complete, script, served, texts
+from serve.tool_formats import TAGGED
 from support import load, reread_tokenizer
-
-ARGUMENTS = SCHEMA | {"required": ["city", "days"], "additionalProperties": False}
-ARGUMENTS["properties"] = {"city": {"type": "string", "maxLength": 5}, "days": {"enum": [1, 2, "all"]}}
-STRICT = {"name": "weather", "parameters": ARGUMENTS, "strict": True}
-TOOLS = [{"type": "function", "function": each} for each in (STRICT, {"name": "wait"})]
-QUICK = {"max_new_tokens": 80, "steps": 2}
-
-
-class Place(pydantic.BaseModel):
-    city: str = pydantic.Field(max_length=4)
-
-
-@pytest.mark.parametrize("template", TEMPLATES, ids=range(len(TEMPLATES)))
-def test_a_forced_call_fits_its_schema_in_each_format(template):
-    model = load()
-    if "<|tool_call>" in template:
-        model.tokenizer.add_tokens(["<|tool_call>", "<tool_call|>", '<|"|>'], special_tokens=True)
-    with_template(model, template)
-    model.allowed_tokens[: len(model.tokenizer)] = True
-    model.allowed_tokens[model.mask_id] = False
-    with served(model, temperature=1.0, seed=0) as client:
-        named = {"type": "function", "function": {"name": "weather"}}
-        for wanted in (named, "required"):
-            for choice in chat(client, tools=TOOLS, tool_choice=wanted, n=3, **QUICK).choices:
-                assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
-                for call in (each.function for each in choice.message.tool_calls):
-                    assert call.name == "weather" or (wanted, call.name, call.arguments) == ("required", "wait", "{}")
-                    jsonschema.validate(json.loads(call.arguments), ARGUMENTS if call.name == "weather" else {})
-
-
-def test_a_strict_tool_leaves_text_free_and_mends_a_call(toys, monkeypatch):
-    model = load("sdar")
-    with served(model, max_new_tokens=120) as client:
-        prefer(monkeypatch, model, "No <tool_ca need.")
-        assert texts(chat(client, tools=TOOLS)) == ["No <tool_ca need."]
-        prefer(monkeypatch, model, f"Well.\n{TAGGED.replace('2', '7')}")
-        (choice,) = chat(client, tools=TOOLS).choices
-        assert choice.message.content == "Well." and choice.finish_reason == "tool_calls"
-        jsonschema.validate(json.loads(choice.message.tool_calls[0].function.arguments), ARGUMENTS)
-        prefer(monkeypatch, model, "on and " * 99)
-        assert chat(client, tools=TOOLS, max_tokens=8).choices[0].finish_reason == "length"
-
-
-def test_with_tools_and_a_schema_an_answer_is_either(monkeypatch):
-    model = load("sdar")
-    with served(model, max_new_tokens=120) as client:
-        for text, count in ((TAGGED, 1), ('{"city": "Lund"}', 0)):
-            prefer(monkeypatch, model, text)
-            found = client.responses.parse(
-                model="toy", input="Hi", tools=[STRICT | {"type": "function"}], text_format=Place
-            )
-            assert sum(each.type == "function_call" for each in found.output) == count
-            assert found.output_parsed == (None if count else Place(city="Lund"))
-
-
-def test_only_a_strict_schema_is_refused_for_what_cannot_be_enforced(caplog):
-    schema = {"items": {"type": "string", "pattern": "(?!a)"}, "uniqueItems": True, "minItems": 9}
-    asked = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    with served(load("sdar"), max_new_tokens=28, ignore_keywords="pattern") as client:
-        (choice,) = chat(client, response_format=asked).choices
-        assert (
-            len(json.loads(choice.message.content)) >= 9 and choice.closed_early and "uniqueItems (at #)" in caplog.text
-        )
-        asked["json_schema"]["strict"] = True
-        with pytest.raises(openai.BadRequestError, match=r"enforced: uniqueItems \(at #\)\.") as refused:
-            chat(client, response_format=asked)
-        assert refused.value.param == "response_format"
-        assert chat(client, response_format=asked, ignore_keywords="pattern,uniqueItems").choices
-        assert chat(client, tools=TOOLS, stop="Observation").choices
-
-
-def test_without_the_plugin_the_error_says_what_to_install(plugins):
-    unregister("structured")
-    with served(load()) as client:
-        for fields in (
-            {"tools": TOOLS},
-            {"tools": TOOLS[1:], "tool_choice": "required"},
-            {"response_format": {"type": "json_object"}},
-        ):
-            with pytest.raises(openai.BadRequestError, match="needs plugin-structured"):
-                chat(client, **fields)
-        assert chat(client, tools=TOOLS[1:]).choices
 
 
 def test_a_response_is_the_chat_that_it_stands_for(plugins):
@@ -130,20 +43,6 @@ def test_a_response_is_the_chat_that_it_stands_for(plugins):
         assert (later.status, later.incomplete_details.reason) == ("incomplete", "max_output_tokens")
         with pytest.raises(openai.BadRequestError, match="input: the prompt has at least"):
             client.responses.create(model="toy", input="long " * 200_000)
-
-
-@pytest.mark.parametrize("options", [{}, {"cache": "dual", "block_length": 2, "guidance": 0.5}, {"steps": 2}])
-def test_a_canvas_grows_until_its_answer_ends(options):
-    model = load()
-    (first,) = model.generate_ids([[5, 6]], max_new_tokens=4, end_penalty=100, **options)
-    engine = Engine(model)
-    long, short = (
-        engine.add([5, 6], max_new_tokens=10, grow_by=4, end_penalty=each, **options) for each in (100, -100)
-    )
-    sizes = {len(update.generation.canvas) for update in engine.run() if update.generation is long}
-    assert (long.ids[:4], len(long.ids), long.finish_reason, sizes) == (first, 10, "length", {4, 8, 10})
-    assert (len(short.canvas), short.finish_reason) == (4, "end")
-    assert re.fullmatch(r"x{9}\d", *model.generate(["Hi"], max_new_tokens=12, grow_by=2, regex=r"x{9}\d", **options))
 
 
 def test_max_tokens_is_a_ceiling(monkeypatch):
@@ -240,19 +139,3 @@ def test_logprobs_are_those_of_the_pass_that_wrote_the_token(options, toys):
         assert [len(each.top_logprobs) for each in choice.logprobs.content] == [3] * 8
         with pytest.raises(openai.BadRequestError, match="logprobs is not supported"):
             chat(client, logprobs=True, choices=["a", "b"])
-
-
-def test_a_web_page_needs_the_operators_leave():
-    page, body = {"Origin": "https://page.example"}, {"prompt": "a"}
-    with served(load()) as client:
-        assert [fetch(client, *each, **page)[0] for each in (["/v1/completions", body], ["/v1/models"])] == [403, 403]
-        assert fetch(client, "/v1/completions", body, Host="behind.a.proxy")[0] == 200
-    with served(load(), allow_origin="https://Page.example/", api_key="k") as client:
-        url, asking = f"{client.base_url}completions", {"Access-Control-Request-Method": "POST"}
-        with openai.DefaultHttpxClient(trust_env=False) as browser:
-            for reply in (browser.options(url, headers=page | asking), browser.post(url, headers=page, json=body)):
-                assert reply.headers["access-control-allow-origin"] == page["Origin"]
-            assert (
-                "access-control-allow-origin"
-                not in browser.options(url, headers={"Origin": "https://b.example"} | asking).headers
-            )

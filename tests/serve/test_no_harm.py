@@ -170,7 +170,7 @@ def test_adapters_come_change_and_go_with_no_lost_request(versions, tmp_path, mo
             (folder / "mine/adapter_model.safetensors").write_bytes(b"half a file")
             until(lambda: "Its earlier version stays" in caplog.text)
             shutil.copytree(second, folder / "mine", dirs_exist_ok=True)
-            until(lambda: (found := texts(chat(client, model="mine", **LONG))) != old and found == new)
+            until(lambda: [old, new].index(texts(chat(client, model="mine", **LONG))))  # any other answer raises
             shutil.rmtree(folder / "mine")
             until(lambda: len(client.models.list().data) == 1)
             until(lambda: len(model.adapter_info) == 2)  # the base, and the version that is in use

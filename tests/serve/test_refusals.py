@@ -2,8 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
 
 import openai
 import pytest
@@ -200,7 +198,7 @@ def test_a_bad_option_stops_the_start(arguments, words, monkeypatch):
 
 @pytest.mark.parametrize("folder", [REFERENCE / "absent", REFERENCE / "dream", REFERENCE / "llada/adapter"])
 def test_a_bad_adapter_is_found_before_the_base_is_read(folder, monkeypatch):
-    monkeypatch.setattr(lora_kit, "load", lambda *_, **__: pytest.fail("the base was read"))
+    monkeypatch.setattr(lora_kit.LazyModel, "load", lambda _: pytest.fail("the base was read"))
     adapters = ["--lora", f"good={ADAPTER}", "--lora", f"bad={folder}"]
     said = cli("serve", base("dream"), "--port", 0, "--attention", "sdpa", *adapters, succeeds=False).err
     assert "--lora bad: " in said and str(folder) in said
@@ -240,6 +238,17 @@ def test_an_adapter_and_its_base_are_named_after_their_folders():
         assert (status, json.loads(text)["model"]) == (200, "adapter") and str(ROOT) not in text
 
 
-def test_help_loads_neither_torch_nor_fastapi():
-    code = "import sys, lora_kit_serve.cli; assert not {'torch', 'fastapi', 'uvicorn'} & sys.modules.keys()"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_a_web_page_needs_the_operators_leave():
+    page, body = {"Origin": "https://page.example"}, {"prompt": "a"}
+    with served(load()) as client:
+        assert [fetch(client, *each, **page)[0] for each in (["/v1/completions", body], ["/v1/models"])] == [403, 403]
+        assert fetch(client, "/v1/completions", body, Host="behind.a.proxy")[0] == 200
+    with served(load(), allow_origin="https://Page.example/", api_key="k") as client:
+        url, asking = f"{client.base_url}completions", {"Access-Control-Request-Method": "POST"}
+        with openai.DefaultHttpxClient(trust_env=False) as browser:
+            for reply in (browser.options(url, headers=page | asking), browser.post(url, headers=page, json=body)):
+                assert reply.headers["access-control-allow-origin"] == page["Origin"]
+            assert (
+                "access-control-allow-origin"
+                not in browser.options(url, headers={"Origin": "https://b.example"} | asking).headers
+            )

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from lora_kit.builtin.scores.call_formats import FORMATS, Call, find_call_format
 from lora_kit.scores import CallReader
 from serve.serving import HELLO, chat, script, served, texts
+from serve.tool_formats import SCHEMA, TAGGED, TEMPLATES, with_template
 from support import load, reread_tokenizer, shared
 
-SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}, "days": {"type": "integer"}}}
 TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Forecast", "parameters": SCHEMA}}]
-TAGGED = '<tool_call>\n{"name": "weather", "arguments": {"city": "Köln", "days": 2}}\n</tool_call>'
 CALL = Call("weather", '{"city": "Köln", "days": 2}')
 SPELLINGS = [
     TAGGED,
@@ -24,31 +23,12 @@ SPELLINGS = [
     '[TOOL_CALLS] [{"name": "weather", "arguments": {"city": "Köln", "days": 2}, "id": "abcdefghi"}]',
     '{"name": "weather", "parameters": {"city": "Köln", "days": 2}}',
 ]
-TEMPLATES = [
-    "<tool_call>{{ c | tojson }}</tool_call>",
-    "<tool_call><function={{ c.name }}>{% for k, v in c.arguments.items() %}<parameter={{ k }}>{{ v }}</parameter>"
-    "{% endfor %}</function></tool_call>",
-    '<|tool_call>call:{{ c.name }}{ x:<|"|>{{ c.arguments.x }}<|"|>}<tool_call|>',
-    "[TOOL_CALLS][{{ c | tojson }}]",
-    '{"name": "{{ c.name }}", "parameters": {{ c.arguments | tojson }}}',
-]
 
 
 def read(pieces, call_format=FORMATS[0]):
     reader = CallReader(call_format, {"weather": SCHEMA}, only_one=False)
     parts = [part for at, piece in enumerate(pieces, 1) for part in reader.feed(piece, at == len(pieces))]
     return "".join(part for part in parts if isinstance(part, str)), [part for part in parts if isinstance(part, Call)]
-
-
-def with_template(model, call):
-    """A template that writes each call `c` so."""
-    model.tokenizer.chat_template = (
-        "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        "{% for t in m.tool_calls or [] %}{% set c = t.function %}" + call + "{% endfor %}<|im_end|>{% endfor %}"
-        "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-    )
-    reread_tokenizer(model)
-    return model
 
 
 def test_the_client_gets_calls_and_can_answer_them(plugins):

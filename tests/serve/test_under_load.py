@@ -34,7 +34,7 @@ from support import COMMAND, REFERENCE, ROOT, base, cli, load, load_adapted
 @pytest.fixture
 def narrow(plugins):
     """A server with one answer running and one waiting."""
-    with served(script(load(), "Done"), decoder="scripted", batch_size=1, max_queue=1) as client:
+    with served(script(load(), "Done"), decoder="scripted", batch_size=1, max_queue=1, max_passes=10**9) as client:
         try:
             yield client
         finally:
@@ -61,10 +61,11 @@ def test_a_full_queue_gets_429_and_loses_nothing(narrow):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_its_place(narrow, stream):
     body = {"messages": HELLO, "mood": "endless", "stream": stream}
+    tokens = len(load().chat.encode(HELLO))
     running = send(narrow, "/v1/chat/completions", body)
     until(lambda: metric(narrow, "answers_running") == 1)
     waiting = send(narrow, "/v1/chat/completions", body)
-    until(lambda: metric(narrow, "prompt_tokens_total") == 2 * len(load().chat.encode(HELLO)))
+    until(lambda: metric(narrow, "prompt_tokens_total") == 2 * tokens)
     for count, connection in enumerate((waiting, running), 1):
         connection.close()
         until(lambda n=count: metric(narrow, 'answers_total{finish_reason="cancelled"') == n)
@@ -73,7 +74,7 @@ def test_a_client_that_leaves_frees_its_place(narrow, stream):
 
 
 def test_a_failing_decoder_harms_no_other_request_and_leaks_nothing(plugins, caplog):
-    with served(script(load(), "Done"), decoder="scripted") as client:
+    with served(script(load(), "Done"), decoder="scripted", max_passes=10**9) as client:
         other = chat(client, stream=True, mood="endless")
         try:
             with pytest.raises(openai.InternalServerError) as whole:
@@ -159,7 +160,7 @@ def test_a_signal_lets_answers_finish_and_a_second_drops_them(signals, plugins, 
     before = signal.getsignal(signal.SIGTERM)
     with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(Server, "_wait", lambda own: (found.append(pool.submit(client_side, own.url)), wait(own)))
-        cli("serve", base("dream"), "--port", 0, "--decoder", "scripted", "--batch-size", 1)
+        cli("serve", base("dream"), "--port", 0, "--decoder", "scripted", "--batch-size", 1, "--max-passes", 10**9)
     assert signal.getsignal(signal.SIGTERM) == before
     if signals == 1:
         assert found[0].result() == [["Done"]] * 2  # the one that was waiting too

@@ -2,22 +2,19 @@
 
 import collections
 import itertools
-import json
-import urllib.error
-import urllib.request
 
 import numpy as np
+import openai
 import pytest
 import torch
 
-from checked_passes import PLANS
-from generating.test_engine import with_adapters
+from checked_passes import PLANS, with_adapters
 from lora_kit import Engine, LoraKitError
 from lora_kit.layers import KeyValueCache, Segment, Span
-from lora_kit_serve import Server
 from lora_kit_speculative.decoder import SpeculativeDecoder
 from lora_kit_speculative.lookup import Lookup
 from lora_kit_speculative.planner import Costs, Planner
+from serve.serving import complete, served, texts
 from speculative.drafters import EAGER, add_drafter, guess_from
 from support import close, load, slow
 
@@ -181,21 +178,13 @@ def test_refusals(family, options, message, toys):
         load(toys(family)).decoding(**options)
 
 
-def test_a_server_drafts_and_neither_lists_its_drafter_nor_takes_a_requests(toys):
-    model = load(toys("llama"))
-    send = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
-
-    def complete(**fields):
-        body = json.dumps({"model": "llama", "prompt": PROMPTS[1], "max_tokens": 12, "temperature": 0} | fields)
-        request = urllib.request.Request(
-            f"{server.url}/completions", body.encode(), {"Content-Type": "application/json"}
-        )
-        return json.load(send(request))["choices"][0]["text"]
-
-    with Server(model, port=0) as server:
-        wanted = complete()
-    with Server(model, port=0, drafter=add_drafter(model), **EAGER) as server:
-        assert complete() == wanted
-        assert [each["id"] for each in json.load(send(f"{server.url}/models"))["data"]] == ["llama"]
-        with pytest.raises(urllib.error.HTTPError, match="400"):
-            complete(drafter=str(toys("llama")))
+def test_a_server_drafts_and_neither_lists_its_drafter_nor_takes_a_requests(toys, monkeypatch):
+    model, choose, drafted = load(toys("llama")), SpeculativeDecoder.choose, []
+    monkeypatch.setattr(SpeculativeDecoder, "choose", lambda *given: drafted.append(1) or choose(*given))
+    with served(model) as client:
+        wanted = texts(complete(client, PROMPTS[1], temperature=0))
+    with served(model, drafter=add_drafter(model), **EAGER) as client:
+        assert not drafted and texts(complete(client, PROMPTS[1], temperature=0)) == wanted and drafted
+        assert [each.id for each in client.models.list()] == ["toy"]
+        with pytest.raises(openai.BadRequestError):
+            complete(client, drafter=str(toys("llama")))

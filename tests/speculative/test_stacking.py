@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from checked_passes import PLANS, traffic
-from generating.test_engine import with_adapters
-from generating.test_graphs import as_on_a_gpu, assert_replayed, graphs  # noqa: F401
+from checked_passes import PLANS, traffic, with_adapters
 from lora_kit import Engine, LoraKitError
 from lora_kit.layers import KeyValueCache
+from recorded_graphs import as_on_a_gpu, assert_replayed
 from speculative.drafters import EAGER, add_drafter
 from support import IDS, close, load, randomize, slow
 
@@ -68,7 +67,7 @@ def test_two_drafters_share_a_pass_and_follow_their_training(toys, checked):
         randomize(model, "one", seed)
 
 
-def test_a_graph_replays_drafts_of_other_shapes(toys, graphs, checked, caplog):  # noqa: F811
+def test_a_graph_replays_drafts_of_other_shapes(toys, graphs, checked, caplog):
     model = as_on_a_gpu(with_adapters(load(toys("llama")), a=PLANS["a"]))
     engine, name = Engine(model), add_drafter(model)
     for at, adapter in enumerate(["a", None, "a"]):

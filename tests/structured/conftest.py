@@ -2,12 +2,11 @@ import functools
 
 import pytest
 
-import lora_kit
 from lora_kit_structured import settings
 from lora_kit_structured.compiled import compile_apart
 from lora_kit_structured.compiler import compile_here
 from structured.decoding_ways import WAYS
-from support import REFERENCE, load
+from support import load
 
 
 @pytest.fixture(autouse=True)
@@ -22,14 +21,10 @@ def apart(_compile_in_this_process, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def model_of(toys, tmp_path_factory):
+def model_of(toys):
     @functools.cache
     def make(way):
         name, options, _ = WAYS[way]
-        if name == "diffusion-gemma":
-            lora_kit.init(name, folder := tmp_path_factory.mktemp("gemma") / "toy")
-        else:
-            folder = REFERENCE / name / "model" if name == "nemotron" else toys(name)
-        return load(folder, **options)
+        return load(toys(name), **options)
 
     return make

@@ -216,12 +216,15 @@ def test_keywords_that_no_validator_enforces_are_named_and_others_can_be_waived(
 
 def test_oneof_and_not_are_never_broken():
     rng, kinds = random.Random(0), [*SCALARS, {"const": True}, {"enum": ["", 0]}, {"required": ["a"]}, {"type": "null"}]
+    accepted = 0
     for _ in range(300):
         first, second = rng.sample(kinds, 2)
         schema = rng.choice([{"oneOf": [first, second]}, first | {"not": second}])
         schema = rng.choice([schema, {"properties": {"a": schema}, "required": ["a"]}])
         for _ in range(8 if (start := compiled(schema).grammar and start_of(schema)) else 0):
             assert StructureSettings(schema=schema).accepts(text := random_text(start, rng)), (schema, text)
+        accepted += bool(start)
+    assert accepted > 150
 
 
 def test_what_is_only_checked_need_not_be_enforceable_and_is_checked_in_time():

@@ -37,12 +37,14 @@ def test_the_gradients_are_those_of_the_loss(family):
 
     loss().backward()
     for name, each in model.adapter_parameters().items():
-        slope, values = each.grad.norm(), []
-        with torch.no_grad():
-            for step in (1e-3, -2e-3, 1e-3):  # along the gradient, and back
-                each += step * each.grad / slope
-                values.append(loss())
-        assert float(values[0] - values[1]) / 2e-3 == pytest.approx(float(slope), rel=0.05, abs=0.02), name
+        # A direction apart from the gradient's own shows a part of it that is missing.
+        for direction in (each.grad / each.grad.norm(), 0.1 * torch.randn_like(each)):
+            slope, values = (each.grad * direction).sum(), []
+            with torch.no_grad():
+                for step in (1e-3, -2e-3, 1e-3):  # forth, back, and home
+                    each += step * direction
+                    values.append(loss())
+            assert float(values[0] - values[1]) / 2e-3 == pytest.approx(float(slope), rel=0.05, abs=0.02), name
 
 
 def test_a_run_resumes_by_its_config_at_its_own_rate(tmp_path):

@@ -44,7 +44,7 @@ def test_a_large_gpu_needs_no_change_and_the_figures_are_the_runs(large, tmp_pat
     assert not (tmp_path / "run").exists()
 
 
-def test_it_agrees_with_a_dry_run_but_for_the_program(tmp_path):
+def test_its_weights_and_optimiser_are_a_dry_runs(tmp_path):
     given, options = (base("llada2"), toy_data(tmp_path / "d.jsonl")), {"token_budget": 64, "checkpointing": True}
     here = lora_kit.train(*given, tmp_path / "run", dry_run=True, dtype="bf16", **options).estimated_memory
     there = lora_kit.plan(*given, gpu="A100", **options).memory

@@ -2,9 +2,11 @@
 
 import json
 import runpy
+import shutil
 import sys
 import tomllib
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -13,7 +15,7 @@ import lora_kit
 from lora_kit import LoraKitError, extractor
 from lora_kit.settings import TrainSettings
 from lora_kit.training.schedule import Schedule
-from support import REFERENCE, ROOT, base, cli, close, load, logits, read_rows, slow, toy_data, write_rows
+from support import REFERENCE, ROOT, base, cli, close, load, load_adapted, logits, read_rows, slow, toy_data, write_rows
 
 
 @pytest.fixture
@@ -182,6 +184,7 @@ def test_training_continues_from_any_adapter(data, tmp_path):
     start = REFERENCE / "llada/adapter"
     lora_kit.train(base("llada"), data, tmp_path / "run", adapter=start, steps=1, lr=1e-5)
     close(weights(tmp_path / "run"), weights(start), 2e-5)
+    assert not any(torch.equal(each, weights(start)[key]) for key, each in weights(tmp_path / "run").items())
     with pytest.raises(LoraKitError, match="--rank does not apply"):
         lora_kit.train(base("llada"), data, tmp_path / "other", adapter=start, rank=8)
     with pytest.raises(LoraKitError, match="adapter lies in"):
@@ -213,3 +216,42 @@ def test_the_custom_objective_example(data, tmp_path, monkeypatch):
 def test_public_files_train_as_they_are(name, public_data, tmp_path):
     run = lora_kit.train(base("llada2"), public_data(name), tmp_path / "run", steps=1, batch_size=4)
     assert run.examples >= 200 and run.metrics[0]["loss"] > 0
+
+
+def test_a_run_outlives_stray_files_a_cleared_cache_and_numpy_metrics(data, tmp_path, monkeypatch):
+    monkeypatch.setenv("LORA_KIT_CACHE", str(tmp_path / "cache"))
+
+    def meddle(_, line):
+        line["mine"] = np.float32(2)
+        if line["step"] == 2:
+            (tmp_path / "run/best/notes.txt").write_text("mine")
+            shutil.rmtree(tmp_path / "cache")
+
+    run = lora_kit.train(
+        base("dream"), data, tmp_path / "run", eval_data=data, steps=4, eval_every=1, callbacks=[meddle]
+    )
+    assert [line["mine"] for line in run.metrics] == [2] * 4 and (run.output / "best/notes.txt").exists()
+    (run.output / "README.md").write_text("edited")
+    cli("train", "--config", run.output / "config.toml", "--resume", "--alpha", 32)
+    assert (run.output / "README.md").read_text() == "edited"
+    assert (
+        "--lr was"
+        in cli("train", "--config", run.output / "config.toml", "--resume", "--dry-run", "--lr", 1, succeeds=False).err
+    )
+    cli("train", "--config", run.output / "config.toml", "--adapter", run.output, "--output", tmp_path / "next")
+
+
+def test_a_live_model_can_be_tried_stopped_and_resumed(data, tmp_path):
+    model, options = load(), {"rank": 2, "steps": 4}
+    lora_kit.train(model, data, tmp_path / "run", dry_run=True, **options)
+    assert model.active_adapter is None
+    lora_kit.train(model, data, tmp_path / "run", callbacks=[lambda *_: True], **options)
+    lora_kit.train(model, data, tmp_path / "run", resume=True, **options)
+    close(logits(model), logits(lora_kit.train(load(), data, tmp_path / "whole", **options).model), 0)
+
+
+def test_an_adapter_that_could_not_be_saved_is_not_trained(data, tmp_path):
+    with pytest.raises(LoraKitError, match="only in memory"):
+        lora_kit.train(
+            load_adapted("dream", merge=True), data, tmp_path / "run", callbacks=[lambda *_: pytest.fail("trained")]
+        )

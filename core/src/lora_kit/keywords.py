@@ -228,7 +228,7 @@ class DecodeOptions(TypedDict, total=False):
     """Full attention: start with a canvas this long, and add as much again until the answer ends."""
     steps: int | None
     """Diffusion: denoising passes, with at least one for each block. Default: as few as --threshold allows. A
-    backbone with blocks fills its last one whole, even beyond --max-new-tokens.
+    backbone with blocks may take passes for all of its last one, even beyond --max-new-tokens.
     """
     block_length: int | None
     """Full attention: fill the canvas in blocks of this length. Default: the backbone's."""

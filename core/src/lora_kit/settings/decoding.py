@@ -33,7 +33,7 @@ class DecodeSettings(Settings):
         default=None,
         ge=1,
         description="Diffusion: denoising passes, with at least one for each block. Default: as few as --threshold "
-        "allows. A backbone with blocks fills its last one whole, even beyond --max-new-tokens.",
+        "allows. A backbone with blocks may take passes for all of its last one, even beyond --max-new-tokens.",
     )
     block_length: int | None = Field(
         default=None,

@@ -3,7 +3,8 @@
     git clone https://github.com/sonos/nlu-benchmark
     python examples/snips.py nlu-benchmark runs/snips
 
-On two CPU cores it takes about six hours. It can be stopped at any time, and goes on from what the folder has.
+Its parts add up to about eleven hours of one CPU core. It can be stopped, and goes on from what the folder has.
+To try other settings, change them below and give a new folder.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from lora_kit_speculative import train_drafter
 SMOL, BERT = "HuggingFaceTB/SmolLM2-135M-Instruct", "answerdotai/ModernBERT-base"
 SAME = {"template": "plain", "rank": 64, "batch_size": 4, "lr": 1e-3}
 FEWER_TOKENS = {"weighting": "none", "min_noise": 0.1, "max_noise": 1}  # the recipe in docs/training.md
-# The steps give each the same time, which is under an hour.
+# The steps give each about the same time: 70 minutes of one core.
 ADAPTERS: dict[str, dict[str, Any]] = {
     "causal-lm": {"model": SMOL, "steps": 1900},
     "causal-diffusion": {"model": SMOL, "steps": 1400},
@@ -41,19 +42,27 @@ class Line(NamedTuple):
     adapter: str
     has_drafter: bool
     has_schema: bool
+    phrases_alone: bool = False  # of the drafter, which shows what its weights add
 
     @property
     def title(self) -> str:
-        return self.adapter + " with a drafter" * self.has_drafter
+        return self.adapter + " with a drafter" * self.has_drafter + "'s phrases" * self.phrases_alone
 
     def decoding(self, folder: Path) -> dict[str, Any]:
         """The schema judges every answer, whether it is enforced or not."""
         schema = {"schema": str(folder / "schema.json"), "enforce": self.has_schema}
-        return schema | ({"drafter": folder / "drafter"} if self.has_drafter else {})
+        drafts = {"drafter": folder / "drafter", "draft_noise": not self.phrases_alone}
+        return schema | (drafts if self.has_drafter else {})
+
+
+def lines_of(name: str) -> list[Line]:
+    if name != "drafter":
+        return [Line(name, False, has_schema) for has_schema in (False, True)]
+    return [Line("causal-lm", True, has_schema, alone) for alone in (True, False) for has_schema in (False, True)]
 
 
 def train(name: str, folder: Path) -> list[str]:
-    """Returns its steps, and the minutes that they took. A finished run is only checked against these options."""
+    """Returns its steps, and the minutes that they took. A finished run is not trained again."""
     data, output = folder / "train.jsonl", folder / name
     if name == "drafter":
         steps = train_drafter(folder / "causal-lm", data, output, resume=True, **DRAFTER).metrics
@@ -67,8 +76,10 @@ def answer_rows(line: Line, folder: Path, rows: Path) -> list[dict[str, Any]]:
     """In float32, so that the scores are the same on every machine. They are kept until an input changes."""
     adapters = [line.adapter, *["drafter"] * line.has_drafter]
     inputs = [rows, folder / "schema.json", *(folder / name / "adapter_model.safetensors" for name in adapters)]
+    inputs += [folder / "drafter/phrases.json"] * line.has_drafter
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:8]
-    path = folder / "answers" / f"{'-'.join(adapters)}{'-schema' * line.has_schema}-{digest}.jsonl"
+    words = *adapters, *["phrases"] * line.phrases_alone, *["schema"] * line.has_schema, digest
+    path = folder / "answers" / f"{'-'.join(words)}.jsonl"
     if not path.exists():
         alone: dict[str, Any] = {"batch_size": 1} if line.has_drafter else {}  # it drafts less in a batch
         lora_kit.evaluate(
@@ -136,7 +147,7 @@ def main() -> None:
     parser.add_argument(
         "--rows", choices=["validation", "held-out"], default="validation", help="Choose settings on held-out."
     )
-    parser.add_argument("--timed", type=int, default=50, help="How many of the rows to time.")
+    parser.add_argument("--timed", type=int, default=50, help="How many of the rows to time. It can be 0.")
     given = parser.parse_args()
     folder, rows = given.folder, given.folder / f"{given.rows}.jsonl"
     write_rows(given.clone, folder)
@@ -144,20 +155,23 @@ def main() -> None:
     training, answers = {}, {}
     for name in chosen:
         taken = train(name, folder)
-        for has_schema in (False, True):
-            line = Line("causal-lm" if name == "drafter" else name, name == "drafter", has_schema)
-            training[line], answers[line] = taken, answer_rows(line, folder, rows)
-    times = milliseconds(list(answers), folder, rows, min(given.timed, len(answers[line])))
+        for line in lines_of(name):
+            training[line], answers[line] = ["", ""] if line.phrases_alone else taken, answer_rows(line, folder, rows)
+    count = min(given.timed, *map(len, answers.values()))
+    times = milliseconds(list(answers), folder, rows, count) if count > 0 else {}
     table = [["", "Schema", "Steps", "Minutes", "Exact match", "F1 of slots", "Valid", "Passes", "ms", "ms, merged"]]
     for line, own in answers.items():
         schema = "On" if line.has_schema else "Off"
-        table.append([line.title, schema, *training[line], *scores(own), *times[line]])
+        table.append([line.title, schema, *training[line], *scores(own), *times.get(line, ["", ""])])
     print_table(table)
     for line in (line for line in answers if line.has_drafter):
-        pairs = zip(answers[line], answers[line._replace(has_drafter=False)], strict=True)
-        same = sum(ours["prediction"] == plain["prediction"] for ours, plain in pairs)
-        print(f"The drafter changes {len(answers[line]) - same} answers{' under the schema' * line.has_schema}.")
+        pairs = zip(answers[line], answers[Line(line.adapter, False, line.has_schema)], strict=True)
+        changed = sum(ours["prediction"] != plain["prediction"] for ours, plain in pairs)
+        print(f"{line.title}{', under the schema' * line.has_schema}: {changed} answers differ from plain decoding's.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except lora_kit.LoraKitError as error:
+        raise SystemExit(str(error)) from None

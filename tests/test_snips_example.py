@@ -45,5 +45,5 @@ def test_it_makes_the_table_from_a_clone(snips, toys, tmp_path, monkeypatch, cap
     assert len({row["prompt"] for part in parts for row in part}) == 10
     assert {"prompt": "in Y X", "completion": '{"intent": "Go", "city": "Y"}'} in parts[2]
     lines = capsys.readouterr().out.splitlines()
-    assert [" On " in line and "100.0%" in line for line in lines if "causal-lm" in line] == [False, True] * 2
-    assert lines[-2:] == ["The drafter changes 0 answers.", "The drafter changes 0 answers under the schema."]
+    assert [" On " in line and "100.0%" in line for line in lines[-10:-4]] == [False, True] * 3
+    assert all(line.endswith(": 0 answers differ from plain decoding's.") for line in lines[-4:])

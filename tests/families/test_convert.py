@@ -223,7 +223,8 @@ def test_a_conversion_that_is_far_too_short_says_so_before_it_starts(toys, tmp_p
 
     short = converting("causal-diffusion", 100)
     assert "about 2,000 answer tokens" in short and "at least 20,000" in short and "give --backbone" not in short
-    assert "or give --backbone causal-diffusion" in converting("block-diffusion", 1000)
+    in_blocks = converting("block-diffusion", 10_000)
+    assert "save few passes" in short and "far worse" in in_blocks and "give --backbone causal-diffusion" in in_blocks
     assert "This conversion" not in converting("causal-diffusion", 1000) + converting("causal-lm", 1)
     lora_kit.train(toys("llama"), data, tmp_path / "run", backbone="block-diffusion", steps=1)
     lora_kit.merge(tmp_path / "run", tmp_path / "merged")

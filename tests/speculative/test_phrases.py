@@ -1,12 +1,14 @@
 """The phrases that a drafter keeps from the answers that it learnt on."""
 
 import json
+from unittest import mock
 
 import pytest
 
 from lora_kit import LoraKitError, Prompts, answer_all
 from lora_kit.commands import ReadSettings
 from lora_kit_speculative import train_drafter
+from lora_kit_speculative.decoder import SpeculativeDecoder
 from lora_kit_speculative.phrases import START, count_phrases, read_phrases
 from lora_kit_speculative.planner import Costs, Planner
 from support import ROOT, copy, load, toy_data
@@ -46,6 +48,13 @@ def test_they_save_passes_and_a_drafter_works_without_them(toys, tmp_path, caplo
     assert drafted.ids == plain.ids and drafted.passes <= 3 and run.tokens_per_pass >= 4
     assert "phrases.json" not in caplog.text and list(model.adapter_info)[1:] == [model.stack_adapter(folder)]
     assert answer(drafter=folder, draft_lookup=False).passes > 6
+    with mock.patch.object(SpeculativeDecoder, "_noisy", side_effect=AssertionError):
+        alone = answer(drafter=folder, draft_noise=False, draft_cost=0.001)
+        assert alone.ids == plain.ids and alone.passes <= 3
+        with pytest.raises(AssertionError):
+            answer(drafter=folder, draft_cost=0.001)
+    with pytest.raises(LoraKitError, match="no drafts"):
+        answer(drafter=folder, draft_noise=False, draft_lookup=False)
     (folder / "phrases.json").write_text("{")
     assert answer(drafter=folder).passes == drafted.passes and (folder / "round-1/best/phrases.json").exists()
     (folder / "round-1/phrases.json").write_text("{")

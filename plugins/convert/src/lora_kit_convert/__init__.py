@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 DIFFUSION = Backbone(
     name="diffusion",
     converts=("llama", "mistral", "qwen2", "qwen3", "idefics3", "smolvlm"),
-    least_tokens=200_000,
+    least_tokens=2_000_000,  # ten times what was far too few for short JSON answers
     shift=1,
     mask_token="<|mask|>",
     toy_config={

@@ -4,10 +4,12 @@ A draft is accepted only if it is the token that the model draws at its place, w
 pass would use there. So the masks decide how many passes an answer takes, and nothing else.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lora_kit import LoraKitError
@@ -63,20 +65,26 @@ class CheckedDecoder(AutoregressiveDecoder):
     def _plan(self) -> None:
         """Check the likely drafts, and put masks where acceptance is likely to end."""
         room = self.request.length - len(self.tokens) - 1  # beside the token that every pass gives
-        self._drafts, self._blocks, chances, finishes = [], {}, [1.0], 0.0
-        for token, probability in self._guesses[:room]:
-            if token in self.model.stop_ids:  # the row before it finds an end, after which nothing is to be drafted
-                finishes = chances[-1] * probability
-            if finishes or chances[-1] * probability < _LEAST_CHANCE:
-                break
-            self._drafts.append(token)
-            chances.append(chances[-1] * probability)
+        (self._drafts, ends), self._blocks = self._likely_drafts(room), {}
         if len(self.ids) - len(self.cached_ids) > _LONGEST_PROMPT:
             return
-        ends = -np.diff(chances, append=finishes)  # [drafts + 1]: the chance that just so many are accepted
         for count in np.argsort(-ends, kind="stable")[:_MOST_BLOCKS].tolist():
             if ends[count] >= _LIKELY_END and (size := min(self._size, room - count - 1)) > 0:
                 self._blocks[count] = range(len(self.ids) + count, len(self.ids) + count + size)
+
+    def _likely_drafts(self, room: int) -> tuple[list[int], NDArray[np.float64]]:
+        """Also [drafts + 1]: the chance that just so many are accepted, and the answer goes on."""
+        drafts, chances, chance_of_stop = list[int](), [1.0], 0.0
+        for token, probability in self._guesses[:room]:
+            chance = chances[-1] * probability
+            if token in self.model.stop_ids:  # the row before it finds an end, after which nothing is to be drafted
+                chance_of_stop = chance
+                break
+            if chance < _LEAST_CHANCE:
+                break
+            drafts.append(token)
+            chances.append(chance)
+        return drafts, -np.diff(chances, append=chance_of_stop)
 
     def gaps(self) -> list[Gaps]:
         return self.draft_gaps(self._drafts)
@@ -88,10 +96,9 @@ class CheckedDecoder(AutoregressiveDecoder):
 
     def update(self, choice: Any) -> None:
         known, accepted = len(self.ids), self.accept(self._drafts, choice.tokens.tolist())
-        self._guesses, first = [], 0
-        for count, block in self._blocks.items():
-            own = slice(first, first := first + len(block))
-            if count == accepted:
-                guesses = map(Draft, choice.filled[own].tolist(), choice.filled_probability[own].tolist())
-                # Past any that a constraint forced. The first mask is at the place of the token that this pass added.
-                self._guesses = list(guesses)[len(self.ids) - known - accepted - 1 :]
+        self._guesses, forced = [], len(self.ids) - known - accepted - 1  # by a constraint, after this pass's token
+        if accepted in self._blocks:
+            before = itertools.takewhile(lambda count: count != accepted, self._blocks)
+            first = sum(len(self._blocks[count]) for count in before)  # its mask stands for this pass's token
+            own = slice(first + forced, first + len(self._blocks[accepted]))
+            self._guesses = list(map(Draft, choice.filled[own].tolist(), choice.filled_probability[own].tolist()))

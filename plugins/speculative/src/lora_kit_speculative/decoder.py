@@ -92,7 +92,7 @@ class SpeculativeDecoder(AutoregressiveDecoder):
         settings = request.settings
         assert isinstance(settings, DraftSettings) and settings.drafter
         self._drafter = None if settings.drafter == LOOKUP else model.stack_adapter(settings.drafter)
-        block = _block_of(model, self._drafter) if self._drafter else 0
+        block = _block_of(model, self._drafter) if self._drafter and settings.draft_noise else 0
         phrases = _phrases_of(model, self._drafter) if self._drafter and settings.draft_lookup else NO_PHRASES
         text = self.ids[self.ids < len(model.allowed_tokens)].tolist()  # no answer repeats an image
         self._planner = Planner(text, settings.draft_lookup, block, model.stop_ids, phrases)
@@ -110,10 +110,9 @@ class SpeculativeDecoder(AutoregressiveDecoder):
             _block_of(model, drafter := _stacked(model, settings.drafter))
             if settings.draft_lookup:
                 _phrases_of(model, drafter)
-        elif not settings.draft_lookup:
-            raise LoraKitError(
-                "--no-draft-lookup leaves --drafter lookup no drafts. Leave it out.", option="draft_lookup"
-            )
+        if not settings.draft_lookup and (settings.drafter == LOOKUP or not settings.draft_noise):
+            other = "--drafter lookup" if settings.drafter == LOOKUP else "--no-draft-noise"
+            raise LoraKitError(f"--no-draft-lookup with {other} leaves no drafts. Leave it out.", option="draft_lookup")
 
     def segments(self) -> list[Segment]:
         cached, done = len(self.cached_ids), len(self.tokens)

@@ -18,6 +18,9 @@ class DraftSettings(DecodeSettings):
         "wrote, or with lookup from the text itself.",
     )
     draft_lookup: bool = Field(default=True, description="With a trained --drafter: also draft from the text itself.")
+    draft_noise: bool = Field(
+        default=True, description="With a trained --drafter: draft with its weights too, and not only with its phrases."
+    )
     draft_cost: float | None = Field(
         default=None,
         gt=0,

@@ -32,8 +32,8 @@ class ConversionAdvice(Monitor):
         sample = [self.examples[index].answer.sum() for index in range(0, count, max(1, count // 200))]
         if (tokens := round(self.total_examples * sum(sample) / len(sample))) < backbone.least_tokens:
             advice = f", or give --backbone {quickest.name}" if quickest.least_tokens < backbone.least_tokens else ""
+            loss = "save few passes" if backbone.pattern == "causal" else "answer far worse than a tuned causal model"
             log.warning(
-                f"This conversion reads about {tokens:,} answer tokens, and {backbone.name} needs at least "
-                f"{backbone.least_tokens:,} for any but the simplest task. Expect far worse answers than a causal "
-                f"model gives when tuned as long. Raise --steps or --epochs{advice}."
+                f"This conversion reads about {tokens:,} answer tokens, so on any but the simplest task expect it to "
+                f"{loss}. Raise --steps or --epochs to read at least {backbone.least_tokens:,}{advice}."
             )

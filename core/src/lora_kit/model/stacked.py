@@ -49,12 +49,7 @@ def add_stored(parts: ModelParts, source: str) -> str:
     history, now = adapters.histories[name], adapters.histories[adapters.active]
     if now not in history.compared and parts.network.device.type != "meta":
         history.compared.add(now)
-        may_be_merged = parts.settings.allow_different_base  # and another base has had its own warning
-        if (
-            history.beneath
-            and not may_be_merged
-            and history.beneath.digest != (beneath := adapters.as_beneath()).digest
-        ):
+        if history.beneath and history.beneath.digest != (beneath := adapters.as_beneath()).digest:
             parts.network.targets.warn_once(
                 f"{source} was trained on top of {history.beneath}, so on {beneath} it may save fewer passes. "
                 "The answers are the same."

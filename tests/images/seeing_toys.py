@@ -8,6 +8,8 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from lora_kit_diffusion_gemma import DIFFUSION_GEMMA
 from support import base
@@ -92,7 +94,7 @@ def write_smolvlm(path, name="Idefics3"):
         pad_token_id=0,
     )
     edges = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
-    processor = getattr(transformers, f"{name}ImageProcessorPil")(**edges)
+    processor = {"Idefics3": Idefics3ImageProcessorPil, "SmolVLM": SmolVLMImageProcessorPil}[name](**edges)
     return _save(path, getattr(transformers, f"{name}ForConditionalGeneration")(config), tokenizer, processor)
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 import lora_kit
 from images.seeing_toys import asking, picture, their_gemma, write_smolvlm
@@ -73,7 +74,7 @@ def test_gemmas_loss_and_gradients(gemma, tmp_path):
 def their_smolvlm(folder, chat, images, per_tile, **options):
     """Their processor's ids, and their model with its inputs."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    image_processor = transformers.Idefics3ImageProcessorPil.from_pretrained(folder, **options)
+    image_processor = Idefics3ImageProcessorPil.from_pretrained(folder, **options)
     processor = transformers.Idefics3Processor(image_processor, tokenizer, image_seq_len=per_tile)
     text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     inputs = processor(text=text, images=[list(images)], return_tensors="pt", add_special_tokens=False)

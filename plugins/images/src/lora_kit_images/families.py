@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 class Family(NamedTuple):
     token: str
     processor: str
-    """transformers' class."""
+    """The class, under `transformers.models`. transformers 5.17 asks for torchvision if it is taken from the top."""
     owner: str
     """The checkpoint's module that has the tower, the language model and `get_image_features`."""
     language_model: str
@@ -35,7 +35,7 @@ def _tiled_frame(config: Any, processed: Mapping[str, Any]) -> str:
 
 _SMOLVLM = Family(
     token="<image>",
-    processor="Idefics3ImageProcessorPil",
+    processor="idefics3.image_processing_pil_idefics3:Idefics3ImageProcessorPil",
     owner="model",
     language_model="text_model",
     frame=_tiled_frame,
@@ -45,12 +45,12 @@ _SMOLVLM = Family(
 FAMILIES = {
     "diffusion_gemma": Family(
         token="<|image|>",
-        processor="Gemma4ImageProcessorPil",
+        processor="gemma4.image_processing_pil_gemma4:Gemma4ImageProcessorPil",
         owner="model.encoder",
         language_model="language_model",
         frame=_gemma_frame,
         inputs=("pixel_values", "image_position_ids"),
     ),
     "idefics3": _SMOLVLM,
-    "smolvlm": _SMOLVLM._replace(processor="SmolVLMImageProcessorPil"),
+    "smolvlm": _SMOLVLM._replace(processor="smolvlm.image_processing_pil_smolvlm:SmolVLMImageProcessorPil"),
 }

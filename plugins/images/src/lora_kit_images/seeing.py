@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import pkgutil
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -109,9 +110,7 @@ class Images(Attachments):
     @functools.cached_property
     def _processor(self) -> Any:
         """Pillow's, which needs no torchvision, and gives the same pixels everywhere."""
-        import transformers
-
-        kind, source = getattr(transformers, self._family.processor), self._source
+        kind, source = pkgutil.resolve_name(f"transformers.models.{self._family.processor}"), self._source
         try:
             own = kind.from_pretrained(source.folder).to_dict()
         except (OSError, TypeError, ValueError) as error:

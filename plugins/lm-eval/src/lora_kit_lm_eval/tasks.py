@@ -141,12 +141,21 @@ class Benchmark:
         except Exception as error:
             if isinstance(error, RuntimeError) and _passed_through_model(error):
                 raise  # of the device or of another process, which core explains
-            cause = "a split has no rows" if isinstance(error, StopIteration) else f"{type(error).__name__}: {error}"
-            raise LoraKitError(f"The task {self.name} {outcome} ({cause}). {advice}") from error
+            raise LoraKitError(f"The task {self.name} {outcome} ({_cause(error)}). {advice}") from error
         finally:
             datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
             if adds_consent:
                 os.environ.pop(_CONSENT, None)
+
+
+def _cause(error: BaseException) -> str:
+    from datasets.arrow_writer import SchemaInferenceError
+    from datasets.exceptions import DatasetGenerationError
+
+    if isinstance(error, DatasetGenerationError) and error.__cause__:  # its own words name no cause
+        error = error.__cause__
+    is_empty = isinstance(error, StopIteration | SchemaInferenceError)
+    return "a split has no rows" if is_empty else f"{type(error).__name__}: {error}"
 
 
 def check_may_run(name: str, runs_code: bool, is_allowed: bool) -> None:

@@ -169,7 +169,8 @@ def test_an_absurd_integer_is_refused(command, option, digits, data, tmp_path):
     (config := tmp_path / "options.toml").write_text(f"{option} = {'9' * digits}")
     for way in ((flag(option), "9" * digits), ("--config", config)):
         said = cli(*words, *way, succeeds=False).err.partition("Error:")[2]
-        assert re.search("below|less than|maximum size", said) and len(said) < 300
+        is_older_typers = digits == 5000 and "is not a valid integer" in said  # which repeats the value
+        assert is_older_typers or (re.search("below|less than|maximum size", said) and len(said) < 300)
     with pytest.raises(LoraKitError, match=f"{flag(option)} cannot be"):
         (lora_kit.train if output else lora_kit.evaluate)(base("dream"), data, **output, **{option: 10**digits})
 

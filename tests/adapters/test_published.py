@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 
 import lora_kit
@@ -18,6 +19,10 @@ from toy_models import TOYS, auto_class, stock_logits
 
 WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
 EXPERTS = ["mlp.experts.down_proj", "mlp.experts.gate_up_proj"]
+right_peft = pytest.mark.skipif(
+    Version(peft.__version__) < Version("0.22"),
+    reason="An older PEFT loses biases, and takes dense layers for experts.",
+)
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 
 
@@ -79,9 +84,11 @@ def check_every_way_on(name, source, folder, wanted, size=None):
         ("llama", None, {"modules_to_save": ["lm_head", "embed_tokens"], "save_embedding_layers": True}),
         ("phi", 323, {}),
         ("phi", 323, {"modules_to_save": ["lm_head", "embed_tokens"]}),
-        ("phi", 323, {"trainable_token_indices": {"embed_tokens": [41, 320], "lm_head": [322]}}),
+        pytest.param(
+            "phi", 323, {"trainable_token_indices": {"embed_tokens": [41, 320], "lm_head": [322]}}, marks=right_peft
+        ),
         ("phi", None, {"bias": "all"}),
-        ("phi", None, {"bias": "lora_only"}),
+        pytest.param("phi", None, {"bias": "lora_only"}, marks=right_peft),
         ("bert", 323, {"target_modules": ["query"]}),
         ("bart", 323, {}),
         ("qwen3_moe", None, {"target_parameters": EXPERTS, "rank_pattern": {"experts.down_proj": 3}}),
@@ -139,6 +146,27 @@ def test_experts_adapted_one_by_one_before_transformers_fused_them(bases, tmp_pa
     check_every_way_on("mixtral", bases("mixtral"), tmp_path, wanted)
 
 
+@pytest.mark.parametrize("version", ["0.18.1", "0.19.0", "0.19.1"])
+@pytest.mark.parametrize(("name", "is_transposed"), [("qwen3_moe", False), ("gpt_oss", True)])
+def test_fused_experts_as_each_peft_laid_them_out(name, is_transposed, version, bases, tmp_path):
+    """Against each version's own formula for the change."""
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=[], target_parameters=EXPERTS, peft_version=version)
+    config.save_pretrained(tmp_path / "theirs")
+    swaps = {"0.18.1": False, "0.19.0": is_transposed, "0.19.1": not is_transposed}[version]
+    module, factors = stock(name, bases(name)), {}
+    torch.manual_seed(0)
+    for key, weight in module.named_parameters():
+        if key.endswith(tuple(EXPERTS)):
+            count, (inputs, outputs) = len(weight), (weight.mT if swaps else weight).shape[1:]
+            a, b = 0.1 * torch.randn(count, 2, inputs), 0.1 * torch.randn(outputs, 2, count)
+            weight.data += torch.einsum("ore,eri->eoi" if swaps else "ore,eri->eio", b, a)
+            owner = PREFIX + key.rpartition(".")[0] + ".base_layer" * key.endswith("gate_up_proj")
+            factors |= {f"{owner}.lora_A.weight": a.flatten(0, 1), f"{owner}.lora_B.weight": b.flatten(1)}
+    save_file(factors, tmp_path / "theirs" / WEIGHTS)
+    check_every_way_on(name, bases(name), tmp_path, stock_logits(module, IDS))
+
+
+@right_peft
 def test_fused_experts_can_be_planned_and_trained(bases, tmp_path, caplog):
     data = write_rows(tmp_path / "d.jsonl", [{"prompt": "Hi", "completion": "Hello."}])
     options = {"targets": "all,experts", "steps": 2, "lr": 0.01, "checkpointing": True, "dtype": "fp32"}
@@ -150,6 +178,7 @@ def test_fused_experts_can_be_planned_and_trained(bases, tmp_path, caplog):
         model.add_adapter("other", targets="experts", dropout=0.1)
 
 
+@right_peft
 def test_peft_does_not_take_a_dense_layers_name_for_the_experts(bases, tmp_path):
     model = load(bases("qwen3_moe"))
     model.add_adapter(targets="down_proj")

@@ -25,10 +25,16 @@ def gemma_pass(module, folder, model, ids, canvas):
     """The logits of the clean text, and of the canvas."""
     seen = transformers.Gemma4ImageProcessorPil.from_pretrained(folder)(list(TWO), return_tensors="pt")
     ids = torch.tensor(model.chat.vocabulary.plain(ids))[None]
+    kinds, places = (ids == module.config.image_token_id).long(), torch.arange(ids.shape[1])[None]
+    # As `generate` does. The forward of transformers 5.17 makes these masks and drops them.
+    masks = module.get_encoder().create_masks_for_generate(
+        module.config, ids[..., None].float(), None, None, places, kinds
+    )
     output = module(
         input_ids=ids,
+        attention_mask=masks,
         decoder_input_ids=torch.tensor(canvas)[None],
-        mm_token_type_ids=(ids == module.config.image_token_id).long(),
+        mm_token_type_ids=kinds,
         pixel_values=seen["pixel_values"],
         image_position_ids=seen["image_position_ids"],
     )

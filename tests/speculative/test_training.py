@@ -121,7 +121,7 @@ def test_it_is_not_taken_for_an_ordinary_adapter(trained, toys, tmp_path):
     ):
         with pytest.raises(LoraKitError, match=r"is a drafter.*Give it as --drafter"):
             use()
-    assert lora_kit.inspect(run)["adapter"]["stacked_on"] == "the bare base"
+    assert lora_kit.inspect(run)["adapter"]["stacked_on"] == "no adapter"
     assert "--drafter" in (card := (run / "README.md").read_text()) and "library_name: peft" not in card
     with pytest.raises(LoraKitError, match="different base"):
         load(toys("gemma")).decoding(drafter=run)
@@ -143,7 +143,7 @@ def test_on_a_tuned_adapter_which_stays_as_it_is(toys, tmp_path, caplog):
     assert "on top of" not in caplog.text
     with again.using_adapter(None):
         again.generate(["hi", "ho"], drafter=run.output, max_new_tokens=4)
-    assert caplog.text.count("was trained on top of an unsaved adapter, so on the bare base") == 1
+    assert caplog.text.count("with an unsaved adapter beneath it, and now has no adapter.") == 1
 
 
 def test_resuming_gives_the_same_drafter_and_needs_the_same_adapter_beneath(toys, tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ import torch
 from peft import LoraConfig
 from torch import Tensor, nn
 
+from lora_kit.adapters.layout import AdapterLayout
+from lora_kit.adapters.overlays import by_expert
 from lora_kit.adapters.peft_config import unknown_keys
 from lora_kit.common import LoraKitError
 from lora_kit.network.targets import TargetMap, renamed
@@ -73,6 +75,21 @@ def _converted(config: Mapping[str, Any], tensors: dict[str, Tensor], module: nn
         return None
     changed = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
     return Naming({**config, **{key: getattr(theirs, key) for key in changed}}, without_wrappers(converted, False, ""))
+
+
+def with_todays_axes(
+    config: Mapping[str, Any], tensors: dict[str, Tensor], layout: AdapterLayout, targets: TargetMap
+) -> dict[str, Tensor]:
+    """PEFT 0.19.0 took fused experts' inputs for their outputs. 0.18 did so unless they are stored transposed."""
+    version = str(config.get("peft_version")) if config.get("target_parameters") else ""
+    for name, module in layout.modules.items():
+        target, keys = targets[name], layout.keys_of(name, targets)[:2]
+        if target.count > 1 and (version == "0.19.0" or (version.startswith("0.18.") and not target.transposed)):
+            (outputs, inputs), ranks = module.shape, module.rank * target.count
+            if [tensors[key].shape for key in keys if key in tensors] == [(ranks, outputs), (inputs, ranks)]:
+                a, b = by_expert(tensors[keys[0]], tensors[keys[1]], target.count)
+                tensors = tensors | {keys[0]: b.mT.flatten(0, 1), keys[1]: a.permute(2, 1, 0).flatten(1)}
+    return tensors
 
 
 def without_twins(tensors: Mapping[str, Tensor], targets: TargetMap, where: str) -> dict[str, Tensor]:

@@ -35,7 +35,7 @@ class Beneath(Frozen):
     digest: str | None = None  # of its values, or None for the bare base
 
     def __str__(self) -> str:
-        return "the bare base" if self.digest is None else self.source or "an unsaved adapter"
+        return "no adapter" if self.digest is None else self.source or "an unsaved adapter"
 
 
 class AdapterRecord(Frozen):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lora_kit.adapters.layout import AdapterLayout
 from lora_kit.adapters.live import Adapters
-from lora_kit.adapters.names import Naming, base_name, namings, without_twins, without_wrappers
+from lora_kit.adapters.names import Naming, base_name, namings, with_todays_axes, without_twins, without_wrappers
 from lora_kit.adapters.peft_config import FULL, from_peft_config, unknown_keys
 from lora_kit.adapters.record import RECORD, BaseRecord, checksum, read_record
 from lora_kit.common import LoraKitError, name_some, read_json
@@ -134,6 +134,7 @@ class StoredAdapter:
             )
         config, tensors, prefix = self._naming(adapters)
         layout = from_peft_config(config, targets, tensors, self.name, prefix)
+        tensors = with_todays_axes(self.config, tensors, layout, targets)
         layout, tensors = self._with_copies(layout, dict(tensors), targets, read_base)
         places = layout.tensors(targets)
         if idle := [key for key in tensors if key not in places and _is_unused(key, targets)]:

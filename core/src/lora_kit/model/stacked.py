@@ -51,8 +51,8 @@ def add_stored(parts: ModelParts, source: str) -> str:
         history.compared.add(now)
         if history.beneath and history.beneath.digest != (beneath := adapters.as_beneath()).digest:
             parts.network.targets.warn_once(
-                f"{source} was trained on top of {history.beneath}, so on {beneath} it may save fewer passes. "
-                "The answers are the same."
+                f"{source} was trained with {history.beneath} beneath it, and now has {beneath}. Where the two models "
+                "differ, it may save fewer passes. It changes no answer."
             )
     return name
 

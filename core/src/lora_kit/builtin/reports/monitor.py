@@ -43,7 +43,10 @@ class Reports(Monitor):
                 try:
                     run = stack.enter_context(
                         wandb.init(
-                            name=folder.name, group=content_digest(str(folder))[:8], dir=folder, config=dict(config)
+                            name=folder.name,
+                            group=content_digest(str(folder))[:8],
+                            dir=str(folder),
+                            config=dict(config),
                         )
                     )
                 except wandb.Error as error:

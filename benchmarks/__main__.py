@@ -42,7 +42,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--size", choices=SIZES, default="quarter", help="Of the random models.")
     parser.add_argument("--models", type=Path, help="Folder to keep them in, for later runs.")
-    parser.add_argument("--against", default="591bce6", help="The commit that `passes` compares with.")
+    parser.add_argument("--against", metavar="COMMIT", help="One that `passes` also times, from 0.2.0 on.")
     parser.add_argument("--case", action="append", help="Of `passes`, such as causal. Default: all.")
     options = parser.parse_args()
     device = choose_device("auto")
@@ -57,7 +57,7 @@ def main() -> None:
         def one_request() -> None:
             cases = passes.cases(options.models or scratch, dtype, device)
             for case in options.case or cases:
-                passes.against_commit(case, cases[case](), options.against, scratch)
+                passes.compare(case, cases[case](), options.against, scratch)
 
         parts = {
             "passes": one_request,

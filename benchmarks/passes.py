@@ -1,4 +1,4 @@
-"""What one request costs: against an earlier commit, against its matrix products alone, and without CUDA graphs."""
+"""What one request costs: against its matrix products alone, against another commit, and without CUDA graphs."""
 
 import contextlib
 import functools
@@ -8,6 +8,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from torch import Tensor
 from benchmarks import one_request
 from benchmarks.checkpoints import write_random
 from benchmarks.gpu_check import ROOT, environment
-from benchmarks.measure import timed
+from benchmarks.measure import GIB, timed
 from lora_kit.builtin.kernels.choosing import FastKernels
 from lora_kit.common.devices import dtype_name
 from lora_kit.layers import Experts
@@ -44,33 +45,35 @@ def cases(models: Path, dtype: torch.dtype, device: torch.device) -> dict[str, C
     }
 
 
-def against_commit(name: str, case: dict[str, Any], commit: str, scratch: Path) -> None:
-    """Each side is a process of its own. They take turns, request by request, with the products alone."""
-    if not (old := scratch / commit).exists():
-        old.mkdir()
-        archive = subprocess.run(
-            ["git", "archive", commit, "core", "plugins"], cwd=ROOT, capture_output=True, check=True
+def compare(name: str, case: dict[str, Any], commit: str | None, scratch: Path) -> None:
+    """Each checkout is a process of its own. They take turns, request by request, with the products alone."""
+    checkouts = {"this checkout": ROOT} | ({commit: _unpacked(commit, scratch)} if commit else {})
+    sides = {} if case["threads"] else {"products alone": _products_alone(case)}
+    with contextlib.ExitStack() as stack:
+        for side, checkout in checkouts.items():
+            sides[side] = stack.enter_context(_worker(case, checkout, Path(tempfile.mkdtemp(dir=scratch))))
+        # Weights may be packed in the second request.
+        first, _, *later = [{side: request() for side, request in sides.items()} for _ in range(2 + _ROUNDS)]
+
+    print(f"{name}, {case['loading']['dtype']}, {len(first['this checkout']['seconds'])} passes")
+    for title, measure in (("the median pass", statistics.median), ("the request", sum)):
+        times = {side: [measure(each[side]["seconds"]) for each in later] for side in sides}
+        ours = times.pop("this checkout")
+        others = (
+            f"; {side} {1e3 * statistics.median(own):,.1f} (ours takes {_ratio(ours, own)})"
+            for side, own in times.items()
         )
-        subprocess.run(["tar", "-x", "-C", old], input=archive.stdout, check=True)
-    products = None if case["threads"] else _products_alone(case)
-    with _worker(case, old, scratch / f"old-{name}") as before, _worker(case, ROOT, scratch / f"new-{name}") as now:
-        (first_old, first_new), _ = [(before(), now()) for _ in range(2)]  # weights may be packed in the second
-        later = [(before(), now(), products and products()) for _ in range(_ROUNDS)]
+        print(f"  {title}: {1e3 * statistics.median(ours):,.1f} ms{''.join(others)}")
+    for side in checkouts:
+        seconds, peak = first[side]["seconds"], later[-1][side]["peak"] / GIB
+        print(f"  {side}: first request {sum(seconds):.2f} s, first pass {seconds[0]:.2f} s, peak {peak:.2f} GiB")
 
-    def compared(measure: Callable[[list[float]], float]) -> str:
-        old, new = ([measure(each[side]["seconds"]) for each in later] for side in (0, 1))
-        text = f"{1e3 * statistics.median(old):,.1f} ms -> {1e3 * statistics.median(new):,.1f} ({_ratio(old, new)})"
-        alone = [measure(each[2]) for each in later if each[2]]
-        return text + (f", products {1e3 * statistics.median(alone):,.1f} ({_ratio(new, alone)})" if alone else "")
 
-    print(
-        f"{name}, {case['loading']['dtype']}, {len(first_new['seconds'])} passes, {commit} -> this checkout\n"
-        f"  the median pass: {compared(statistics.median)}\n  the request: {compared(sum)}\n"
-        f"  the first request: {sum(first_old['seconds']):.2f} s -> {sum(first_new['seconds']):.2f}; "
-        f"its first pass: {first_old['seconds'][0]:.2f} s -> {first_new['seconds'][0]:.2f}; "
-        f"peak memory: {later[-1][1]['peak'] / later[-1][0]['peak']:.2f}x",
-        flush=True,
-    )
+def _unpacked(commit: str, scratch: Path) -> Path:
+    (folder := scratch / commit).mkdir(parents=True, exist_ok=True)
+    archive = subprocess.run(["git", "archive", commit, "core", "plugins"], cwd=ROOT, capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
 
 
 def _ratio(above: Sequence[float], below: Sequence[float]) -> str:
@@ -80,7 +83,6 @@ def _ratio(above: Sequence[float], below: Sequence[float]) -> str:
 
 @contextlib.contextmanager
 def _worker(case: dict[str, Any], checkout: Path, scratch: Path) -> Iterator[Callable[[], dict[str, Any]]]:
-    scratch.mkdir()
     variables = environment(scratch, checkout) | {"HF_HUB_OFFLINE": os.environ.get("HF_HUB_OFFLINE", "0")}
     command = [sys.executable, "-m", "benchmarks.one_request", json.dumps(case)]
     with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
@@ -93,7 +95,7 @@ def _worker(case: dict[str, Any], checkout: Path, scratch: Path) -> Iterator[Cal
         yield request
 
 
-def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
+def _products_alone(case: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     """Times `torch.mm` on the base's weights that each pass uses, with the projections of one input joined."""
     model, calls, real = one_request.load(case), list[tuple[Tensor, int]](), FastKernels.products
     parts_of(model).network.kernels.packed, ends = None, [0]  # of each pass's calls
@@ -125,7 +127,7 @@ def _products_alone(case: dict[str, Any]) -> Callable[[], list[float]]:
             torch.mm(x, weight)
 
     passes = [operands[start:stop] for start, stop in itertools.pairwise(ends)]
-    return lambda: [timed(model.device, functools.partial(multiply, each))[0] for each in passes]
+    return lambda: {"seconds": [timed(model.device, functools.partial(multiply, each))[0] for each in passes]}
 
 
 def graphs(family: str, folder: Path, dtype: torch.dtype, device: torch.device) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
 
+from lora_kit.common.errors import suggest
 from lora_kit.settings import Settings
 
 USUAL = (
@@ -22,6 +23,12 @@ def heading(group: type[Settings], name: str) -> str:
 
 
 class CommandsByJob(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] not in self.commands and not args[0].startswith("-"):
+            near = suggest(args[0], self.commands)
+            ctx.fail(f"No such command {args[0]!r}.{near} If a plugin adds it, install that plugin.")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         sections: dict[str, list[tuple[str, str]]] = {job: [] for job in _JOBS}
         for name, command in self.commands.items():

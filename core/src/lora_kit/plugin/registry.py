@@ -171,8 +171,8 @@ def find_backbone(name: str) -> InstalledBackbone:
 
 
 def _offer() -> str:
-    names = ", ".join(entry.backbone.name for entry in installed_backbones()) or "none; install a backbone plugin"
-    return " ".join([f"Installed backbones: {names}.", *registry().problems])
+    names = ", ".join(entry.backbone.name for entry in installed_backbones()) or "none"
+    return " ".join([f"Installed backbones: {names}. Others come with plugins.", *registry().problems])
 
 
 def _conflict(claims: list[InstalledBackbone]) -> str:

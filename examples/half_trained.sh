@@ -1,6 +1,5 @@
 #!/bin/sh
 # Half-trains the demo's adapter, then improves it by rewards and by distillation, with 300 dates held out.
-# --adam-eps is as it was for the figures in the docs.
 set -eu
 model="HuggingFaceTB/SmolLM2-135M-Instruct --backbone dream --mask-token <empty_output> --template plain"
 data=runs/dates

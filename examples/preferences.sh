@@ -1,10 +1,9 @@
 #!/bin/sh
 # Half-trains the demo's adapter, then tunes it by DPO and, apart from that, by self-play.
-# --adam-eps is as it was for the figures in the docs.
 set -eu
 model="HuggingFaceTB/SmolLM2-135M-Instruct --backbone dream --mask-token <empty_output> --template plain"
 data=runs/dates
-shared="--end-tail 4 --adam-eps 1e-8 --overwrite"
+shared="--end-tail 4 --overwrite"
 
 python examples/dates.py $data
 lora-kit train $model --data $data/train.jsonl --output runs/half --steps 55 --lr 1.5e-3 $shared

@@ -1,6 +1,5 @@
 #!/bin/sh
 # Measures ModernBERT-base as a retriever on a BEIR folder, before and after training: sh examples/retrieval.sh FOLDER
-# --adam-eps is as it was for the figures in the docs.
 set -eu
 beir=$1
 base=answerdotai/ModernBERT-base

@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from support import base
+from support import base, perturb
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
 _OWN = {
@@ -21,9 +21,7 @@ def write_variant(name, folder):
         name, **ids, **_SIZES, **_OWN[name], num_key_value_heads=2, num_experts_per_tok=2
     )
     module = transformers.AutoModelForCausalLM.from_config(config)
-    with torch.no_grad():
-        for parameter in module.parameters():
-            parameter.add_(0.1 * torch.randn_like(parameter))
+    perturb(module.parameters())
     module.save_pretrained(folder)
     transformers.PreTrainedTokenizerFast.from_pretrained(base("llada2")).save_pretrained(folder)
     return folder

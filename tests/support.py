@@ -121,6 +121,13 @@ def randomize(model, name=None, seed=0):
     return model
 
 
+def perturb(tensors, scale=0.1):
+    """Moves each tensor once, even a tied one, so that no norm is all ones and no bias all zeros."""
+    with torch.no_grad():
+        for tensor in {id(each): each for each in tensors}.values():
+            tensor.add_(scale * torch.randn_like(tensor))
+
+
 def example(prompt, answer, seed=0):
     ids = np.random.default_rng(seed).integers(5, 300, prompt + answer)
     return Example(ids, np.arange(prompt + answer) >= prompt)

@@ -24,6 +24,7 @@ from support import (
     load,
     load_adapted,
     logits,
+    perturb,
     randomize,
     shared,
     toy_data,
@@ -217,8 +218,7 @@ def test_llama_and_qwen_run_as_dream(kind, options, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.AutoConfig.for_model(kind, vocab_size=320, num_hidden_layers=2, **sizes, **options)
     theirs = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
-    for parameter in theirs.parameters():
-        parameter.add_(0.1 * torch.randn_like(parameter))
+    perturb(theirs.parameters())
     theirs.save_pretrained(tmp_path)
     load("llada").tokenizer.save_pretrained(tmp_path)
     with pytest.raises(LoraKitError, match="--mask-token"):

@@ -7,7 +7,20 @@ from safetensors.torch import load_file, save_file
 
 from lora_kit import LoraKitError
 from lora_kit.layers import Experts, GatedMLP, pack
-from support import IDS, REFERENCE, base, close, contents, copy, edit_json, load, load_adapted, logits, randomize
+from support import (
+    IDS,
+    REFERENCE,
+    base,
+    close,
+    contents,
+    copy,
+    edit_json,
+    load,
+    load_adapted,
+    logits,
+    perturb,
+    randomize,
+)
 from toy_models import auto_class, stock_logits
 
 WEIGHTS = "adapter_model.safetensors"
@@ -65,9 +78,7 @@ def test_expert_adapters_go_both_ways(tmp_path):
 
 def from_peft(folder, source, **config):
     theirs = peft.get_peft_model(auto_class("llama").from_pretrained(source), peft.LoraConfig(**{"r": 4, **config}))
-    with torch.no_grad():
-        for parameter in (p for p in theirs.parameters() if p.requires_grad):
-            parameter.add_(0.05 * torch.randn_like(parameter))
+    perturb((each for each in theirs.parameters() if each.requires_grad), 0.05)
     theirs.save_pretrained(folder)
     return stock_logits(theirs, IDS)
 

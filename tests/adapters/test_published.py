@@ -14,7 +14,7 @@ import lora_kit
 from lora_kit import LoraKitError
 from lora_kit.parts import parts_of
 from model_variants import write_variant
-from support import IDS, base, close, copy, edit_json, editing, load, logits, randomize, write_rows
+from support import IDS, base, close, copy, edit_json, editing, load, logits, perturb, randomize, write_rows
 from toy_models import TOYS, auto_class, stock_logits
 
 WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."
@@ -42,9 +42,7 @@ def stock(name, folder, size=None):
 def publish(module, folder, save_embedding_layers="auto", **config):
     torch.manual_seed(0)
     theirs = peft.get_peft_model(module, peft.LoraConfig(**{"r": 2, "target_modules": ["q_proj"], **config}))
-    with torch.no_grad():
-        for parameter in (p for p in theirs.parameters() if p.requires_grad):
-            parameter.add_(0.1 * torch.randn_like(parameter))
+    perturb(each for each in theirs.parameters() if each.requires_grad)
     theirs.save_pretrained(folder, save_embedding_layers=save_embedding_layers)
     return theirs
 

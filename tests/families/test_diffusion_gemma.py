@@ -29,6 +29,7 @@ from support import (
     example,
     gradients,
     load,
+    perturb,
     randomize,
     shared,
     toy_data,
@@ -57,9 +58,7 @@ def folder(tmp_path_factory):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "position_embedding_size": 4}
     vision |= {"model_type": "gemma4_vision", "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8}
     module = kind(transformers.DiffusionGemmaConfig(text_config=text, vision_config=vision, canvas_length=4))
-    with torch.no_grad():
-        for tensor in {id(each): each for each in module.state_dict(keep_vars=True).values()}.values():
-            tensor.add_(0.1 * torch.randn_like(tensor))
+    perturb(module.state_dict(keep_vars=True).values())
     module.save_pretrained(path)
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(base("nemotron"))
     tokenizer.add_tokens([f"<spare{n}>" for n in range(320 - len(tokenizer))])  # or only we would bar those rows

@@ -12,7 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from lora_kit_diffusion_gemma import DIFFUSION_GEMMA
-from support import base
+from support import base, perturb
 
 # Like SmolVLM's first one, it leaves out a message that is a string.
 _TEMPLATE = (
@@ -54,9 +54,7 @@ def _tokenizer(tokens, template):
 
 
 def _save(path, module, *others):
-    with torch.no_grad():
-        for tensor in {id(each): each for each in module.state_dict(keep_vars=True).values()}.values():
-            tensor.add_(0.1 * torch.randn_like(tensor))
+    perturb(module.state_dict(keep_vars=True).values())
     for each in (module, *others):
         each.save_pretrained(path)
     return path

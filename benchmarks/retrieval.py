@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from benchmarks.measure import GIB, peak_memory, reset_peak_memory, timed
 from benchmarks.training import in_new_process
 from lora_kit.commands import write_json
 from lora_kit_retrieval.encoder import Encoded, Encoder
-from lora_kit_retrieval.index import MANIFEST, Index
+from lora_kit_retrieval.index import MANIFEST, Index, index_files
 from lora_kit_retrieval.search import search
 from lora_kit_retrieval.settings import SearchSettings
 
@@ -65,13 +66,13 @@ def _search(folder: Path, mode: str) -> tuple[float, float]:
     return seconds, (peak_memory(CPU) - before) / GIB
 
 
-def searching(scratch: Path) -> None:
+def searching(scratch: Path, counts: Sequence[int] = (10_000, 100_000)) -> None:
     torch.manual_seed(0)
-    for count in (10_000, 100_000):
+    for count in counts:
         write_json(scratch / "index" / MANIFEST, {"version": 1, "documents": count, "shard_size": SHARD})
-        index = Index(scratch / "index")
+        index, files = Index(scratch / "index"), index_files(scratch / "index")
         for shard in index.missing():
-            index.write(shard, [(f"{shard}-{n}", "") for n in range(SHARD)], _synthetic(SHARD, 60))
+            index.write(shard, [(f"{shard}-{n}", "") for n in range(SHARD)], _synthetic(SHARD, 60), files)
         for mode in ("single", "maxsim", "sparse", "hybrid"):
             seconds, peak = in_new_process(_search, index.folder, mode)
             print(f"{QUERIES} queries on {count:,} passages, {mode}: {seconds:.2f} s, {peak:.2f} GiB")

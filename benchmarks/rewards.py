@@ -68,6 +68,7 @@ def _our_step(side: Ours, prompts: list[list[int]]) -> None:
     rollouts = RolloutSettings(**decoding, cache="dual", end_penalty=1e4)
     objective = GRPO(Rewards(_reward, None), GRPOSettings(group_size=GROUP, draws=DRAWS), rollouts)
     objective.check(side.model)
+    side.model.adapter_info["default"].training.update(planned_steps=1, planned_epochs=1.0)  # as a run would
     rows = [Prompt("", [{"role": "user", "content": ""}], None, prompt, None) for prompt in prompts]
     same = {"training": True, "seed": 0, "first_place": 0, "token_budget": 2048, "backward": Tensor.backward}
     metrics = objective.run(side.model, Step(model=side.model, examples=rows, **same))

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Half-trains the demo's adapter, then improves it by rewards and by distillation, with 300 dates held out.
+# The figures in the docs are for this --adam-eps. For your own runs, leave it out.
 set -eu
 model="HuggingFaceTB/SmolLM2-135M-Instruct --backbone dream --mask-token <empty_output> --template plain"
 data=runs/dates

@@ -1,5 +1,6 @@
 #!/bin/sh
 # Measures ModernBERT-base as a retriever on a BEIR folder, before and after training: sh examples/retrieval.sh FOLDER
+# The figures in the docs are for this --adam-eps. For your own runs, leave it out.
 set -eu
 beir=$1
 base=answerdotai/ModernBERT-base

@@ -7,7 +7,7 @@ from support import base, perturb
 
 _SIZES = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4}
 _OWN = {
-    "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 12, "mlp_only_layers": [0], "head_dim": 8},
+    "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 16, "mlp_only_layers": [0], "head_dim": 8},
     "mixtral": {"num_local_experts": 3},
     "gpt_oss": {"num_local_experts": 3, "head_dim": 8},  # whose stacks are [experts, inputs, outputs]
     "phi": {},  # whose head has a bias

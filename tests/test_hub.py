@@ -41,8 +41,6 @@ def cached(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def cache(name, folder, without=()):
-        if without and not hasattr(huggingface_hub, "get_cached_repo_tree"):
-            pytest.skip("This huggingface_hub keeps no list of a repository's files.")
         root = tmp_path / "cache" / f"models--{name.replace('/', '--')}"
         snapshot = shutil.copytree(folder, root / "snapshots" / COMMIT, ignore=lambda *_: without)
         files = {file: {"size": 1, "blob_id": "0"} for file in (*without, *(path.name for path in snapshot.iterdir()))}

@@ -144,24 +144,37 @@ def test_experts_adapted_one_by_one_before_transformers_fused_them(bases, tmp_pa
     check_every_way_on("mixtral", bases("mixtral"), tmp_path, wanted)
 
 
-@pytest.mark.parametrize("version", ["0.18.1", "0.19.0", "0.19.1"])
-@pytest.mark.parametrize(("name", "is_transposed"), [("qwen3_moe", False), ("gpt_oss", True)])
-def test_fused_experts_as_each_peft_laid_them_out(name, is_transposed, version, bases, tmp_path):
-    """Against each version's own formula for the change."""
-    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=[], target_parameters=EXPERTS, peft_version=version)
-    config.save_pretrained(tmp_path / "theirs")
-    swaps = {"0.18.1": False, "0.19.0": is_transposed, "0.19.1": not is_transposed}[version]
-    module, factors = stock(name, bases(name)), {}
+def write_fused(module, folder, swaps, version, parameters=EXPERTS):
+    """Changes the module by PEFT's own formula, with its axes swapped or not, and saves that as an adapter."""
+    config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=[], target_parameters=parameters, peft_version=version)
+    config.save_pretrained(folder)
+    factors = {}
     torch.manual_seed(0)
     for key, weight in module.named_parameters():
-        if key.endswith(tuple(EXPERTS)):
+        if key.endswith(tuple(parameters)):
             count, (inputs, outputs) = len(weight), (weight.mT if swaps else weight).shape[1:]
             a, b = 0.1 * torch.randn(count, 2, inputs), 0.1 * torch.randn(outputs, 2, count)
             weight.data += torch.einsum("ore,eri->eoi" if swaps else "ore,eri->eio", b, a)
-            owner = PREFIX + key.rpartition(".")[0] + ".base_layer" * key.endswith("gate_up_proj")
+            is_inner = key.endswith("gate_up_proj") and len(parameters) > 1
+            owner = PREFIX + key.rpartition(".")[0] + ".base_layer" * is_inner
             factors |= {f"{owner}.lora_A.weight": a.flatten(0, 1), f"{owner}.lora_B.weight": b.flatten(1)}
-    save_file(factors, tmp_path / "theirs" / WEIGHTS)
-    check_every_way_on(name, bases(name), tmp_path, stock_logits(module, IDS))
+    save_file(factors, folder / WEIGHTS)
+    return stock_logits(module, IDS)
+
+
+@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_fused_experts_either_way_round_whatever_the_version_says(name, swaps, bases, tmp_path):
+    """Of qwen3_moe's two matrices, one is square."""
+    wanted = write_fused(stock(name, bases(name)), tmp_path / "theirs", swaps, "0.18.1")
+    check_every_way_on(name, bases(name), tmp_path, wanted)
+
+
+@pytest.mark.parametrize(("version", "warns"), [("0.18.1", True), ("0.19.1.dev0@a", True), ("0.19.1", False)])
+def test_square_experts_from_an_older_peft_get_a_notice(version, warns, bases, tmp_path, caplog):
+    wanted = write_fused(stock("qwen3_moe", bases("qwen3_moe")), tmp_path, True, version, EXPERTS[1:])
+    close(logits(load(bases("qwen3_moe"), adapter=tmp_path)), wanted)
+    assert ("the other way round" in caplog.text) == warns
 
 
 @right_peft

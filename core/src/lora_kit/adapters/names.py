@@ -78,17 +78,29 @@ def _converted(config: Mapping[str, Any], tensors: dict[str, Tensor], module: nn
 
 
 def with_todays_axes(
-    config: Mapping[str, Any], tensors: dict[str, Tensor], layout: AdapterLayout, targets: TargetMap
+    config: Mapping[str, Any], tensors: dict[str, Tensor], layout: AdapterLayout, targets: TargetMap, where: str
 ) -> dict[str, Tensor]:
-    """PEFT 0.19.0 took fused experts' inputs for their outputs. 0.18 did so unless they are stored transposed."""
-    version = str(config.get("peft_version")) if config.get("target_parameters") else ""
-    for name, module in layout.modules.items():
-        target, keys = targets[name], layout.keys_of(name, targets)[:2]
-        if target.count > 1 and (version == "0.19.0" or (version.startswith("0.18.") and not target.transposed)):
-            (outputs, inputs), ranks = module.shape, module.rank * target.count
-            if [tensors[key].shape for key in keys if key in tensors] == [(ranks, outputs), (inputs, ranks)]:
-                a, b = by_expert(tensors[keys[0]], tensors[keys[1]], target.count)
-                tensors = tensors | {keys[0]: b.mT.flatten(0, 1), keys[1]: a.permute(2, 1, 0).flatten(1)}
+    """Before 0.19.1, PEFT took most fused experts' inputs for their outputs.
+
+    Only shapes tell, since a later PEFT keeps the `peft_version` of a config that it has read.
+    """
+    stacks = {name: layout.keys_of(name, targets)[:2] for name in layout.modules if targets[name].count > 1}
+    if not stacks or not config.get("target_parameters"):
+        return tensors
+    for name, keys in stacks.items():
+        (outputs, inputs), ranks = targets[name].shape, layout.modules[name].rank * targets[name].count
+        if [tensors[key].shape for key in keys if key in tensors] != [(ranks, outputs), (inputs, ranks)]:
+            return tensors
+    if all(len(set(targets[name].shape)) == 1 for name in stacks):
+        if re.match(r"None|0\.18\.|0\.19\.(0|1\.dev)", str(config.get("peft_version"))):
+            targets.warn_once(
+                f"{where} may be from a PEFT before 0.19.1, which laid fused experts out the other way round. Its "
+                "matrices are square, so it is read as today's are. If that PEFT trained it, merge it there."
+            )
+        return tensors
+    for name, (first, second) in stacks.items():
+        a, b = by_expert(tensors[first], tensors[second], targets[name].count)
+        tensors = tensors | {first: b.mT.flatten(0, 1), second: a.permute(2, 1, 0).flatten(1)}
     return tensors
 
 

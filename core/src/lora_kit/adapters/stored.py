@@ -134,7 +134,7 @@ class StoredAdapter:
             )
         config, tensors, prefix = self._naming(adapters)
         layout = from_peft_config(config, targets, tensors, self.name, prefix)
-        tensors = with_todays_axes(self.config, tensors, layout, targets)
+        tensors = tensors if self.record else with_todays_axes(self.config, tensors, layout, targets, self.name)
         layout, tensors = self._with_copies(layout, dict(tensors), targets, read_base)
         places = layout.tensors(targets)
         if idle := [key for key in tensors if key not in places and _is_unused(key, targets)]:

@@ -57,8 +57,7 @@ def _partly_cached(name: str, revision: str | None, failure: BaseException | Non
     """The cached snapshot, if the Hub is out of reach and it lacks some small files. transformers fetches fewer."""
     import huggingface_hub as hub
 
-    # A client that keeps no list of a repository's files returns such a snapshot by itself.
-    if not isinstance(failure, hub.errors.LocalEntryNotFoundError) or not hasattr(hub, "get_cached_repo_tree"):
+    if not isinstance(failure, hub.errors.LocalEntryNotFoundError):
         return None
     try:
         listed = [Path(file.path) for file in hub.get_cached_repo_tree(name, revision=revision)]

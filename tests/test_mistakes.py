@@ -8,6 +8,8 @@ import sys
 import numpy as np
 import pytest
 import torch
+import typer
+from packaging.version import Version
 
 import lora_kit
 import lora_kit_retrieval as retrieval
@@ -158,6 +160,9 @@ def test_no_escape_code_reaches_the_terminal(tmp_path, monkeypatch):
     assert all(shown in said and code not in said for said in (error, notice, terminal.getvalue()))
 
 
+OLDER_TYPER = Version(typer.__version__) < Version("0.29")  # whose own message repeats the value
+
+
 @pytest.mark.parametrize("digits", [20, 400, 5000])
 @pytest.mark.parametrize(
     ("command", "option"),
@@ -169,7 +174,7 @@ def test_an_absurd_integer_is_refused(command, option, digits, data, tmp_path):
     (config := tmp_path / "options.toml").write_text(f"{option} = {'9' * digits}")
     for way in ((flag(option), "9" * digits), ("--config", config)):
         said = cli(*words, *way, succeeds=False).err.partition("Error:")[2]
-        is_older_typers = digits == 5000 and "is not a valid integer" in said  # which repeats the value
+        is_older_typers = OLDER_TYPER and digits == 5000 and "is not a valid integer" in said
         assert is_older_typers or (re.search("below|less than|maximum size", said) and len(said) < 300)
     with pytest.raises(LoraKitError, match=f"{flag(option)} cannot be"):
         (lora_kit.train if output else lora_kit.evaluate)(base("dream"), data, **output, **{option: 10**digits})

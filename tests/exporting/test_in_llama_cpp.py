@@ -206,3 +206,5 @@ def test_the_demo_answers_dates(tmp_path):
         quick = "-ub", 64, "--diffusion-steps", 4
         # It prints any stray token beyond the end token too, and not that token.
         assert answer(result.command, row["prompt"], *quick).decode().strip().startswith(row["completion"])
+        one_pass = "-ub", 48, "--diffusion-steps", 1, "--diffusion-eps", 0.001, "--top-k", 1  # which leaves none
+        assert answer(result.command[:3], row["prompt"], *one_pass).decode().strip() == row["completion"]

@@ -69,8 +69,9 @@ def compare(name: str, case: dict[str, Any], commit: str | None, scratch: Path) 
         print(f"  {side}: first request {sum(seconds):.2f} s, first pass {seconds[0]:.2f} s, peak {peak:.2f} GiB")
 
 
+@functools.cache
 def _unpacked(commit: str, scratch: Path) -> Path:
-    (folder := scratch / commit).mkdir(parents=True, exist_ok=True)
+    (folder := scratch / commit).mkdir(parents=True)
     archive = subprocess.run(["git", "archive", commit, "core", "plugins"], cwd=ROOT, capture_output=True, check=True)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder

@@ -14,6 +14,8 @@ from typing import Any
 
 import datasets
 import numpy as np
+from datasets.arrow_writer import SchemaInferenceError
+from datasets.exceptions import DatasetGenerationError
 from lm_eval.defaults import DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
 from lm_eval.evaluator import evaluate
 from lm_eval.tasks import TaskManager
@@ -149,9 +151,6 @@ class Benchmark:
 
 
 def _cause(error: BaseException) -> str:
-    from datasets.arrow_writer import SchemaInferenceError
-    from datasets.exceptions import DatasetGenerationError
-
     if isinstance(error, DatasetGenerationError) and error.__cause__:  # its own words name no cause
         error = error.__cause__
     is_empty = isinstance(error, StopIteration | SchemaInferenceError)
